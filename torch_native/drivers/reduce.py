@@ -1,0 +1,116 @@
+"""The reduction driver: picks a mapping, asks its policy for a tiling, and turns that into launches."""
+
+from __future__ import annotations
+
+from torch_native.drivers.axes import NARROW_LIMIT, Axis, axis_fields, ceil_div, divisor, last_offset, merge, volume
+from torch_native.drivers.axes import stride_bits
+from torch_native.drivers.columns import tile_columns
+from torch_native.drivers.rows import tile_rows
+from torch_native.drivers.tiling import Problem, Tiling
+from torch_native.hw_caps import HWCaps
+from torch_native.kernels.configs import VECTOR_BYTES, WARP, ReduceConfig, shared_pitch
+from torch_native.kernels.programs import reading_partials, writing_partials
+from torch_native.plan import Launch, Plan
+
+GATHER = 8  # accumulators that a thread folds out of shared memory: more saves shuffles, fewer uses more threads
+SECTOR_BYTES = 32  # the least that a read from L2 fetches
+
+
+def is_contiguous_row(problem: Problem) -> bool:
+    return len(problem.reduced) == 1 and problem.reduced[0][1] == problem.program.element_bytes
+
+
+def choose_tiling(problem: Problem, caps: HWCaps) -> Tiling:
+    """Threads go along whichever axis is nearest to contiguous."""
+    (length, reduced_stride, _), (columns, kept_stride, *_) = problem.reduced[0], problem.kept[0]
+    if is_contiguous_row(problem) or columns == 1:
+        return tile_rows(problem, caps)
+    if reduced_stride and not 0 < kept_stride < max(reduced_stride + 1, SECTOR_BYTES if length * reduced_stride < SECTOR_BYTES else 0):
+        return tile_rows(problem, caps)
+    return tile_columns(problem, caps)
+
+
+def plan_reduction(problem: Problem, caps: HWCaps, tiling: Tiling | None = None) -> Plan:
+    """The launches that solve a problem. A `tiling` replaces the policy's for the first of them."""
+    program, invariant = problem.program, problem.count <= 1 or is_contiguous_row(problem)
+    outputs = tuple(range(1, 1 + len(program.output_bytes)))
+    parameters = tuple(range(1 + len(outputs), 1 + len(outputs) + program.parameters))
+    launches: list[Launch] = []
+    scratch: list[int] = []
+    source = 0
+    while (tiling := tiling or choose_tiling(problem, caps)).chunks > 1:
+        partials = 1 + len(outputs) + len(parameters) + len(scratch)
+        scratch.append(volume(problem.kept) * tiling.chunks * program.partial_bytes)
+        first, problem = _split(problem, tiling)
+        launches.append(_launch(first, tiling, (source, partials, *parameters), problem.reduced[0][1]))
+        source, tiling = partials, None
+    launches.append(_launch(problem, tiling, (source, *outputs, *parameters), 0))
+    return Plan(tuple(launches), tuple(scratch), invariant)
+
+
+def _split(problem: Problem, tiling: Tiling) -> tuple[Problem, Problem]:
+    """The problem that writes partials, and the one that reads them. They lie as the input does: in rows or columns."""
+    program = problem.program
+    size = program.partial_bytes
+    stride = size * tiling.chunks if tiling.rows else size
+    writing, reading = [], []
+    for axis in problem.kept:
+        writing.append((axis[0], axis[1], stride))
+        reading.append((axis[0], stride, *axis[2:]))
+        stride *= axis[0]
+    chunks = ((tiling.chunks, size if tiling.rows else stride, 0),)
+    kept = merge(reading) or tuple(reading[:1])
+    return (
+        Problem(writing_partials(program), tuple(writing), *problem[2:4], True, *problem[5:]),
+        Problem(reading_partials(program), kept, chunks, 0, problem.outputs_aligned, problem.count, True),
+    )
+
+
+def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_stride: int) -> Launch:
+    program, kept, reduced, _, _, count, partials = problem
+    rows, width, shifted, depth, repeat, lanes, across, cluster, chunks, rounds = tiling
+    kept_inner, reduced_inner = kept[0][0], reduced[0][0]
+    span = last_offset(kept + reduced, 1) + program.element_bytes if count else 0
+    reach = max(span, count, chunks * chunk_stride + last_offset(kept, 2), last_offset(kept, -1))
+
+    vector_stores = False
+    if rows:
+        reduced = _in_vectors(reduced, width, 1)
+    else:
+        vector_stores = width > 1 and lanes == 1 and not shifted and _outputs_take_vectors(problem, width)
+        # A tile that straddled two runs of the inner axis would share its sectors with another block.
+        kept = _in_vectors(kept, width, across if lanes > 1 and len(kept) > 1 else 1)
+    kept_positions = volume(kept)
+    tiles = ceil_div(kept_positions, across * repeat)
+    wide = max(reach, kept_positions * width) >= NARROW_LIMIT
+
+    gather = shared_bytes = 0
+    if lanes > (WARP if rows else 1):
+        gather = max(min(GATHER, lanes), lanes // WARP)
+        lines = lanes + cluster if cluster > 1 else lanes
+        shared_bytes = lines * shared_pitch(across if rows else across * width, program.field_words)
+
+    config = ReduceConfig(
+        program, rows, width, shifted, depth, repeat, gather or 1, cluster > 1, partials, chunks > 1, vector_stores,
+        len(kept), len(reduced), wide,
+    )  # fmt: skip
+    fields = (
+        lanes.bit_length() - 1, across.bit_length() - 1, cluster.bit_length() - 1, rounds,
+        kept_positions, volume(reduced), kept_inner, reduced_inner, span, count, chunk_stride,
+        *divisor(chunks if rows else tiles, wide), *axis_fields(kept, wide), *axis_fields(reduced, wide),
+    )  # fmt: skip
+    return Launch(config, tiles * chunks * cluster, lanes * across, cluster, shared_bytes, partials, operands, fields)
+
+
+def _in_vectors(axes: tuple[Axis, ...], width: int, multiple: int) -> tuple[Axis, ...]:
+    """Counts the innermost axis in vectors, rounded up to a multiple. Only the input's stride grows with them."""
+    inner = axes[0]
+    return ((ceil_div(inner[0], width * multiple) * multiple, inner[1] * width, *inner[2:]), *axes[1:])
+
+
+def _outputs_take_vectors(problem: Problem, width: int) -> bool:
+    inner, *outer = problem.kept
+    return problem.outputs_aligned and all(
+        inner[item] == size and stride_bits(outer, item) % min(VECTOR_BYTES, size * width) == 0
+        for item, size in enumerate(problem.program.output_bytes, start=2)
+    )

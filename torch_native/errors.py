@@ -1,0 +1,13 @@
+"""The exceptions that the package raises itself. Invalid arguments get torch's own."""
+
+
+class StrictError(RuntimeError):
+    """Under TORCH_NATIVE_STRICT=1, a valid call went to torch."""
+
+
+class ReductionError(TypeError):
+    """A `Reduction` subclass is malformed."""
+
+
+class KernelFault(RuntimeError):
+    """The interpreter caught a kernel at fault, or met PTX that it does not know."""

@@ -1,0 +1,179 @@
+"""How each torch dtype is held in memory: from words to values, from one dtype to another, and back to words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from torch_native.expressions.functions import Complex
+from torch_native.expressions.values import Operand, Value, argument, as_value, constant, record, where
+from torch_native.kernels.programs import Cast
+
+Number = Value | Complex
+
+
+class Format(NamedTuple):
+    """A dtype, and whether a tensor is a negative or conjugate view of the bits that it stores."""
+
+    dtype: torch.dtype
+    negative: bool = False
+    conjugate: bool = False
+
+
+class _Float8(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    nan_mask: int
+    nan_bits: int
+
+
+# float8_e5m2 is the top half of a float16 and float8_e8m0fnu a bare exponent, so they need no entry.
+_FLOAT8 = {
+    torch.float8_e4m3fn: _Float8(3, 7, 0x7F, 0x7F),
+    torch.float8_e4m3fnuz: _Float8(3, 8, 0xFF, 0x80),
+    torch.float8_e5m2fnuz: _Float8(2, 16, 0xFF, 0x80),
+}
+SIGNED = frozenset({torch.int8, torch.int16, torch.int32, torch.int64})
+UNSIGNED = frozenset({torch.uint8, torch.uint16, torch.uint32, torch.uint64})
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
+WRITABLE = SIGNED | UNSIGNED | FLOATS | COMPLEX | {torch.bool}
+READABLE = WRITABLE | set(_FLOAT8) | {torch.float8_e5m2, torch.float8_e8m0fnu}
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that elements of this dtype have in registers."""
+    if dtype.is_complex:
+        return torch.complex128 if dtype.itemsize == 16 else torch.complex64
+    if dtype.is_floating_point:
+        return torch.float64 if dtype.itemsize == 8 else torch.float32
+    if dtype == torch.bool:
+        return dtype
+    return torch.int64 if dtype.itemsize == 8 or dtype == torch.uint32 else torch.int32
+
+
+def element_words(dtype: torch.dtype) -> list[Value]:
+    return [argument("element", word) for word in range(max(1, dtype.itemsize // 4))]
+
+
+def _wrap(value: Value, dtype: torch.dtype) -> Value:
+    """Keeps the low bits of an integer that `dtype` has room for."""
+    value = value.to(compute_type(dtype))
+    spare = 8 * (value.dtype.itemsize - dtype.itemsize)
+    if not spare:
+        return value
+    return value << spare >> spare if dtype in SIGNED else value & (256**dtype.itemsize - 1)
+
+
+def decode(words: Sequence[Value], dtype: torch.dtype) -> Number:
+    if dtype.is_complex:
+        half = len(words) // 2
+        parts = (words[:half], words[half:]) if half else ([words[0] & 0xFFFF], [words[0] >> 16 & 0xFFFF])
+        return Complex(*(_decode_real(part, dtype.to_real()) for part in parts))
+    return _decode_real(words, dtype)
+
+
+def _decode_real(words: Sequence[Value], dtype: torch.dtype) -> Value:
+    word = words[0]
+    if dtype.itemsize == 8:
+        return Value("join", torch.int64, *words).view(compute_type(dtype))
+    if dtype == torch.bool:
+        return word != 0
+    if not dtype.is_floating_point:
+        return _wrap(word, dtype)
+    if dtype in (torch.float16, torch.float8_e5m2):
+        return Value("from_float16", torch.float32, word << (16 - 8 * dtype.itemsize))
+    if dtype == torch.float8_e8m0fnu:
+        return where(word == 0xFF, math.nan, where(word == 0, 2.0**-127, (word << 23).view(torch.float32)))
+    if layout := _FLOAT8.get(dtype):
+        unbiased = (word >> 7 << 31 | (word & 0x7F) << (23 - layout.mantissa_bits)).view(torch.float32)
+        return where(word & layout.nan_mask == layout.nan_bits, math.nan, unbiased * 2.0 ** (127 - layout.bias))
+    return (word << (32 - 8 * dtype.itemsize)).view(torch.float32)
+
+
+def encode(number: Number, dtype: torch.dtype) -> list[Value]:
+    """The words of a number of `dtype`'s compute type. 16-bit floats are rounded here."""
+    if isinstance(number, Complex):
+        words = encode(number.real, dtype.to_real()) + encode(number.imag, dtype.to_real())
+        return [words[0] | words[1] << 16] if dtype.itemsize == 4 else words
+    if dtype.itemsize == 8:
+        bits = number.view(torch.int64)
+        return [bits.to(torch.int32), (bits >> 32).to(torch.int32)]
+    if dtype in (torch.float16, torch.bfloat16):
+        return [Value("to_float16" if dtype == torch.float16 else "to_bfloat16", torch.int32, number)]
+    if dtype == torch.float32:
+        return [number.view(torch.int32)]
+    word = number.to(torch.int32)
+    return [word if dtype.itemsize == 4 else word & (256**dtype.itemsize - 1)]
+
+
+def coerce(number: Complex | Operand, dtype: torch.dtype) -> Number:
+    """Brings a number to `dtype`'s compute type, as C would."""
+    dtype = compute_type(dtype)
+    if dtype.is_complex:
+        parts = (number.real, number.imag) if isinstance(number, Complex) else (number, 0)
+        return Complex(*(as_value(part, dtype.to_real()) for part in parts))
+    if isinstance(number, Complex):
+        return (number.real != 0) | (number.imag != 0) if dtype == torch.bool else number.real.to(dtype)
+    return as_value(number, dtype)
+
+
+def _convert(number: Number, source: torch.dtype, target: torch.dtype) -> Number:
+    """`coerce`, with what the two storage dtypes add to it: unsigned ranges, and short cuts for small integers."""
+    if source == target or target == torch.bool:
+        return coerce(number, target)
+    if target.is_complex and not source.is_complex:
+        return coerce(_convert(number, source, target.to_real()), target)
+    if isinstance(number, Complex):
+        return coerce(number, target) if target.is_complex else _convert(number.real, source.to_real(), target)
+    wanted = compute_type(target)
+    if source.is_floating_point:
+        if target in UNSIGNED - {torch.uint8}:
+            return Value("to_unsigned", torch.int64 if target.itemsize == 8 else torch.int32, number).to(wanted)
+        return number.to(torch.int64 if target == torch.uint8 else wanted).to(wanted)
+    if source == torch.uint64 and target.is_floating_point:
+        return Value("from_unsigned", wanted, number)
+    if source.itemsize <= 2 and wanted == torch.int64:
+        return Value("widen", wanted, number.to(torch.int32), literal=8 * source.itemsize)
+    if source.itemsize <= 2 and wanted == torch.float32 and source != torch.bool:
+        # Near 1.5 * 2**23 floats step by 1. Two additions run four times as fast as the convert instruction.
+        return (number + 0x4B400000).view(torch.float32) - constant(1.5 * 2**23, wanted)
+    return number.to(wanted)
+
+
+def _apply_view(number: Number, view: Format) -> Number:
+    """Turns stored values into logical ones, or the other way."""
+    if isinstance(number, Complex):
+        real = -number.real if view.negative else number.real
+        return Complex(real, -number.imag if view.negative != view.conjugate else number.imag)
+    if not view.negative:
+        return number
+    return -number if view.dtype.is_floating_point else _wrap(-number, view.dtype)
+
+
+def read(source: Format, dtype: torch.dtype) -> Number:
+    """The logical value of the input named "element", cast to `dtype`."""
+    number = _apply_view(decode(element_words(source.dtype), source.dtype), source)
+    number = _convert(number, source.dtype, dtype)
+    if dtype not in (source.dtype, compute_type(dtype)):
+        return decode(encode(number, dtype), dtype)
+    return number
+
+
+def write(number: Complex | Operand, target: Format) -> list[Value]:
+    """The words that store a logical value."""
+    return encode(_apply_view(coerce(number, target.dtype), target), target.dtype)
+
+
+@cache
+def cast_between(source: Format, target: Format) -> Cast | None:
+    """The cast from one format to another, or None if bits can be moved as they are."""
+    if source == target:
+        return None
+    number = _apply_view(decode(element_words(source.dtype), source.dtype), source)
+    words = write(_convert(number, source.dtype, target.dtype), target)
+    return Cast(source.dtype.itemsize, target.dtype.itemsize, record(words))

@@ -1,0 +1,103 @@
+"""Functions of `Value`s, and complex numbers made of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from torch_native.expressions.values import Operand, Value, arithmetic, floating, promote, where
+
+
+def isnan(x: Value) -> Value:
+    return x != x
+
+
+def _extreme(operation: str, a: Operand, b: Operand) -> Value:
+    a, b = promote(a, b)
+    result = arithmetic(operation, a, b)
+    # Only the float32 instruction has a form that keeps NaN.
+    return where(isnan(a) | isnan(b), math.nan, result) if a.dtype == torch.float64 else result
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger of two values, or NaN if either is."""
+    return _extreme("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller of two values, or NaN if either is."""
+    return _extreme("minimum", a, b)
+
+
+def sqrt(x: Operand) -> Value:
+    """The correctly rounded square root."""
+    x = floating(x)
+    return Value("sqrt", x.dtype, x)
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    first, *rest = coefficients
+    return first + x * (_polynomial(x, rest) if len(rest) > 1 else rest[0])
+
+
+def exp(x: Operand) -> Value:
+    """The exponential: the hardware's approximation in float32, and a series in float64."""
+    x = floating(x)
+    if x.dtype == torch.float32:
+        return Value("exp2", x.dtype, x * math.log2(math.e))
+    x = minimum(maximum(x, -760.0), 720.0)
+    twos = (x * math.log2(math.e) + where(x < 0, -0.5, 0.5)).to(torch.int64)
+    # ln 2 in two parts, of which the first multiplies exactly.
+    rest = x - twos.to(x.dtype) * 0.693145751953125 - twos.to(x.dtype) * 1.4286068203094173e-06
+    result = _polynomial(rest, [1 / math.factorial(power) for power in range(14)])
+    for half in (twos >> 1, twos - (twos >> 1)):  # one factor could leave the range of normal numbers
+        result = result * ((half + 1023) << 52).view(torch.float64)
+    return result
+
+
+def log(x: Operand) -> Value:
+    """The natural logarithm: the hardware's approximation in float32, and a series in float64."""
+    x = floating(x)
+    if x.dtype == torch.float32:
+        return Value("log2", x.dtype, x) * math.log(2)
+    denormal = x < 2.0**-1022
+    bits = where(denormal, x * 2.0**54, x).view(torch.int64)
+    twos = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a fraction between the square roots of 1/2 and 2
+    fraction = (bits - (twos << 52)).view(torch.float64)
+    ratio = (fraction - 1) / (fraction + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 24, 2)])
+    result = series + (twos - where(denormal, 54, 0)).to(x.dtype) * math.log(2)
+    return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
+
+
+@dataclass(frozen=True, eq=False)
+class Complex:
+    """A complex element or field. It adds, subtracts, scales by a real value, and has an `abs`."""
+
+    real: Value
+    imag: Value
+
+    def __add__(self, other: Complex) -> Complex:
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: Complex) -> Complex:
+        return Complex(self.real - other.real, self.imag - other.imag)
+
+    def __mul__(self, scale: Operand) -> Complex:
+        return Complex(self.real * scale, self.imag * scale)
+
+    def __truediv__(self, scale: Operand) -> Complex:
+        return Complex(self.real / scale, self.imag / scale)
+
+    def __abs__(self) -> Value:
+        real, imag = abs(self.real), abs(self.imag)
+        larger = maximum(real, imag)
+        scaled = larger * sqrt(1 + (minimum(real, imag) / larger) ** 2)  # the squares themselves could overflow
+        return where((real == math.inf) | (imag == math.inf), math.inf, where(larger == 0, 0, scaled))
+
+
+def abs_squared(x: Value | Complex) -> Value:
+    """The square of a real or complex value's magnitude."""
+    return x.real**2 + x.imag**2 if isinstance(x, Complex) else x**2

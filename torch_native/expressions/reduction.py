@@ -1,0 +1,206 @@
+"""`Reduction`, the interface that every reduction is written to, and how one becomes a `Program`."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torch_native.errors import ReductionError
+from torch_native.expressions import formats
+from torch_native.expressions.formats import Format, Number
+from torch_native.expressions.functions import Complex
+from torch_native.expressions.values import ARITHMETIC_TYPES, Value, argument, record
+from torch_native.kernels.programs import Function, Program, intern_program
+
+MAX_FIELD_BYTES = 128  # a block's accumulators must fit in shared memory
+_FIELD_TYPES = (*ARITHMETIC_TYPES, torch.complex64, torch.complex128)
+
+
+class Reduction:
+    """Subclass this, and pass an instance to `torch_native.reduce`.
+
+    The methods run once for each dtype, on placeholders, and what they compute is compiled into the kernel. An
+    accumulator is one value if there is one field, and otherwise a tuple.
+
+    Attributes of the instance that are ints or floats are run-time parameters: a new value compiles nothing.
+    Its other attributes must be hashable, and are compiled in, as are the attributes of the class.
+    """
+
+    # Set while the methods run.
+    dtype: torch.dtype  # of the elements
+    compute_dtype: torch.dtype  # of the `x` that `load` gets: float32 for 16-bit floats, int32 for small integers
+    index_dtype: torch.dtype  # of the `index` that `load` gets: int32 if that is wide enough, otherwise int64
+
+    @property
+    def fields(self) -> Sequence[torch.dtype]:
+        """The dtype of each field of the accumulator."""
+        return (self.compute_dtype,)
+
+    @property
+    def outputs(self) -> Sequence[torch.dtype]:
+        """The dtype of each output: one or two."""
+        return (self.dtype,)
+
+    def identity(self) -> Any:
+        """The accumulator of no elements. Combining with it, on either side, must change nothing."""
+        raise NotImplementedError("it must be defined")
+
+    def load(self, x: Any, /, *index: Any) -> Any:
+        """The accumulator of one element. Add a parameter to get the element's row-major `index` in the reduced dims."""
+        return x
+
+    def combine(self, a: Any, b: Any, /) -> Any:
+        """Merges two accumulators. It must be associative and commutative, up to rounding."""
+        raise NotImplementedError("it must be defined")
+
+    def project(self, accumulator: Any, /, *count: Any) -> Any:
+        """The outputs. Add a parameter to get the `count` of elements reduced."""
+        return accumulator
+
+
+def _is_parameter(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def signature(reduction: Reduction) -> tuple[Hashable, ...]:
+    """What decides the code of a reduction: its class, and its attributes with `int` or `float` for a parameter."""
+    if not isinstance(reduction, Reduction):
+        raise TypeError(f"expected an instance of a torch_native.Reduction subclass, not {reduction!r}")
+    attributes = (
+        (name, (int if isinstance(value, int) else float) if _is_parameter(value) else value)
+        for name, value in vars(reduction).items()
+    )
+    return (type(reduction), *attributes)
+
+
+def from_signature(signature: Sequence[Any]) -> Reduction:
+    """An instance with this signature. Its parameters are zero."""
+    kind, *attributes = signature
+    reduction: Reduction = object.__new__(kind)
+    vars(reduction).update((name, value() if value in (int, float) else value) for name, value in attributes)
+    return reduction
+
+
+def _parameter_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def parameter_words(reduction: Reduction, dtype: torch.dtype) -> tuple[int, ...]:
+    """The run-time parameters of a reduction over elements of `dtype`, as 64-bit words."""
+    real = ctypes.c_double if _parameter_type(dtype) == torch.float64 else ctypes.c_float
+    return tuple(
+        int.from_bytes(ctypes.c_int64(value) if isinstance(value, int) else real(value), "little")
+        for value in vars(reduction).values()
+        if _is_parameter(value)
+    )
+
+
+class Tracer:
+    """Runs the methods of a reduction on placeholders."""
+
+    def __init__(self, signature: Sequence[Any], dtype: torch.dtype, long_index: bool) -> None:
+        self.reduction = from_signature(signature)
+        self.parameters = 0
+        state = vars(self.reduction)
+        state.update({name: self._parameter(type(value), dtype) for name, value in state.items() if _is_parameter(value)})
+        state.update(dtype=dtype, compute_dtype=formats.compute_type(dtype))
+        state.update(index_dtype=torch.int64 if long_index else torch.int32)
+
+        self.fields = self._dtypes("fields", _FIELD_TYPES)
+        self.outputs = self._dtypes("outputs", formats.WRITABLE)
+        with self._blame("fields"):
+            if sum(max(4, field.itemsize) for field in self.fields) > MAX_FIELD_BYTES:
+                raise TypeError(f"together they may take {MAX_FIELD_BYTES} bytes at most")
+        with self._blame("outputs"):
+            if len(self.outputs) > 2:
+                raise TypeError(f"there may be one or two, not {len(self.outputs)}")
+
+    def program(self, source: Format, targets: Sequence[Format]) -> Program:
+        element = formats.read(source, self.reduction.dtype)
+        index = argument("index", 0, torch.int64).to(self.reduction.index_dtype)
+        load = self._accumulator_from("load", element, optional=index)
+        with self._blame("project"):
+            results = self._call(self.reduction.project, [self._accumulator("fields")], argument("count", 0, torch.int64))
+            outputs = zip(_several(results, len(targets), "output"), targets, strict=True)
+            project = record(word for output, target in outputs for word in formats.write(output, target))
+        scalars = _scalars(self._fields("fields"))
+        words = [word for scalar in scalars for word in formats.encode(scalar, scalar.dtype)]
+        stored = (argument("element", position) for position in range(len(words)))
+        unpacked = [
+            formats.decode([next(stored) for _ in formats.element_words(scalar.dtype)], scalar.dtype)
+            for scalar in scalars
+        ]
+        return intern_program(
+            element_bytes=source.dtype.itemsize,
+            output_bytes=tuple(target.dtype.itemsize for target in targets),
+            field_words=len(words),
+            parameters=self.parameters,
+            indexed=load.reads("index"),
+            identity=self._accumulator_from("identity"),
+            load=load,
+            combine=self._accumulator_from("combine", self._accumulator("left"), self._accumulator("right")),
+            project=project,
+            pack=record(words),
+            unpack=record(_scalars(unpacked)),
+        )
+
+    @contextmanager
+    def _blame(self, member: str) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
+            raise ReductionError(f"{type(self.reduction).__name__}.{member}: {error}") from error
+
+    def _parameter(self, kind: type, dtype: torch.dtype) -> Number:
+        words = [argument("parameters", 2 * self.parameters + half) for half in range(2)]
+        self.parameters += 1
+        return formats.decode(words, torch.int64 if kind is int else _parameter_type(dtype))
+
+    def _dtypes(self, member: str, allowed: Any) -> tuple[torch.dtype, ...]:
+        with self._blame(member):
+            dtypes = getattr(self.reduction, member)
+            dtypes = dtypes() if callable(dtypes) else dtypes
+            dtypes = (dtypes,) if isinstance(dtypes, torch.dtype) else tuple(dtypes)
+            if not dtypes or any(dtype not in allowed for dtype in dtypes):
+                raise TypeError(f"expected a tuple of dtypes out of {sorted(map(str, allowed))}, not {dtypes}")
+            return dtypes
+
+    def _fields(self, name: str) -> list[Number]:
+        fields: list[Number] = []
+        for dtype in self.fields:
+            position = len(_scalars(fields))
+            if dtype.is_complex:
+                fields.append(Complex(*(argument(name, position + part, dtype.to_real()) for part in range(2))))
+            else:
+                fields.append(argument(name, position, dtype))
+        return fields
+
+    def _accumulator(self, name: str) -> Number | tuple[Number, ...]:
+        fields = self._fields(name)
+        return fields[0] if len(fields) == 1 else tuple(fields)
+
+    def _accumulator_from(self, method: str, *arguments: Any, optional: Value | None = None) -> Function:
+        with self._blame(method):
+            results = self._call(getattr(self.reduction, method), arguments, optional)
+            return record(_scalars(list(map(formats.coerce, _several(results, len(self.fields), "field"), self.fields))))
+
+    @staticmethod
+    def _call(method: Callable[..., Any], arguments: Sequence[Any], optional: Value | None) -> Any:
+        wanted = optional is not None and len(inspect.signature(method).parameters) > len(arguments)
+        return method(*arguments, optional) if wanted else method(*arguments)
+
+
+def _several(results: Any, count: int, noun: str) -> Sequence[Any]:
+    results = results if isinstance(results, tuple | list) else (results,)
+    if len(results) != count:
+        raise TypeError(f"it must return one value for each {noun}, which makes {count}, but returned {len(results)}")
+    return results  # type: ignore[no-any-return]
+
+
+def _scalars(numbers: Sequence[Number]) -> list[Value]:
+    return [part for x in numbers for part in ((x.real, x.imag) if isinstance(x, Complex) else (x,))]

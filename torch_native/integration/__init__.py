@@ -1,0 +1,1 @@
+"""Where the ops meet the PyTorch dispatcher."""

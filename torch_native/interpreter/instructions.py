@@ -1,0 +1,177 @@
+"""The instruction table: what each opcode computes, for all threads at once.
+
+A name is an opcode with all of its modifiers but the types, so an unknown modifier is an unknown name. A
+function gets its operands in the instruction's last type, and returns a value of its first.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Array = Any
+
+TYPES: dict[str, Any] = {"pred": np.bool_, "f16": np.float16, "f32": np.float32, "f64": np.float64, "bf16": np.uint16}
+for _bits in (8, 16, 32, 64):
+    TYPES |= {f"{kind}{_bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{_bits // 8}").type for kind in "bus"}
+
+CANONICAL_NAN = np.uint32(0x7FFFFFFF).view(np.float32)
+
+
+def unsigned(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def _rounded(function: Callable[..., Array]) -> Callable[..., Array]:
+    """numpy rounds to nearest even, as the GPU does. But every float32 NaN that the GPU computes has the same bits."""
+
+    def compute(*operands: Array) -> Array:
+        result = function(*operands)
+        return np.where(np.isnan(result), CANONICAL_NAN, result) if result.dtype == np.float32 else result
+
+    return compute
+
+
+def _extreme(pick: Callable[..., Array], of_zeros: Callable[..., Array]) -> Callable[..., Array]:
+    """The GPU orders -0.0 before 0.0."""
+    return _rounded(lambda a, b: np.where(a == b, of_zeros(unsigned(a), unsigned(b)).view(a.dtype), pick(a, b)))
+
+
+def _wide(values: Array) -> Array:
+    return values.astype(f"{values.dtype.kind}{2 * values.itemsize}")
+
+
+def _high_half(a: Array, b: Array) -> Array:
+    exact = a.astype(object) * b.astype(object) if a.itemsize == 8 else _wide(a) * _wide(b)
+    return (exact >> 8 * a.itemsize).astype(a.dtype)
+
+
+def _shift(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A shift by the width or more moves every bit out, in numpy too."""
+    return lambda value, count: function(value, np.minimum(count, 64).astype(value.dtype))
+
+
+def _pair(low: Array, high: Array) -> Array:
+    return _wide(high) << np.uint64(32) | low
+
+
+def _extract_field(value: Array, start: Array, length: Array) -> Array:
+    bits = 8 * value.itemsize
+    length = np.minimum(length, bits - start).astype(value.dtype)
+    return value << (bits - start.astype(value.dtype) - length) >> (bits - length)
+
+
+def _insert_field(field: Array, into: Array, start: Array, length: Array) -> Array:
+    mask = ~(~np.zeros_like(into) << length.astype(into.dtype)) << start.astype(into.dtype)
+    return into & ~mask | field << start.astype(into.dtype) & mask
+
+
+def _permute(low: Array, high: Array, selectors: Array) -> Array:
+    result = np.zeros_like(low)
+    for position in range(4):
+        selector = selectors >> 4 * position
+        byte = (_pair(low, high) >> (selector & 7) * 8 & 0xFF).astype(np.uint32)
+        result = result | np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * position
+    return result
+
+
+def convert(values: Array, target: str) -> Array:
+    dtype = TYPES[target]
+    if target == "bf16":
+        bits = unsigned(values)
+        return np.where(np.isnan(values), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(dtype)
+    if target == "f16":
+        return np.where(np.isnan(values), np.uint16(0x7FFF).view(dtype), values.astype(dtype))
+    if values.dtype.kind != "f" or target[0] == "f":
+        return _rounded(lambda x: x.astype(dtype))(values) if values.dtype == np.float16 else values.astype(dtype)
+    # Floats saturate. NaN gives 0 between 32-bit types, and otherwise the top bit alone.
+    limits = np.iinfo(dtype)
+    nan = np.array(0 if values.itemsize == 4 and limits.bits < 64 else 1 << limits.bits - 1, np.uint64).astype(dtype)
+    inside = np.where(values <= limits.min, dtype(limits.min), values.astype(dtype))
+    return np.where(np.isnan(values), nan, np.where(values >= float(limits.max), dtype(limits.max), inside))
+
+
+_ORDERED: dict[str, Callable[..., Array]] = {
+    "eq": operator.eq,
+    "ne": lambda a, b: (a < b) | (a > b),
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+}
+
+
+def _or_unordered(compare: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda a, b: compare(a, b) | np.isnan(a) | np.isnan(b)
+
+
+VALUES: dict[str, Callable[..., Array]] = {
+    "mov": lambda a: a,
+    "add": _rounded(np.add),
+    "sub": _rounded(np.subtract),
+    "mul": _rounded(np.multiply),
+    "add.rn": _rounded(np.add),
+    "sub.rn": _rounded(np.subtract),
+    "mul.rn": _rounded(np.multiply),
+    "div.rn": _rounded(np.divide),
+    "sqrt.rn": _rounded(np.sqrt),
+    "ex2.approx": _rounded(np.exp2),  # the two approximations are the only inexact entries
+    "lg2.approx": _rounded(np.log2),
+    "neg": _rounded(np.negative),
+    "abs": _rounded(np.abs),
+    "max": _extreme(np.fmax, np.bitwise_and),
+    "min": _extreme(np.fmin, np.bitwise_or),
+    "max.NaN": _extreme(np.maximum, np.bitwise_and),
+    "min.NaN": _extreme(np.minimum, np.bitwise_or),
+    "mul.lo": np.multiply,
+    "mul.hi": _high_half,
+    "mul.wide": lambda a, b: _wide(a) * _wide(b),
+    "mad.lo": lambda a, b, c: a * b + c,
+    "mad.wide": lambda a, b, c: _wide(a) * _wide(b) + c,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": _shift(np.left_shift),
+    "shr": _shift(np.right_shift),
+    "shf.r.wrap": lambda low, high, count: (_pair(low, high) >> (count & 31)).astype(np.uint32),
+    "shf.l.wrap": lambda low, high, count: (_pair(low, high) << (count & 31) >> 32).astype(np.uint32),
+    "bfe": _extract_field,
+    "bfi": _insert_field,
+    "prmt": _permute,
+    "selp": lambda a, b, condition: np.where(condition, a, b),
+    **dict.fromkeys(("cvt", "cvt.rn", "cvt.rzi"), convert),
+    **{f"setp.{name}": compare for name, compare in _ORDERED.items()},
+    **{f"setp.{name}u": _or_unordered(compare) for name, compare in _ORDERED.items()},
+    "setp.nan": lambda a, b: np.isnan(a) | np.isnan(b),
+    "setp.num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
+}
+
+# The operands, counted from the first source, whose type is not the instruction's. "wide" is twice that.
+OPERAND_TYPES: dict[str, dict[int, str]] = {
+    "shl": {1: "u32"},
+    "shr": {1: "u32"},
+    "bfe": {1: "u32", 2: "u32"},
+    "bfi": {2: "u32", 3: "u32"},
+    "selp": {2: "pred"},
+    "mad.wide": {2: "wide"},
+}
+
+# What the scheduler carries out itself, by the name of its method.
+CONTROL = {
+    **dict.fromkeys(("ld.param", "ld.param::entry", "ld.global", "ld.global.nc", "ld.shared"), "load"),
+    **dict.fromkeys(("ld.global.nc.L1::no_allocate", "ld.global.nc.L2::256B", "ld.global.nc.L2::128B"), "load"),
+    **dict.fromkeys(("st.global", "st.shared", "st.shared::cluster"), "store"),
+    **dict.fromkeys(("bra", "bra.uni"), "branch"),
+    **dict.fromkeys(("griddepcontrol.wait", "griddepcontrol.launch_dependents"), "nothing"),  # launches run in turn
+    **dict.fromkeys(("barrier.cluster.arrive.relaxed", "barrier.cluster.arrive.release"), "cluster_arrive"),
+    "barrier.cluster.wait.acquire": "cluster_wait",
+    "bar.sync": "block_barrier",
+    "shfl.sync.bfly": "shuffle",
+    "vote.sync.all": "vote",
+    "mapa.shared::cluster": "map_address",
+    "ret": "exit",
+}

@@ -1,0 +1,140 @@
+"""Global and shared memory, with the checks on every access."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from torch_native.errors import KernelFault
+from torch_native.interpreter.instructions import Array
+
+
+class Fault(Exception):
+    """What one thread did wrong. The scheduler adds the kernel and the PTX line."""
+
+    def __init__(self, thread: int, message: str) -> None:
+        self.thread, self.message = int(thread), message
+
+
+def require(holds: Array, threads: Array, message: str, addresses: Array = None) -> None:
+    if not holds.all():
+        first = int(np.argmin(holds))
+        raise Fault(threads[first], message if addresses is None else f"{message}, at {int(addresses[first]):#x}")
+
+
+@dataclass
+class Region:
+    start: int
+    data: Array  # the process's own bytes
+    defined: Array | None = None  # which bytes have been written, if they start out undefined
+    writable: Array | None = None
+
+    @classmethod
+    def at(cls, start: int, size: int) -> Region:
+        return cls(start, np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8))
+
+    @classmethod
+    def to_write(cls, tensor: torch.Tensor) -> Region:
+        """Only the tensor's elements may be written, not the gaps between them."""
+        item = tensor.element_size()
+        strides = [stride * item for stride in tensor.stride()]
+        size = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, strides, strict=True)) + item
+        region = cls.at(tensor.data_ptr(), size)
+        region.defined, region.writable = np.zeros(size, bool), np.zeros(size, bool)
+        axes = [(extent, stride) for extent, stride in zip(tensor.shape, strides, strict=True) if extent > 1 and stride]
+        np.lib.stride_tricks.as_strided(region.writable, *zip(*axes, (item, 1), strict=True))[...] = True
+        return region
+
+
+class GlobalMemory:
+    """What a call may touch: it reads its inputs' storages, writes its outputs' elements, and does both to scratch."""
+
+    def __init__(self, inputs: list[Region], outputs: list[Region], scratch: list[Region]) -> None:
+        self.readable, self.writable, self.outputs = inputs + scratch, outputs + scratch, outputs
+
+    @classmethod
+    def of(cls, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor]) -> GlobalMemory:
+        storages = {(storage.data_ptr(), storage.nbytes()) for storage in (tensor.untyped_storage() for tensor in inputs)}
+        return cls(
+            [Region.at(*storage) for storage in storages if storage[1]],
+            [Region.to_write(tensor) for tensor in outputs if tensor.numel()],
+            [Region.to_write(tensor) for tensor in scratch],
+        )
+
+    def load(self, threads: Array, addresses: Array, size: int) -> Array:
+        data = np.empty((len(threads), size), np.uint8)
+        for region, chosen, places in _locate(self.readable, threads, addresses, size, "read outside an input's storage"):
+            if region.defined is not None:
+                require(region.defined[places].all(1), threads[chosen], "read of scratch memory that nothing wrote", addresses[chosen])
+            data[chosen] = region.data[places]
+        return data
+
+    def store(self, threads: Array, addresses: Array, data: Array) -> None:
+        message, size = "write outside an output", data.shape[1]
+        for region, chosen, places in _locate(self.writable, threads, addresses, size, message):
+            region.data[places] = data[chosen]
+            region.defined[places] = True  # type: ignore[index]
+
+    def check_outputs_written(self) -> None:
+        for number, region in enumerate(self.outputs):
+            missing = np.flatnonzero(region.writable != region.defined)
+            if len(missing):
+                raise KernelFault(f"no thread wrote byte {missing[0]} of output {number}")
+
+
+def _locate(regions: list[Region], threads: Array, addresses: Array, size: int, message: str) -> Iterator[tuple[Region, Array, Array]]:
+    """Each region that is accessed, which accesses fall in it, and the places of their bytes."""
+    left = np.ones(len(addresses), bool)
+    lowest, highest = int(addresses.min()), int(addresses.max())
+    for region in regions:
+        if region.start <= highest and lowest < region.start + len(region.data):
+            offsets = addresses - region.start
+            chosen = np.flatnonzero(left & (offsets >= 0) & (offsets <= len(region.data) - size))
+            places = offsets[chosen, None] + np.arange(size)
+            if region.writable is not None:
+                allowed = region.writable[places].all(1)
+                chosen, places = chosen[allowed], places[allowed]
+            left[chosen] = False
+            yield region, chosen, places
+    require(~left, threads, message, addresses)
+
+
+class Clocks:
+    """How many barriers each thread has arrived at and passed. They decide which writes a read may see."""
+
+    def __init__(self, threads: int) -> None:
+        self.block, self.cluster_arrived, self.cluster_passed, self.released, self.acquired = np.zeros((5, threads), np.int32)
+
+
+class SharedMemory:
+    """The shared memory of a batch of blocks. Threads run in step here, so a missing barrier is found by its clocks."""
+
+    def __init__(self, blocks: int, size: int, block_threads: int, clocks: Clocks) -> None:
+        self.size, self.block_threads, self.clocks = size, block_threads, clocks
+        self.data = np.zeros(blocks * size, np.uint8)
+        self.writer, self.block_clock, self.cluster_clock = np.zeros((3, blocks * size), np.int32)  # writers count from 1
+
+    def _places(self, threads: Array, blocks: Array, addresses: Array, size: int) -> Array:
+        require((addresses >= 0) & (addresses + size <= self.size), threads, "access outside shared memory", addresses)
+        return (blocks * self.size + addresses)[:, None] + np.arange(size)
+
+    def load(self, threads: Array, blocks: Array, addresses: Array, size: int) -> Array:
+        places, readers = self._places(threads, blocks, addresses, size), threads[:, None]
+        writers = self.writer[places] - 1
+        require((writers >= 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
+        same_block = writers // self.block_threads == readers // self.block_threads
+        ordered = (writers == readers) | same_block & (self.clocks.block[readers] > self.block_clock[places])
+        ordered |= self.clocks.acquired[readers] > self.cluster_clock[places]
+        require(ordered.all(1), threads, "read of shared memory that another thread wrote, with no barrier between", addresses)
+        return self.data[places]
+
+    def store(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
+        started = (blocks == threads // self.block_threads) | (self.clocks.cluster_passed[threads] > 0)
+        require(started, threads, "write to another block, with no barrier to show that it has started")
+        places, writers = self._places(threads, blocks, addresses, data.shape[1]), threads[:, None]
+        self.data[places], self.writer[places] = data, writers + 1
+        self.block_clock[places], self.cluster_clock[places] = self.clocks.block[writers], self.clocks.released[writers]

@@ -1,0 +1,196 @@
+"""Runs a grid. Threads at the same instruction run together, the earliest instruction first."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_native.errors import KernelFault
+from torch_native.interpreter.instructions import CONTROL, OPERAND_TYPES, TYPES, VALUES, Array
+from torch_native.interpreter.memory import Clocks, Fault, GlobalMemory, SharedMemory, require
+from torch_native.interpreter.parser import Code, Instruction
+from torch_native.interpreter.registers import Registers, names
+
+WARP = 32
+BATCH_THREADS = 1 << 14  # more spreads Python's overhead wider, and fewer stays in the CPU's cache
+RANK_SHIFT = 24  # a cluster address has its block's rank, plus one, above this bit
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    cluster: int = 1
+    shared_bytes: int = 0
+
+
+def run(code: Code, kernel: str, grid: Grid, parameter: bytes, memory: GlobalMemory) -> None:
+    if grid.threads % WARP or grid.blocks % grid.cluster or min(grid[:3]) < 1:
+        raise KernelFault(f"{kernel}: cannot launch {grid}")
+    batch = max(1, BATCH_THREADS // (grid.threads * grid.cluster)) * grid.cluster
+    for first in range(0, grid.blocks, batch):
+        machine = _Machine(code, grid, first, min(batch, grid.blocks - first), parameter, memory)
+        try:
+            with np.errstate(all="ignore"):
+                machine.run()
+        except Fault as fault:
+            block, thread = divmod(fault.thread, grid.threads)
+            instruction = code.instructions[machine.counter]
+            raise KernelFault(
+                f"{fault.message}\n  in {kernel}, block {first + block}, thread {thread}"
+                f"\n  PTX line {instruction.line}: {instruction.text}"
+            ) from None
+
+
+def _everyone(holds: Array, group: int) -> Array:
+    return np.repeat(holds.reshape(-1, group).all(1), group)
+
+
+class _Machine:
+    """A batch of whole clusters. A `CONTROL` method returns the threads that do not go on to the next instruction."""
+
+    def __init__(self, code: Code, grid: Grid, first_block: int, blocks: int, parameter: bytes, memory: GlobalMemory) -> None:
+        self.code, self.grid, self.memory, self.parameter = code, grid, memory, np.frombuffer(parameter, np.uint8)
+        self.threads = np.arange(blocks * grid.threads)
+        self.blocks = self.threads // grid.threads
+        special = {"%tid.x": self.threads % grid.threads, "%ctaid.x": first_block + self.blocks}
+        special["%ntid.x"] = np.full_like(self.threads, grid.threads)
+        self.registers = Registers(code, len(self.threads), {name: x.astype(np.uint32) for name, x in special.items()})
+        self.clocks = Clocks(len(self.threads))
+        self.shared = SharedMemory(blocks, grid.shared_bytes, grid.threads, self.clocks)
+        self.waiting = {0: np.ones(len(self.threads), bool)}  # the threads at each instruction
+        self.counter = 0
+        self.progressed = False
+
+    def run(self) -> None:
+        while self.waiting:
+            self.progressed = False
+            for counter in sorted(self.waiting):
+                self.advance(counter, self.waiting.pop(counter))
+                if self.progressed:
+                    break
+            else:
+                self.counter = min(self.waiting)
+                raise Fault(self.waiting[self.counter].argmax(), "a barrier cannot complete: some threads never reach it")
+
+    def advance(self, counter: int, here: Array) -> None:
+        """Runs threads until they branch, wait, end, or catch up with others."""
+        while True:
+            self.counter = counter
+            instruction = self.code.instructions[counter]
+            active = here & self.registers.read(instruction.guard, "pred") if instruction.guard else here
+            if instruction.name in VALUES:
+                self.compute(instruction, active)
+            elif active.any() and (stopped := getattr(self, CONTROL[instruction.name])(instruction, active)) is not None:
+                going_on = here & ~stopped
+                self.progressed |= going_on.any()
+                self.park(counter + 1, going_on)
+                return
+            self.progressed = True
+            counter += 1
+            if counter in self.waiting:
+                self.park(counter, here)
+                return
+
+    def park(self, counter: int, threads: Array) -> None:
+        if threads.any():
+            self.waiting[counter] = self.waiting.get(counter, False) | threads
+
+    def compute(self, instruction: Instruction, active: Array) -> None:
+        target, *sources = instruction.operands
+        kind, exceptions = instruction.types[-1], OPERAND_TYPES.get(instruction.name, {})
+        kinds = [exceptions.get(position, kind) for position in range(len(sources))]
+        kinds = [f"{kind[0]}{2 * int(kind[1:])}" if each == "wide" else each for each in kinds]
+        extra = instruction.types[:1] if instruction.name.startswith("cvt") else ()
+        self.registers.write(target, VALUES[instruction.name](*map(self.registers.read, sources, kinds), *extra), active)
+
+    def nothing(self, instruction: Instruction, active: Array) -> None:
+        pass
+
+    def branch(self, instruction: Instruction, active: Array) -> Array:
+        self.progressed = True
+        self.park(self.code.labels[instruction.operands[0]], active)
+        return active
+
+    def exit(self, instruction: Instruction, active: Array) -> Array:
+        self.progressed = True
+        return active
+
+    def _access(self, operand: str, active: Array, size: int) -> tuple[Array, Array]:
+        threads, addresses = self.threads[active], self.registers.address(operand)[active]
+        require(addresses % size == 0, threads, f"misaligned access of {size} bytes", addresses)
+        return threads, addresses
+
+    def load(self, instruction: Instruction, active: Array) -> None:
+        targets, dtype = names(instruction.operands[0]), np.dtype(TYPES[instruction.types[0]])
+        size = dtype.itemsize * len(targets)
+        threads, addresses = self._access(instruction.operands[1], active, size)
+        if "global" in instruction.name:
+            data = self.memory.load(threads, addresses, size)
+        elif "shared" in instruction.name:
+            data = self.shared.load(threads, self.blocks[threads], addresses, size)
+        else:
+            require((addresses >= 0) & (addresses + size <= len(self.parameter)), threads, "read outside the parameter", addresses)
+            data = self.parameter[addresses[:, None] + np.arange(size)]
+        values = np.zeros((len(targets), len(active)), dtype)
+        values[:, threads] = data.view(dtype).T
+        for target, column in zip(targets, values, strict=True):
+            self.registers.write(target, column, active)
+
+    def store(self, instruction: Instruction, active: Array) -> None:
+        columns = [self.registers.read(name, instruction.types[0])[active] for name in names(instruction.operands[1])]
+        data = np.stack(columns, axis=1).view(np.uint8)
+        threads, addresses = self._access(instruction.operands[0], active, data.shape[1])
+        if "global" in instruction.name:
+            self.memory.store(threads, addresses, data)
+            return
+        own, rank = self.blocks[threads], (addresses >> RANK_SHIFT) - 1
+        require(rank < (self.grid.cluster if "cluster" in instruction.name else 0), threads, "write outside the cluster")
+        blocks = np.where(rank < 0, own, own - own % self.grid.cluster + rank)
+        self.shared.store(threads, blocks, addresses % (1 << RANK_SHIFT), data)
+
+    def map_address(self, instruction: Instruction, active: Array) -> None:
+        address, rank = (self.registers.read(operand, "u32") for operand in instruction.operands[1:])
+        self.registers.write(instruction.operands[0], address % (1 << RANK_SHIFT) + (rank + 1 << RANK_SHIFT), active)
+
+    def _hold(self, active: Array, ready: Array) -> Array | None:
+        """Leaves the threads that are not ready at this instruction, to try again."""
+        held = active & ~ready
+        self.park(self.counter, held)
+        return held if held.any() else None
+
+    def _whole_warps(self, instruction: Instruction, active: Array) -> Array:
+        require(self.registers.read(instruction.operands[-1], "s32") == -1, self.threads, "only whole warps are modelled")
+        return _everyone(active, WARP)
+
+    def shuffle(self, instruction: Instruction, active: Array) -> Array | None:
+        ready = self._whole_warps(instruction, active)
+        value, distance, clamp = (self.registers.read(operand, "u32") for operand in instruction.operands[1:4])
+        require(clamp == WARP - 1, self.threads, "only shuffles over a whole warp are modelled")
+        self.registers.write(instruction.operands[0], value[self.threads ^ distance % WARP], ready)
+        return self._hold(active, ready)
+
+    def vote(self, instruction: Instruction, active: Array) -> Array | None:
+        ready = self._whole_warps(instruction, active)
+        self.registers.write(instruction.operands[0], _everyone(self.registers.read(instruction.operands[1], "pred"), WARP), ready)
+        return self._hold(active, ready)
+
+    def block_barrier(self, instruction: Instruction, active: Array) -> Array | None:
+        ready = _everyone(active, self.grid.threads)
+        self.clocks.block += ready
+        return self._hold(active, ready)
+
+    def cluster_arrive(self, instruction: Instruction, active: Array) -> None:
+        self.clocks.cluster_arrived += active
+        self.clocks.released += active & instruction.name.endswith("release")
+
+    def cluster_wait(self, instruction: Instruction, active: Array) -> Array | None:
+        def least(clock: Array) -> Array:
+            group = self.grid.threads * self.grid.cluster
+            return np.repeat(clock.reshape(-1, group).min(1), group)
+
+        clocks = self.clocks
+        ready = active & (least(clocks.cluster_arrived) > clocks.cluster_passed)
+        clocks.cluster_passed += ready
+        np.copyto(clocks.acquired, least(clocks.released), where=ready)
+        return self._hold(active, ready)

@@ -1,0 +1,1 @@
+"""Device code. Only `configs` and `programs` can be imported without the CuTe DSL."""

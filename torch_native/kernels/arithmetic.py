@@ -1,0 +1,154 @@
+"""Turns a `Function` into instructions.
+
+Float arithmetic names its rounding, so that the assembler cannot fuse it and a result's bits do not depend on
+the code around it. That hides it from the compiler's constant folding too, which is therefore done here.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64
+from cutlass._mlir.dialects import arith
+
+from torch_native.kernels import ptx
+from torch_native.kernels.programs import Function, Step
+from torch_native.kernels.ptx import Register
+
+Scalar = Any  # a register, a numpy constant or a `Narrow`
+
+_TYPES = {"bool": Boolean, "int32": Int32, "int64": Int64, "float32": Float32, "float64": Float64}
+_SUFFIXES = {Int32: "s32", Int64: "s64", Float32: "f32", Float64: "f64"}
+
+_FLOAT_OPCODES = {
+    "add": "add.rn",
+    "subtract": "sub.rn",
+    "multiply": "mul.rn",
+    "divide": "div.rn",
+    "sqrt": "sqrt.rn",
+    "negate": "neg",
+    "absolute": "abs",
+    "maximum": "max",
+    "minimum": "min",
+    "exp2": "ex2.approx",
+    "log2": "lg2.approx",
+}
+_INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": arith.addi,
+    "subtract": arith.subi,
+    "multiply": arith.muli,
+    "maximum": arith.maxsi,
+    "minimum": arith.minsi,
+    "and": arith.andi,
+    "or": arith.ori,
+    "xor": arith.xori,
+    "shift_left": arith.shli,
+    "shift_right": arith.shrsi,
+}
+_COMPARISONS: dict[str, Callable[..., Any]] = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
+_FOLDS: dict[str, Callable[..., Any]] = _COMPARISONS | {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+}
+
+
+class Narrow(NamedTuple):
+    """An int64 whose magnitude fits in `bits`. Sums of small integers stay in one register for as long as they can."""
+
+    value: Register
+    bits: int
+
+
+def register(scalar: Scalar) -> Register:
+    if isinstance(scalar, Narrow):
+        return Int64(scalar.value)
+    if isinstance(scalar, np.generic):
+        return _TYPES[scalar.dtype.name](scalar.item())
+    return scalar
+
+
+def registers(scalars: Sequence[Scalar]) -> list[Register]:
+    return [register(scalar) for scalar in scalars]
+
+
+def evaluate(function: Function, **inputs: Sequence[Scalar]) -> list[Scalar]:
+    values: list[Scalar] = []
+    for step in function.steps:
+        if step.operation == "input":
+            name, position = step.literal
+            values.append(inputs[name][position])
+        else:
+            operands = [values[position] for position in step.operands]
+            folded = _fold(step, operands)
+            values.append(_lower(step, *registers(operands)) if folded is None else folded)
+    return [values[position] for position in function.results]
+
+
+def choose(condition: Register, if_true: Scalar, if_false: Scalar) -> Scalar:
+    if isinstance(if_true, Narrow) and isinstance(if_false, np.generic) and if_false == 0:
+        return Narrow(ptx.select(condition, if_true.value, 0), if_true.bits)
+    if isinstance(if_true, np.generic) and isinstance(if_false, np.generic) and if_true.tobytes() == if_false.tobytes():
+        return if_true
+    return ptx.select(condition, register(if_true), register(if_false))
+
+
+def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
+    """The result of a step if it needs less than its usual instruction, with exactly that instruction's bits."""
+    known = [isinstance(operand, np.generic) for operand in operands]
+    if step.operation == "constant":
+        return np.frombuffer(step.literal, step.type)[0]
+    if step.operation == "select" and known[0]:
+        return operands[1] if operands[0] else operands[2]
+    if step.operation == "maximum" and all(known) and min(operands) > 0:
+        return np.maximum(*operands)
+    if step.operation in _FOLDS and all(known):
+        with np.errstate(all="ignore"):
+            return _FOLDS[step.operation](*operands)
+    if step.operation == "widen":
+        return Narrow(register(operands[0]), step.literal)
+    if step.operation == "add" and all(isinstance(operand, Narrow) and operand.bits < 30 for operand in operands):
+        return Narrow(operands[0].value + operands[1].value, max(operand.bits for operand in operands) + 1)
+    return None
+
+
+def _lower(step: Step, *operands: Register) -> Register:
+    operation, result, source = step.operation, _TYPES[step.type], type(operands[0])
+    first = operands[0]
+    if operation in _COMPARISONS:
+        return _COMPARISONS[operation](*operands)
+    if operation in _FLOAT_OPCODES and result in (Float32, Float64):
+        keep_nan = ".NaN" if operation in ("maximum", "minimum") and result is Float32 else ""
+        return ptx.instruction(f"{_FLOAT_OPCODES[operation]}{keep_nan}.{_SUFFIXES[result]}", result, *operands)
+    if operation in _INTEGER_OPERATIONS:
+        return result(_INTEGER_OPERATIONS[operation](*(operand.ir_value() for operand in operands)))
+    convert = partial(_convert, first, result)
+    match operation:
+        case "select":
+            return ptx.select(*operands)
+        case "view":
+            return result(arith.bitcast(result.mlir_type, first.ir_value()))
+        case "join":
+            return ptx.unsigned64(first) | (ptx.unsigned64(operands[1]) << 32)
+        case "convert":
+            return convert(_SUFFIXES[result], _SUFFIXES[source])
+        case "to_unsigned":
+            return convert(f"u{result.width}", _SUFFIXES[source])
+        case "from_unsigned":
+            return convert(_SUFFIXES[result], "u64")
+        case "from_float16":
+            return ptx.instruction("cvt.f32.f16", Float32, Int16(first))
+        case "to_float16" | "to_bfloat16":
+            half = ptx.instruction(f"cvt.rn.{'f16' if operation == 'to_float16' else 'bf16'}.f32", Int16, first)
+            return Int32(arith.extui(Int32.mlir_type, half.ir_value()))
+    raise NotImplementedError(operation)
+
+
+def _convert(value: Register, result: type, target: str, source: str) -> Register:
+    if "f" not in target + source:
+        return result(value)
+    rounding = ".rzi" if "f" not in target else "" if (target, source) == ("f64", "f32") else ".rn"
+    return ptx.instruction(f"cvt{rounding}.{target}.{source}", result, value)

@@ -1,0 +1,161 @@
+"""The contract between drivers and kernels: what is compiled in, and what is passed at run time.
+
+A kernel has one parameter, a block of bytes. It starts with the 64-bit operands of the call (addresses, then
+scalars) and goes on with the records below, which the plan fixes. Their fields are 32 bits wide, or 64 if the
+configuration is `wide`. Strides and offsets are in bytes.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, NamedTuple
+
+from torch_native.kernels.programs import Cast, Program
+
+WARP = 32
+VECTOR_BYTES = 16
+MAX_THREADS = 512  # leaves each thread 128 registers
+CLUSTER_GATHER = 8  # the blocks of a cluster whose accumulators one thread folds
+TRANSPOSE_THREADS = 256
+
+Field = Any  # an int on the host, and a register in the kernel
+
+
+class Header(NamedTuple):
+    """What precedes the parameter in host memory, in 64-bit words."""
+
+    grid: Field
+    block: Field
+    cluster: Field
+    shared_bytes: Field
+    dependent: Field  # may start while the launch before it still runs
+
+
+class Divisor(NamedTuple):
+    """n // value is (high_half(n * multiplier) + n) >> shift, for any n that is not negative."""
+
+    value: Field
+    multiplier: Field
+    shift: Field
+
+
+class ReduceConfig(NamedTuple):
+    """One compiled `TileReduce`."""
+
+    program: Program
+    rows: bool  # vectors and neighbouring threads lie along the reduced dims; otherwise along the kept dims
+    width: int  # elements in a vector
+    shifted: bool  # a vector may be unaligned, or reach past the end of its dim
+    depth: int  # vectors of the reduced dims that a thread loads at once
+    repeat: int  # positions of the kept dims that a thread takes
+    gather: int  # accumulators that a thread folds out of shared memory; 1 if shuffles are enough
+    clustered: bool
+    reads_partials: bool
+    writes_partials: bool
+    vector_stores: bool
+    kept_rank: int
+    reduced_rank: int
+    wide: bool
+
+    @property
+    def operands(self) -> int:
+        """The input, the outputs and the parameters."""
+        return 1 + len(self.program.output_bytes) + self.program.parameters
+
+    @property
+    def parameter_bytes(self) -> int:
+        kept = self.kept_rank * (4 + len(self.program.output_bytes)) - 3
+        fields = len(ReduceArguments._fields) + 3 + kept + self.reduced_rank * 5 - 3
+        return 8 * self.operands + fields * (8 if self.wide else 4)
+
+
+class ReduceArguments(NamedTuple):
+    """Followed by the divisor of the grid's faster dim, the kept axes and the reduced axes.
+
+    Axes are listed innermost first, each as its strides and, except for the last, the `Divisor` of its extent. A
+    kept axis strides the input and each output, and a reduced axis the input and the index. A position counts
+    vectors along the axis that they lie on, and elements along the others.
+    """
+
+    lanes_log2: Field  # threads of a block that share an output
+    across_log2: Field  # threads of a block that have different outputs
+    cluster_log2: Field
+    rounds: Field
+    kept_positions: Field
+    reduced_positions: Field
+    kept_inner: Field  # elements along the innermost kept axis, whose extent in positions may be padded
+    reduced_inner: Field
+    span: Field  # from the input's first byte to the end of its last element
+    count: Field  # the elements behind each output, over all stages
+    chunk_stride: Field  # between the partials of one output
+
+
+class Source(Enum):
+    """Where a copy gets its elements."""
+
+    STRIDED = "strided"
+    TRANSPOSED = "transposed"  # contiguous along the second axis, where the target is along the first
+    SCALAR = "scalar"  # one element in device memory
+    CONSTANT = "constant"  # 16 bytes in the operands
+
+
+class CopyConfig(NamedTuple):
+    """One compiled `TileCopy`.
+
+    Its operands are the target and `capacity` sources. Then come `CopyArguments`, `capacity` starts in rising
+    order, and `capacity` entries.
+    """
+
+    source: Source
+    cast: Cast | None
+    unit: int  # bytes in an element of the target, or in the largest piece that is aligned if bits are moved
+    width: int  # units in a vector
+    shifted: bool  # runs need not be aligned vectors: they are cut at the target's vector boundaries
+    depth: int  # vectors that a thread moves
+    rank: int
+    capacity: int
+    wide: bool
+
+    @property
+    def operands(self) -> int:
+        return 1 + (2 if self.source is Source.CONSTANT else self.capacity)
+
+    @property
+    def entry_fields(self) -> int:
+        return len(CopyEntry._fields) + self.rank * 5 - 3
+
+    @property
+    def parameter_bytes(self) -> int:
+        fields = len(CopyArguments._fields) + self.capacity * (1 + self.entry_fields)
+        return 8 * self.operands + fields * (8 if self.wide else 4)
+
+
+class CopyArguments(NamedTuple):
+    """If `bands` is 0, entries start at blocks. Otherwise they are woven: they start at columns of the target."""
+
+    bands: Field  # rows that the grid moves at once
+    columns: Field  # this and the next two are the `Divisor` of a row's positions
+    multiplier: Field
+    shift: Field
+
+
+class CopyEntry(NamedTuple):
+    """One strided copy. Its axes follow, as a reduction's do, with strides of the source and the target.
+
+    If the source is transposed, a position is a tile, `run` and `columns` are the extents of the first two axes,
+    and `span` is log2 of a tile's extent along the first.
+    """
+
+    target_offset: Field
+    positions: Field
+    run: Field  # units along the innermost axis
+    columns: Field  # positions in one row of the target, if entries are woven
+    span: Field  # from the source's first byte to the end of its last element
+
+
+Config = ReduceConfig | CopyConfig
+
+
+def shared_pitch(outputs: Field, field_words: int) -> Field:
+    """Bytes between the accumulators that two lanes hold for an output. The padding spreads them over the banks."""
+    return (outputs * (4 * field_words) + 2 * VECTOR_BYTES - 1) & -VECTOR_BYTES

@@ -1,0 +1,82 @@
+"""Single PTX instructions, and the integer helpers that go with them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64
+from cutlass._mlir.dialects import arith, llvm
+
+Register = Any  # a DSL scalar
+Words = list[Register]
+
+_CONSTRAINTS = {Boolean: "b", Int16: "h", Int32: "r", Int64: "l", Float32: "f", Float64: "d"}
+
+
+def emit(text: str, results: Sequence[type], *operands: Register, pure: bool = False) -> list[Register]:
+    """Inlines PTX in which $0, $1, ... are the results and then the operands. Impure ones keep their order."""
+    constraints = ["=" + _CONSTRAINTS[kind] for kind in results] + [_CONSTRAINTS[type(x)] for x in operands]
+    types = [kind.mlir_type for kind in results]  # type: ignore[attr-defined]
+    packed = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
+    values = [operand.ir_value() for operand in operands]
+    clobbers = [] if pure else ["~{memory}"]
+    result = llvm.inline_asm(packed, values, text, ",".join(constraints + clobbers), has_side_effects=not pure)
+    if len(results) == 1:
+        return [results[0](result)]
+    return [kind(llvm.extractvalue(types[position], result, [position])) for position, kind in enumerate(results)]
+
+
+def instruction(opcode: str, result: type, *operands: Register) -> Register:
+    """An instruction with one result and no side effect."""
+    names = ", ".join(f"${position}" for position in range(1 + len(operands)))
+    return emit(f"{opcode} {names};", [result], *operands, pure=True)[0]
+
+
+def select(condition: Register, if_true: Register, if_false: Register) -> Register:
+    return type(if_true)(arith.select(condition.ir_value(), if_true.ir_value(), type(if_true)(if_false).ir_value()))
+
+
+def smaller(a: Register, b: Register) -> Register:
+    return type(a)(arith.minsi(a.ir_value(), type(a)(b).ir_value()))
+
+
+def larger(a: Register, b: Register) -> Register:
+    return type(a)(arith.maxsi(a.ir_value(), type(a)(b).ir_value()))
+
+
+def unsigned64(value: Register) -> Register:
+    """Widens a value that is not negative. Unlike a sign extension, this costs no instruction."""
+    return value if isinstance(value, Int64) else Int64(arith.extui(Int64.mlir_type, value.ir_value()))
+
+
+def shuffle_xor(word: Register, distance: Register) -> Register:
+    return emit("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", [Int32], word, distance)[0]
+
+
+def whole_warp(condition: Register) -> Register:
+    """Whether the condition holds in every thread of the warp, all of which must ask."""
+    return emit("vote.sync.all.pred $0, $1, -1;", [Boolean], condition)[0]
+
+
+def block_barrier() -> None:
+    emit("bar.sync 0;", [])
+
+
+def cluster_arrive(publish: bool) -> None:
+    emit(f"barrier.cluster.arrive.{'release' if publish else 'relaxed'};", [])
+
+
+def cluster_wait() -> None:
+    emit("barrier.cluster.wait.acquire;", [])
+
+
+def in_first_block(shared_address: Register) -> Register:
+    """The same place in the shared memory of the cluster's first block."""
+    return instruction("mapa.shared::cluster.u32", Int32, shared_address, Int32(0))
+
+
+def allow_next_launch() -> None:
+    emit("griddepcontrol.launch_dependents;", [])
+
+
+def wait_for_previous_launch() -> None:
+    emit("griddepcontrol.wait;", [])

@@ -1,0 +1,288 @@
+"""`TileReduce`: the one reduction body.
+
+    load     each thread loads `repeat` x `depth` vectors, in each of `rounds` rounds
+    fold     it folds them into its accumulators
+    merge    the `lanes` threads that share an output merge, then the blocks of a cluster
+    store    the accumulators are projected and stored (a partial is just another projection)
+
+Rows and columns differ in where vectors and neighbouring threads lie: along the reduced dims, so that a vector
+folds into one accumulator, or along the kept dims, so that each of its elements has its own.
+
+Every fold is the same tree: item i with item i + n/2, then n/4, and so on. Vector `v` of a round goes to load
+`v // lanes` of lane `v % lanes`, so loads, shared memory and shuffles are consecutive levels of one such tree over
+the round's vectors. Its bits depend neither on how the levels are shared out, nor on the address of the data.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from torch_native.kernels import control, memory, ptx
+from torch_native.kernels.arithmetic import Scalar, choose, evaluate, registers
+from torch_native.kernels.configs import CLUSTER_GATHER, WARP, Divisor, ReduceArguments, ReduceConfig, shared_pitch
+from torch_native.kernels.parameters import Block, Kernel, Reader, divide
+from torch_native.kernels.programs import Program
+from torch_native.kernels.ptx import Register, Words
+
+Accumulator = list[Scalar]
+Sink = Callable[[Register, Accumulator], None]  # takes the merged accumulator of one of the block's outputs
+
+
+class TileReduce(Kernel):
+    def __init__(self, config: ReduceConfig) -> None:
+        super().__init__(config.parameter_bytes, config.clustered)
+        self.config = config
+
+    def run(self, block: Block) -> None:
+        _Thread(self.config, block).run()
+
+
+class Algebra:
+    """The operations of a `Program` on the accumulators of one thread, and of one warp."""
+
+    def __init__(self, program: Program, parameters: Words) -> None:
+        self.program, self.parameters = program, parameters
+        self.identity = evaluate(program.identity, parameters=parameters)
+
+    def load(self, element: Words, index: Register) -> Accumulator:
+        return evaluate(self.program.load, element=element, index=[Int64(index)], parameters=self.parameters)
+
+    def combine(self, left: Accumulator, right: Accumulator) -> Accumulator:
+        return evaluate(self.program.combine, left=left, right=right, parameters=self.parameters)
+
+    def project(self, accumulator: Accumulator, count: Register) -> list[Words]:
+        words = evaluate(self.program.project, fields=accumulator, count=[Int64(count)], parameters=self.parameters)
+        rest = iter(registers(words))  # a partial is padded
+        return [[next(rest, Int32(0)) for _ in range(0, size, 4)] for size in self.program.output_bytes]
+
+    def pack(self, accumulator: Accumulator) -> Words:
+        return registers(evaluate(self.program.pack, fields=accumulator))
+
+    def unpack(self, words: Words) -> Accumulator:
+        return evaluate(self.program.unpack, element=words)
+
+    def mask(self, keep: Register, accumulator: Accumulator) -> Accumulator:
+        return [choose(keep, field, nothing) for field, nothing in zip(accumulator, self.identity, strict=True)]
+
+    def fold(self, items: Sequence[Accumulator]) -> Accumulator:
+        while half := len(items) // 2:
+            items = [self.combine(items[item], items[item + half]) for item in range(half)]
+        return items[0]
+
+    def fold_lanes(self, items: list[Accumulator], lanes_log2: Register) -> list[Accumulator]:
+        """Folds each item over groups of neighbouring lanes. The first lane of a group gets the result."""
+
+        def step(level: Register, items: list[Accumulator]) -> list[Accumulator]:
+            distance = Int32(1) << (lanes_log2 - 1 - level)
+            others = [self.unpack([ptx.shuffle_xor(word, distance) for word in self.pack(item)]) for item in items]
+            return [registers(self.combine(item, other)) for item, other in zip(items, others, strict=True)]
+
+        return control.loop(lanes_log2, [registers(item) for item in items], step)  # type: ignore[no-any-return]
+
+
+class _Load(NamedTuple):
+    """One vector's place in the reduced dims."""
+
+    offset: Register
+    index: Register  # of its first element
+    exists: Register  # if not, the last vector is loaded in its place and masked
+    elements_left: Register  # in the innermost axis, from its first element on
+
+
+class _Thread:
+    def __init__(self, config: ReduceConfig, block: Block) -> None:
+        self.config, self.index = config, Int64 if config.wide else Int32
+        program, outputs = config.program, len(config.program.output_bytes)
+        self.kept_width, self.reduced_width = (1, config.width) if config.rows else (config.width, 1)
+
+        self.source, *self.targets = Reader(block, Int64, 0).fields(1 + outputs)
+        self.algebra = Algebra(program, Reader(block, Int32, 8 + 8 * outputs).fields(2 * program.parameters))
+        reader = Reader(block, self.index, 8 * config.operands)
+        self.arguments = arguments = reader.record(ReduceArguments)
+        grid_minor = reader.record(Divisor)
+        self.kept, self.reduced = reader.axes(config.kept_rank, 1 + outputs), reader.axes(config.reduced_rank, 2)
+
+        self.thread = Int32(cute.arch.thread_idx()[0])
+        self.lanes_log2, self.across_log2 = Int32(arguments.lanes_log2), Int32(arguments.across_log2)
+        if config.rows:
+            self.across, self.lane = _split_bits(self.thread, self.lanes_log2)
+        else:
+            self.lane, self.across = _split_bits(self.thread, self.across_log2)
+
+        # Blocks that run together read neighbouring memory: the chunks of a row, or the tiles across columns.
+        self.cluster_log2 = Int32(arguments.cluster_log2) if config.clustered else Int32(0)
+        cluster, self.rank = _split_bits(Int32(cute.arch.block_idx()[0]), self.cluster_log2)
+        tile, self.chunk = self.index(cluster), self.index(0)
+        if config.writes_partials:
+            major, minor = divide(tile, grid_minor)
+            tile, self.chunk = (major, minor) if config.rows else (minor, major)
+        self.tile_start = (tile * config.repeat) << self.across_log2
+
+    def run(self) -> None:
+        config = self.config
+        if config.writes_partials:
+            ptx.allow_next_launch()
+        if config.clustered:
+            ptx.cluster_arrive(publish=False)  # a block's shared memory exists only once it has started
+        positions = [self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)]
+        accumulators = self.accumulate(positions)
+
+        if config.gather > 1:
+            self.merge_through_shared_memory(accumulators)
+            return
+        if config.rows:
+            accumulators = self.algebra.fold_lanes(accumulators, self.lanes_log2)
+        for copy, position in enumerate(positions):
+            own = accumulators[copy * self.kept_width : (copy + 1) * self.kept_width]
+            self.store(position, self.index(0), own, self.lane == 0)
+
+    def accumulate(self, positions: list[Register]) -> list[Accumulator]:
+        """Loads and folds this thread's share of the input: one accumulator for each output that it works on."""
+        config, arguments = self.config, self.arguments
+        starts = [self.kept_offset(position) for position in positions]
+        first_round = ((self.chunk << self.cluster_log2) + self.rank) * arguments.rounds
+
+        def one_round(trip: Register, accumulators: list[Accumulator]) -> list[Accumulator]:
+            first = (first_round + trip) * config.depth
+            loads = [self.locate(((first + load) << self.lanes_log2) + self.lane) for load in range(config.depth)]
+            vectors = self.load([start + load.offset for start in starts for load in loads])
+
+            def fold(masked: bool) -> Callable[[list[Accumulator]], list[Accumulator]]:
+                return lambda before: [
+                    registers(self.algebra.combine(*pair))
+                    for pair in zip(before, self.fold(vectors, loads, masked), strict=True)
+                ]
+
+            whole = loads[-1].exists
+            if config.shifted and config.rows:
+                for load in loads if config.reduced_rank > 1 else loads[-1:]:
+                    whole &= load.elements_left >= config.width
+            elif config.rows and config.depth == 1:
+                return fold(masked=True)(accumulators)  # one select costs less than a branch around it
+            return control.either(ptx.whole_warp(whole), accumulators, fold(masked=False), fold(masked=True))  # type: ignore[no-any-return]
+
+        if config.reads_partials:
+            ptx.wait_for_previous_launch()
+        nothing = [registers(self.algebra.identity) for _ in range(config.repeat * self.kept_width)]
+        return control.loop(Int32(arguments.rounds), nothing, one_round)  # type: ignore[no-any-return]
+
+    def kept_offset(self, position: Register) -> Register:
+        """A thread beyond the last output works on that one, and stores nothing."""
+        coordinates = self.kept.coordinates(ptx.smaller(position, self.arguments.kept_positions - 1))
+        if not self.config.rows and self.config.kept_rank > 1:
+            last = (self.arguments.kept_inner - 1) >> _log2(self.kept_width)
+            coordinates[0] = ptx.smaller(coordinates[0], last)
+        return self.kept.offset(coordinates, 0)
+
+    def locate(self, position: Register) -> _Load:
+        coordinates = self.reduced.coordinates(ptx.smaller(position, self.arguments.reduced_positions - 1))
+        offset = self.reduced.offset(coordinates, 0)
+        coordinates[0] *= self.reduced_width
+        index = self.reduced.offset(coordinates, 1) if self.config.reduced_rank > 1 else coordinates[0]
+        exists = position < self.arguments.reduced_positions
+        return _Load(offset, index, exists, ptx.select(exists, self.arguments.reduced_inner - coordinates[0], 0))
+
+    def load(self, offsets: list[Register]) -> list[list[Words]]:
+        """The elements of the vector at each offset."""
+        config, item = self.config, self.config.program.element_bytes
+        size = item * config.width
+        if config.shifted:
+            vectors = memory.load_unaligned(self.source, self.arguments.span, offsets, size, item)
+        else:
+            space = "global" if config.reads_partials else memory.READ_ONLY
+            vectors = [memory.load(space, self.source + ptx.unsigned64(offset), size) for offset in offsets]
+        return [memory.split(vector, item, config.width) for vector in vectors]
+
+    def fold(self, vectors: list[list[Words]], loads: list[_Load], masked: bool) -> list[Accumulator]:
+        """Folds the vectors of one round, first within each if they lie along a row."""
+        config, algebra = self.config, self.algebra
+        index_step = self.reduced.strides[0][1] if config.reduced_rank > 1 else 1
+
+        def accumulators_of(vector: list[Words], load: _Load) -> list[Accumulator]:
+            step = index_step if config.rows else 0
+            items = [algebra.load(element, load.index + at * step) for at, element in enumerate(vector)]
+            if config.rows and config.shifted and masked:
+                return [algebra.fold([algebra.mask(load.elements_left > at, item) for at, item in enumerate(items)])]
+            items = [algebra.fold(items)] if config.rows else items
+            return [algebra.mask(load.exists, item) for item in items] if masked else items
+
+        folded = []
+        for copy in range(config.repeat):
+            by_load = map(accumulators_of, vectors[copy * config.depth : (copy + 1) * config.depth], loads)
+            folded += [algebra.fold(items) for items in zip(*by_load, strict=True)]
+        return folded
+
+    def merge_through_shared_memory(self, accumulators: list[Accumulator]) -> None:
+        """Shared memory holds a table with a line for each lane, and after it one with a line for each block."""
+        config, size = self.config, 4 * self.config.program.field_words
+        outputs = Int32(self.kept_width) << self.across_log2
+        pitch = shared_pitch(outputs, config.program.field_words)
+        by_lane = memory.shared_base()
+        by_block = by_lane + (pitch << self.lanes_log2)
+
+        def store(output: Register, accumulator: Accumulator) -> None:
+            across, element = _split_bits(output, _log2(self.kept_width))
+            self.store(self.tile_start + across, self.index(element), [accumulator], Boolean(True))
+
+        def send(output: Register, accumulator: Accumulator) -> None:
+            place = ptx.in_first_block(by_block + self.rank * pitch + output * size)
+            memory.store("shared::cluster", place, self.algebra.pack(accumulator), size)
+
+        def merge(table: Register, lines_log2: Register, gather: int, masked: bool, sink: Sink) -> None:
+            """Deals the threads out again, a group to an output. Each folds `gather` lines, and then the group folds."""
+            group_log2 = ptx.larger(lines_log2 - _log2(gather), 0)
+            threads_log2 = self.lanes_log2 + self.across_log2
+            last_line = (Int32(1) << lines_log2) - 1
+
+            def one_pass(trip: Register, unused: Register) -> Register:
+                output, member = _split_bits((trip << threads_log2) + self.thread, group_log2)
+                column = table + ptx.smaller(output, outputs - 1) * size
+                items = []
+                for line in (member + (Int32(item) << group_log2) for item in range(gather)):
+                    place = column + (ptx.smaller(line, last_line) if masked else line) * pitch
+                    item = self.algebra.unpack(memory.load("shared", place, size))
+                    items.append(self.algebra.mask(line <= last_line, item) if masked else item)
+                (merged,) = self.algebra.fold_lanes([self.algebra.fold(items)], group_log2)
+                control.when((member == 0) & (output < outputs), lambda: sink(output, merged))
+                return unused
+
+            beyond_this_warp = (outputs << group_log2) - (self.thread & -WARP)
+            control.loop(((beyond_this_warp - 1) >> threads_log2) + 1, Int32(0), one_pass)
+
+        words = [word for accumulator in accumulators for word in self.algebra.pack(accumulator)]
+        memory.store("shared", by_lane + self.lane * pitch + self.across * (4 * len(words)), words, 4 * len(words))
+        ptx.block_barrier()
+        if not config.clustered:
+            merge(by_lane, self.lanes_log2, config.gather, False, store)
+            return
+        ptx.cluster_wait()
+        merge(by_lane, self.lanes_log2, config.gather, False, send)
+        ptx.cluster_arrive(publish=True)
+        ptx.cluster_wait()
+        control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, CLUSTER_GATHER, True, store))
+
+    def store(self, position: Register, element: Register, accumulators: list[Accumulator], wanted: Register) -> None:
+        """Projects and stores the accumulators of neighbouring outputs, from `element` of a kept position on."""
+        config, arguments = self.config, self.arguments
+        coordinates = self.kept.coordinates(position)
+        coordinates[0] = coordinates[0] * self.kept_width + element
+        wanted &= position < arguments.kept_positions
+        projected = [self.algebra.project(accumulator, arguments.count) for accumulator in accumulators]
+        for output, size in enumerate(config.program.output_bytes):
+            offset = self.kept.offset(coordinates, 1 + output) + self.chunk * arguments.chunk_stride
+            values, step = [words[output] for words in projected], self.kept.strides[0][1 + output]
+            if config.vector_stores:
+                values, size = [memory.join(values, size)], size * len(values)
+            for at, words in enumerate(values):
+                inside = wanted if config.rows else wanted & (coordinates[0] + at < arguments.kept_inner)
+                memory.store("global", self.targets[output] + ptx.unsigned64(offset + at * step), words, size, inside)
+
+
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+def _split_bits(value: Register, low_bits: Register) -> tuple[Register, Register]:
+    high = value >> low_bits
+    return high, value - (high << low_bits)

@@ -1,0 +1,1 @@
+"""One thin module per family of ops: arguments in, problem out."""

@@ -1,0 +1,122 @@
+"""What all reductions share: dims and shapes in, a problem out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_native.drivers.axes import merge
+from torch_native.drivers.cache import planned
+from torch_native.drivers.reduce import plan_reduction
+from torch_native.drivers.tiling import Problem
+from torch_native.expressions.formats import READABLE, WRITABLE, Format
+from torch_native.expressions.reduction import Reduction, Tracer, parameter_words, signature
+from torch_native.kernels.programs import Program
+from torch_native.ops.routing import Call
+from torch_native.ops.tensors import Declined, DimOutOfRange, Layout, allocation_for, as_index, caps_for, dense_strides, describe, describe_outs
+from torch_native.plan import Plan
+from torch_native.runtime.executable import Allocation, Executable
+
+Dims = int | Sequence[int] | None
+MAX_DIMS = 64  # torch's own bound for reductions
+
+
+class Recipe(NamedTuple):
+    """What an op makes of its arguments."""
+
+    reduction: Reduction
+    dtype: torch.dtype  # elements are cast to this first
+    warning: str = ""
+
+
+# Takes the input's dtype, the count of elements behind each output, the dtype of `out` or None, and the op's options.
+Rule = Callable[..., Recipe]
+
+
+def reduction_call(rule: Rule, input: Tensor, dim: Dims, keepdim: bool, outs: Sequence[Tensor] | None, *options: Hashable) -> Call:
+    if type(dim) is not int and dim is not None:
+        dim = tuple(map(as_index, dim)) if isinstance(dim, list | tuple) else as_index(dim)
+    addresses: list[int] = []
+    layout = describe(input, addresses)
+    out_layouts = outs and describe_outs(outs, (input,))
+    return planned(_plan, rule, layout, dim, keepdim, out_layouts, *options), (input,), addresses, outs, None
+
+
+def reduced_dims(dim: Dims, rank: int) -> Sequence[int]:
+    """No dim, or an empty list, means all of them. A 0-d tensor counts as having one."""
+    if dim is None or dim == ():
+        return range(rank)
+    bound, dims = rank or 1, (dim,) if isinstance(dim, int) else dim
+    wrapped = [each % bound for each in dims if -bound <= each < bound]
+    if len(wrapped) < len(dims):
+        raise DimOutOfRange(f"dim {dim} is out of range for a tensor of {rank} dims")
+    if len(set(wrapped)) < len(dims):
+        raise Declined(f"a dim is repeated in {dim}")
+    return wrapped
+
+
+@lru_cache(maxsize=1024)
+def _program(
+    reduction: tuple[Hashable, ...], source: tuple[Any, ...], dtype: torch.dtype, long_index: bool, outs: tuple[Any, ...] | None
+) -> tuple[Program, tuple[torch.dtype, ...]]:
+    if source[0] not in READABLE or (dtype != source[0] and dtype not in WRITABLE):
+        raise Declined(f"there is no kernel that reads {source[0]} as {dtype}")
+    tracer = Tracer(reduction, dtype, long_index)
+    targets = [Format(*out) for out in outs] if outs else [Format(output) for output in tracer.outputs]
+    if tuple(target.dtype for target in targets) != tracer.outputs:
+        raise Declined("`out` does not have the dtype of the result")
+    return tracer.program(Format(*source), targets), tracer.outputs
+
+
+def state_problem(
+    rule: Rule, layout: Layout, dim: Dims, keepdim: bool, outs: Sequence[Layout] | None, *options: Hashable
+) -> tuple[Problem | None, list[Allocation], Recipe]:
+    """The problem, or None if there are no outputs to compute."""
+    shape, strides, source, _, misalignment = layout
+    if type(keepdim) is not bool or len(shape) > MAX_DIMS:
+        raise Declined("keepdim is not a bool, or there are too many dims")
+    dims, item = reduced_dims(dim, len(shape)), source[0].itemsize
+    kept, reduced, count = [], [], 1
+    for at in range(len(shape) - 1, -1, -1):
+        if at in dims:
+            reduced.append((shape[at], strides[at] * item, count))
+            count *= shape[at]
+        else:
+            kept.append(at)
+    kept.reverse()
+
+    recipe = rule(source[0], count, outs[0][2][0] if outs else None, *options)
+    out_formats = tuple([out[2] for out in outs]) if outs else None
+    program, dtypes = _program(signature(recipe.reduction), source, recipe.dtype, count >= 2**31, out_formats)
+    out_shape = tuple([1 if at in dims else extent for at, extent in enumerate(shape)] if keepdim else [shape[at] for at in kept])
+    out_strides = dense_strides(out_shape)
+    allocations = [allocation_for(outs[at] if outs else None, out_shape, out_strides, dtype) for at, dtype in enumerate(dtypes)]
+    if 0 in out_shape:
+        return None, allocations, recipe
+
+    kept_axes = [(shape[at], strides[at] * item) for at in kept]
+    for _, out_strides, dtype in allocations:
+        for position, at in enumerate(kept):
+            kept_axes[position] += (out_strides[at if keepdim else position] * dtype.itemsize,)
+    if not program.indexed:
+        reduced = [(extent, stride, 0) for extent, stride, _ in reduced]
+    problem = Problem(
+        program,
+        merge(kept_axes) or ((1, 0, *program.output_bytes),),
+        merge(reduced) if count > 1 else ((count, item, 0),),
+        misalignment,
+        not outs or not any(out[4] for out in outs),
+        count,
+    )
+    return problem, allocations, recipe
+
+
+def _plan(rule: Rule, layout: Layout, dim: Dims, keepdim: bool, outs: Sequence[Layout] | None, *options: Hashable) -> Executable:
+    caps = caps_for(layout, *outs or ())
+    problem, allocations, (reduction, dtype, warning) = state_problem(rule, layout, dim, keepdim, outs, *options)
+    plan = plan_reduction(problem, caps) if problem else Plan(())
+    return Executable(plan, layout[3], allocations, parameter_words(reduction, dtype), warning)

@@ -1,0 +1,132 @@
+"""Where a call goes: to a kernel, through torch's dispatcher to a kernel, or to torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_native.errors import StrictError
+from torch_native.ops.tensors import PLAIN_TYPES, Declined, resize
+from torch_native.runtime import executable
+from torch_native.runtime.executable import Executable
+from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_any_autocast_enabled, is_observed
+
+Arguments = ParamSpec("Arguments")
+
+# A call that is ready to run: its executable, inputs, their addresses, outputs (None to allocate them) and scalars
+# (None for the executable's own). Preparing one changes nothing.
+Call = tuple[Executable, Sequence[Tensor], list[int], Sequence[Tensor] | None, Sequence[int] | None]
+
+# What preparing raises: a wrong signature is a TypeError, and a tensor with no strides or storage a RuntimeError.
+REFUSALS = (Declined, TypeError, RuntimeError)
+
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    aten_name: str
+    prepare: Callable[..., Call]
+    reference: Callable[..., Any]  # torch's function
+    pair: Callable[[Sequence[Tensor]], Any] = tuple  # the type of a result with two tensors
+    autocasts: bool = False  # CUDA autocast makes `dtype` default to float32
+    to_schema: Callable[..., tuple[Any, ...]] | None = None  # Python's arguments to those of an ATen overload
+
+    def run(self, call: Call) -> Any:
+        executable, inputs, addresses, outputs, scalars = call
+        if outputs:
+            for output, allocation in zip(outputs, executable.allocations, strict=True):
+                resize(output, allocation)
+        outputs = executable(inputs, addresses, outputs, scalars)
+        return outputs[0] if len(outputs) == 1 else self.pair(outputs)
+
+    def spell_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords with numpy's spellings replaced, and with what autocast implies."""
+        if "axis" in kwargs or "keepdims" in kwargs or "x" in kwargs or "a" in kwargs:
+            renamed = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+            kwargs = renamed if len(renamed) == len(kwargs) else kwargs
+        if self.autocasts and kwargs.get("dtype") is None and kwargs.get("out") is None and torch.is_autocast_enabled("cuda"):
+            x = args[0] if args else kwargs.get("input")
+            if isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64:
+                return {**kwargs, "dtype": torch.float32}
+        return kwargs
+
+    def left_to_torch(self, result: Any, reason: object) -> Any:
+        """Strict mode objects only once torch has had its say, since an invalid call must get torch's error."""
+        if os.environ.get("TORCH_NATIVE_STRICT", "0") not in ("", "0"):
+            raise StrictError(f"{self.name} went to torch because {reason}, and TORCH_NATIVE_STRICT is set")
+        return result
+
+
+OPS: dict[str, Op] = {}
+
+
+def drop_in(reference: Callable[..., Any], aten_name: str = "", **traits: Any) -> Callable[[Callable[Arguments, Call]], Callable[Arguments, Any]]:
+    """Makes a public function out of one that prepares a call, or raises `Declined`."""
+
+    def decorate(prepare: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
+        op = OPS[prepare.__name__] = Op(prepare.__name__, aten_name or prepare.__name__, prepare, reference, **traits)
+
+        @wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        def public(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or is_observed():
+                return _through_dispatcher(op, args, kwargs)
+            try:
+                call = prepare(*args, **(op.spell_out(args, kwargs) if kwargs or is_any_autocast_enabled() else kwargs))
+            except REFUSALS as refusal:
+                reason = str(refusal)
+            else:
+                executable, inputs, addresses, outputs, scalars = call
+                for tensor in (*inputs, *outputs) if outputs else inputs:
+                    if tensor.requires_grad and torch.is_grad_enabled():
+                        return _through_dispatcher(op, args, kwargs)
+                if outputs:
+                    increment_versions(outputs)
+                    return op.run(call)
+                results = executable(inputs, addresses, None, scalars)
+                return results[0] if len(results) == 1 else op.pair(results)
+            return op.left_to_torch(reference(*args, **kwargs), reason)
+
+        return public
+
+    return decorate
+
+
+def _is_ours(tensor: Tensor) -> bool:
+    plain = type(tensor) in PLAIN_TYPES or isinstance(tensor, PLACEHOLDER_TYPES)
+    return plain and tensor.layout == torch.strided and (tensor.is_cuda or (tensor.is_cpu and executable.interpreting > 0))
+
+
+def _through_dispatcher(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls the registered op, which autograd, transforms and compilers understand. Dynamo traces this function."""
+    first = args[0] if args else kwargs.get("input", kwargs.get("tensors"))
+    tensors = first if isinstance(first, list | tuple) else [first]
+    if not tensors or not all(isinstance(tensor, Tensor) and _is_ours(tensor) for tensor in tensors):
+        result = op.reference(*args, **kwargs)
+        return result if is_dynamo_compiling() else op.left_to_torch(result, "an argument is not a plain CUDA tensor")
+
+    keywords = {name: value for name, value in op.spell_out(args, kwargs).items() if name != "out" or value is not None}
+    positional = args or (keywords.pop("input", None) if "input" in keywords else keywords.pop("tensors"),)
+    if op.to_schema:
+        positional, keywords = op.to_schema(*positional, **keywords)
+    registered = getattr(torch.ops.torch_native, op.aten_name)
+    if is_dynamo_compiling():
+        results = registered(*positional, **keywords)
+    else:
+        try:
+            results = registered(*positional, **keywords)
+        except StrictError:
+            raise
+        except RuntimeError as error:
+            if "schema" not in str(error) and "Declaration" not in str(error):
+                raise
+            return op.left_to_torch(op.reference(*args, **kwargs), "its arguments match no registered overload")
+    return results if isinstance(results, Tensor) else op.pair(results)

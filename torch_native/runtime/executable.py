@@ -1,0 +1,133 @@
+"""A plan made ready to run, on a GPU or in the interpreter."""
+
+from __future__ import annotations
+
+import struct
+import warnings
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_native.hw_caps import H100, HWCaps, device_caps
+from torch_native.kernels.configs import Config, Header
+from torch_native.plan import Launch, Plan
+from torch_native.runtime import library
+from torch_native.runtime.torch_private import current_device, current_stream, empty_cpu, empty_cuda
+
+Device = Any  # a CUDA device's index, INTERPRETER, or the caps of a card that is only planned for
+INTERPRETER = -1
+HEADER_BYTES = 8 * len(Header._fields)
+
+interpreting = 0  # how many `interpret()` blocks are open
+
+
+@contextmanager
+def interpret() -> Iterator[None]:
+    """Runs ops on CPU tensors by planning for an H100, compiling as usual, and executing the PTX on the CPU.
+
+    It holds for every thread of the process, and nests. A kernel's fault raises `KernelFault`.
+    """
+    global interpreting
+    interpreting += 1
+    try:
+        yield
+    finally:
+        interpreting -= 1
+
+
+def caps_of(device: Device) -> HWCaps:
+    return device if isinstance(device, HWCaps) else H100 if device == INTERPRETER else device_caps(device)
+
+
+class Allocation(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@cache
+def _layout(config: Config) -> tuple[struct.Struct, Callable[..., None]]:
+    """How a kernel's header and block are packed, and how a call's operands are put into them."""
+    field = "Q" if config.wide else "I"
+    fields = (config.parameter_bytes - 8 * config.operands) // struct.calcsize(field)
+    whole = struct.Struct(f"{len(Header._fields)}Q{8 * config.operands}x{fields}{field}0Q")
+    return whole, struct.Struct(f"{config.operands}Q").pack_into
+
+
+def _template(launch: Launch) -> tuple[array[int], Callable[..., None], Callable[[list[int]], Any]]:
+    whole, put_operands = _layout(launch.config)
+    return array("Q", whole.pack(*launch[1:6], *launch.fields)), put_operands, itemgetter(*launch.operands)
+
+
+class Executable:
+    """A plan for one device, with the outputs that a call allocates unless it brings its own."""
+
+    __slots__ = ("allocations", "device", "plan", "scalars", "steps", "warning")
+
+    def __init__(self, plan: Plan, device: Device, allocations: Sequence[Allocation], scalars: Sequence[int] = (), warning: str = "") -> None:
+        self.warning = warning
+        self.plan, self.device, self.allocations, self.scalars = plan, device, allocations, scalars
+        self.steps: list[tuple[Any, ...]] | None = None
+
+    def __call__(
+        self,
+        inputs: Sequence[torch.Tensor],
+        addresses: list[int],
+        outputs: Sequence[torch.Tensor] | None = None,
+        scalars: Sequence[int] | None = None,
+    ) -> Sequence[torch.Tensor]:
+        """Runs the plan on `inputs`, whose `addresses` the caller has already read. That list is used up."""
+        device = self.device
+        if device != INTERPRETER and device != current_device():
+            with torch.cuda.device(device):
+                return self(inputs, addresses, outputs, scalars)
+        if self.warning:
+            warnings.warn(self.warning, stacklevel=3)
+        empty = empty_cpu if device == INTERPRETER else empty_cuda
+        if outputs is None:
+            outputs = [empty(*allocation) for allocation in self.allocations]
+        for output in outputs:
+            addresses.append(output.data_ptr())
+        addresses += scalars or self.scalars
+        scratch = []
+        for size in self.plan.scratch:
+            scratch.append(empty((size,), (1,), torch.uint8))
+            addresses.append(scratch[-1].data_ptr())
+
+        if device == INTERPRETER:
+            self._interpret(addresses, inputs, outputs, scratch)
+            return outputs
+        stream = current_stream(device)
+        for function, template, put_operands, pick in self.steps or self._load():
+            words = template[:]
+            put_operands(words, HEADER_BYTES, *pick(addresses))
+            function(words.buffer_info()[0], stream)
+        return outputs
+
+    def _load(self) -> list[tuple[Any, ...]]:
+        architecture = caps_of(self.device).architecture
+        self.steps = [(library.host_function(launch.config, architecture), *_template(launch)) for launch in self.plan.launches]
+        return self.steps
+
+    def _interpret(self, addresses: list[int], *tensors: Sequence[torch.Tensor]) -> None:
+        from torch_native import interpreter
+
+        memory = interpreter.GlobalMemory.of(*tensors)
+        for launch in self.plan.launches:
+            words, put_operands, pick = _template(launch)
+            put_operands(words, HEADER_BYTES, *pick(addresses))
+            grid = interpreter.Grid(launch.grid, launch.block, launch.cluster, launch.shared_bytes)
+            interpreter.run(_parsed(launch.config), launch.kernel, grid, words.tobytes()[HEADER_BYTES:], memory)
+        memory.check_outputs_written()
+
+
+@lru_cache(maxsize=256)
+def _parsed(config: Config) -> Any:
+    from torch_native import interpreter
+
+    return interpreter.parse(library.artifact(config, H100.architecture).ptx)

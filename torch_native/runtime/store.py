@@ -1,0 +1,67 @@
+"""The disk cache of compiled kernels. It is disposable: whatever cannot be read is compiled again."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import uuid
+import zipfile
+import zlib
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from torch_native.kernels.configs import Config
+
+_TOOLCHAIN = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
+
+
+class Artifact(NamedTuple):
+    object_file: bytes  # the host function, with the machine code of its kernel
+    ptx: str
+
+
+def directory() -> Path:
+    return Path(os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch.hub.get_dir()).with_name("torch_native")).expanduser()
+
+
+@cache
+def _build_identity() -> str:
+    """Everything that a kernel depends on besides its configuration and its architecture."""
+    package = Path(__file__).parent.parent
+    sources = [path.read_bytes() for path in (*sorted(package.glob("kernels/*.py")), package / "runtime/compiler.py")]
+    versions = [(name, found.version) for name in _TOOLCHAIN for found in metadata.distributions(name=name)]
+    return repr((hashlib.sha256(b"".join(sources)).hexdigest(), sorted(set(versions)), platform.machine()))
+
+
+def entry_path(config: Config, architecture: str) -> Path:
+    digest = hashlib.sha256(repr((_build_identity(), config)).encode()).hexdigest()
+    return directory() / f"{architecture}-{digest[:32]}.zip"
+
+
+def read(path: Path) -> Artifact | None:
+    """An entry's checksums catch damage, and the names inside it a file that was put in another's place."""
+    try:
+        with zipfile.ZipFile(path) as entry:
+            return Artifact(entry.read(f"{path.stem}.o"), entry.read(f"{path.stem}.ptx").decode())
+    except (OSError, zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, RuntimeError):
+        return None
+
+
+def write(path: Path, artifact: Artifact) -> None:
+    """Readers see a whole entry or none. A folder that cannot be written costs only the next process's time."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as entry:
+                entry.writestr(f"{path.stem}.o", artifact.object_file)
+                entry.writestr(f"{path.stem}.ptx", artifact.ptx)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,48 @@
+"""Every private torch name that the package uses. Most are here because their public forms cost microseconds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+_C: Any = torch._C
+
+# Builds of torch without CUDA lack these two, and never call them.
+current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+
+empty_cuda = _C._dynamo.guards._empty_strided_cuda
+empty_cpu = _C._dynamo.guards._empty_strided_cpu
+increment_versions = _C._increment_version
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+_dispatch_mode_count = _C._len_torch_dispatch_stack
+_is_transforming = _C._are_functorch_transforms_active
+_is_jit_tracing = _C._is_tracing
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+
+PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, a `torch.func` transform, forward AD or a tracer expects to see every op."""
+    return bool(_dispatch_mode_count() or _is_transforming() or forward_ad._current_level >= 0 or _is_jit_tracing())
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is batched or carries a tangent."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor)) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()  # type: ignore[no-untyped-call]
