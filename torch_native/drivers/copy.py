@@ -105,8 +105,8 @@ def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Patte
     transposed, vectors, elements = [], [], []
     for copy in copies:
         run = copy.axes[0][0]
-        can_shift = _has_runs(problem, copy) and full * source_item >= 4
-        if _aligned_elements(problem, copy) >= full or can_shift and (run * item >= SHIFTED_RUN_BYTES or len(copy.axes) == 1):
+        can_shift = full * source_item >= 4 and (run * item >= SHIFTED_RUN_BYTES or len(copy.axes) == 1)
+        if _has_runs(problem, copy) and (can_shift or _aligned_elements(problem, copy) >= full):
             vectors.append(copy)
         elif (turned := _source_axis_second(problem, copy)) is None:
             elements.append(copy)

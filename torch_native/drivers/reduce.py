@@ -23,27 +23,28 @@ def is_contiguous_row(problem: Problem) -> bool:
 def choose_tiling(problem: Problem, caps: HWCaps) -> Tiling:
     """Threads go along whichever axis is nearest to contiguous."""
     (length, reduced_stride, _), (columns, kept_stride, *_) = problem.reduced[0], problem.kept[0]
-    if is_contiguous_row(problem) or columns == 1:
+    if columns == 1 or (length > 1 and is_contiguous_row(problem)):
         return tile_rows(problem, caps)
-    if reduced_stride and not 0 < kept_stride < max(reduced_stride + 1, SECTOR_BYTES if length * reduced_stride < SECTOR_BYTES else 0):
-        return tile_rows(problem, caps)
-    return tile_columns(problem, caps)
+    run_is_short = length * reduced_stride < SECTOR_BYTES and 0 < kept_stride < SECTOR_BYTES
+    if length <= 1 or not reduced_stride or run_is_short or 0 < kept_stride <= reduced_stride:
+        return tile_columns(problem, caps)
+    return tile_rows(problem, caps)
 
 
-def plan_reduction(problem: Problem, caps: HWCaps, tiling: Tiling | None = None) -> Plan:
-    """The launches that solve a problem. A `tiling` replaces the policy's for the first of them."""
+def plan_reduction(problem: Problem, caps: HWCaps) -> Plan:
+    """The launches that solve a problem."""
     program, invariant = problem.program, problem.count <= 1 or is_contiguous_row(problem)
     outputs = tuple(range(1, 1 + len(program.output_bytes)))
     parameters = tuple(range(1 + len(outputs), 1 + len(outputs) + program.parameters))
     launches: list[Launch] = []
     scratch: list[int] = []
     source = 0
-    while (tiling := tiling or choose_tiling(problem, caps)).chunks > 1:
+    while (tiling := choose_tiling(problem, caps)).chunks > 1:
         partials = 1 + len(outputs) + len(parameters) + len(scratch)
         scratch.append(volume(problem.kept) * tiling.chunks * program.partial_bytes)
         first, problem = _split(problem, tiling)
         launches.append(_launch(first, tiling, (source, partials, *parameters), problem.reduced[0][1]))
-        source, tiling = partials, None
+        source = partials
     launches.append(_launch(problem, tiling, (source, *outputs, *parameters), 0))
     return Plan(tuple(launches), tuple(scratch), invariant)
 

@@ -71,10 +71,14 @@ def signature(reduction: Reduction) -> tuple[Hashable, ...]:
     """What decides the code of a reduction: its class, and its attributes with `int` or `float` for a parameter."""
     if not isinstance(reduction, Reduction):
         raise TypeError(f"expected an instance of a torch_native.Reduction subclass, not {reduction!r}")
-    attributes = (
-        (name, (int if isinstance(value, int) else float) if _is_parameter(value) else value)
-        for name, value in vars(reduction).items()
-    )
+    attributes = []
+    for name, value in vars(reduction).items():
+        if _is_parameter(value):
+            value = int if isinstance(value, int) else float
+        elif value.__hash__ is None or isinstance(value, torch.Tensor):
+            kinds = "an int or a float, to be passed at run time, or else hashable and not a tensor, to be compiled in"
+            raise ReductionError(f"{type(reduction).__name__}.{name}: an attribute must be {kinds}")
+        attributes.append((name, value))
     return (type(reduction), *attributes)
 
 

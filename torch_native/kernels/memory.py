@@ -1,6 +1,7 @@
 """Vector memory access, shared by `TileReduce` and `TileCopy`. Data is a list of 32-bit words."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from cutlass import Int32, cute
 
@@ -65,39 +66,35 @@ def load_unaligned(base: Register, span: Register, offsets: Sequence[Register], 
     """Loads `size` bytes at each offset into a tensor of `span` bytes, whose addresses are multiples of `item`.
 
     Each vector is cut out of the two aligned chunks that it lies in. A neighbouring thread loads one of the two
-    as well, so L1 absorbs the second load. No byte outside the tensor is read: those of a vector are undefined.
+    as well, so L1 absorbs the second load. Where a chunk would reach outside the tensor, the vector is loaded element by
+    element instead, and those of its bytes that are outside are undefined.
     """
-    index = type(span)
-    skew = index(base) & (size - 1)
+    skew = type(span)(base) & (size - 1)
     origin, end = base - ptx.unsigned64(skew), skew + span
-    inner_start, inner_end = (skew + size - 1) & -size, end & -size
+    first_chunk, last_chunk = (skew + size - 1) & -size, (end & -size) - size  # of those that lie wholly inside
+    last_start = ptx.select((end & (size - 1)) == 0, end - 1, last_chunk)
 
     starts = [offset + skew for offset in offsets]
-    chunks = [(start & -size) + step for start in starts for step in (0, size)]
-    inner = [(chunk >= inner_start) & (chunk < inner_end) for chunk in chunks]
-    loaded = [load(READ_ONLY, origin + ptx.unsigned64(chunk), size, safe) for chunk, safe in zip(chunks, inner, strict=True)]
 
-    def by_element(chunk: Register) -> Words:
-        places = [ptx.smaller(ptx.larger(chunk + byte, skew), end - item) for byte in range(0, size, item)]
-        return join([load(READ_ONLY, origin + ptx.unsigned64(place), item) for place in places], item)
+    def by_chunk(unused: list[Words]) -> list[Words]:
+        chunks = [(start & -size, ptx.smaller((start & -size) + size, last_chunk)) for start in starts]
+        pairs = [[load(READ_ONLY, origin + ptx.unsigned64(chunk), size) for chunk in pair] for pair in chunks]
+        return [_cut(low + high, Int32(start), item) for (low, high), start in zip(pairs, starts, strict=True)]
 
-    def patch(loaded: list[Words]) -> list[Words]:
-        """The tensor's first and last chunks may hold bytes that are not its own."""
-        head, tail = by_element(index(0)), by_element(inner_end)
-        return [
-            _select(safe, words, _select(chunk < inner_start, head, tail))
-            for chunk, safe, words in zip(chunks, inner, loaded, strict=True)
-        ]
+    def by_element(vectors: list[Words]) -> list[Words]:
+        """A rolled loop, so that this rare path costs the common one neither registers nor predicated instructions."""
+        step = max(4, item)
 
-    all_inner = inner[0]
-    for safe in inner[1:]:
-        all_inner &= safe
-    loaded = control.update_if((((skew | end) & (size - 1)) != 0) & ~all_inner, loaded, patch)
-    return [_cut(loaded[2 * at] + loaded[2 * at + 1], Int32(start), item) for at, start in enumerate(starts)]
+        def shift_in(trip: Register, vectors: list[Words]) -> list[Words]:
+            places = [[start + trip * step + byte for byte in range(0, step, item)] for start in starts]
+            addresses = [[origin + ptx.unsigned64(ptx.smaller(ptx.larger(at, skew), end - item)) for at in row] for row in places]
+            loaded = [join([load(READ_ONLY, address, item) for address in row], item) for row in addresses]
+            return [vector[step // 4 :] + words for vector, words in zip(vectors, loaded, strict=True)]
 
+        return control.loop(Int32(size // step), vectors, shift_in)  # type: ignore[no-any-return]
 
-def _select(condition: Register, if_true: Words, if_false: Words) -> Words:
-    return [ptx.select(condition, a, b) for a, b in zip(if_true, if_false, strict=False)]
+    inside = (reduce(ptx.smaller, starts) >= first_chunk) & (reduce(ptx.larger, starts) <= last_start)
+    return control.either(inside, [[Int32(0)] * (size // 4) for _ in starts], by_chunk, by_element)  # type: ignore[no-any-return]
 
 
 def _cut(words: Words, start: Register, item: int) -> Words:
@@ -105,7 +102,8 @@ def _cut(words: Words, start: Register, item: int) -> Words:
     count = len(words) // 2
     for step in (2, 1):
         if step < count and 4 * step >= item:
-            words = _select((start & (4 * step)) != 0, words[step:], words)
+            skip = (start & (4 * step)) != 0
+            words = [ptx.select(skip, later, word) for word, later in zip(words, words[step:], strict=False)]
     if item >= 4:
         return words[:count]
     return [ptx.instruction("shf.r.wrap.b32", Int32, *words[word : word + 2], start << 3) for word in range(count)]

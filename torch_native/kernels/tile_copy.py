@@ -91,7 +91,7 @@ class _Thread:
         exists, sources, targets, firsts = [], [], [], []
         for position in (self.first + load * self.step for load in range(config.depth)):
             exists.append(position < entry.positions)
-            inner, *outer = axes.coordinates(position)
+            inner, *outer = axes.coordinates(ptx.smaller(position, entry.positions - 1) if config.shifted else position)
             first = inner * config.width
             if config.shifted:
                 run_start = self.index(self.target) + axes.offset([0, *outer], TARGET)

@@ -15,7 +15,7 @@ from torch_native.drivers.copy import TARGET, Copy, CopyProblem, plan_copy
 from torch_native.expressions.formats import READABLE, WRITABLE, Format
 from torch_native.kernels.configs import VECTOR_BYTES, Source
 from torch_native.ops.routing import Call, drop_in
-from torch_native.ops.tensors import Declined, Layout, caps_for, cast_for, describe, describe_target
+from torch_native.ops.tensors import Declined, Layout, caps_for, cast_for, describe, describe_target, shares_storage
 from torch_native.runtime.executable import INTERPRETER, Allocation, Executable
 
 Scalar = bool | int | float | complex
@@ -55,15 +55,11 @@ def _call(layout: Layout, value: Scalar | Tensor, target: Tensor | None) -> Call
             # Two rare cases get the value into the right format first: a cast to 8-bit floats, which no kernel
             # has, and a cast out of memory that the fill overwrites.
             differs = (value.dtype, value.is_neg(), value.is_conj()) != layout[2]
-            if differs and (dtype not in WRITABLE or (target is not None and _same_storage(value, target))):
+            if differs and (dtype not in WRITABLE or (target is not None and shares_storage(value, target))):
                 value = value.to(dtype, copy=True)
             addresses: list[int] = []
             return planned(_plan, layout, describe(value, addresses), target is not None), (value,), addresses, outputs, None
     return planned(_plan, layout, None, target is not None), watched, [], outputs, _pattern(value, repr(value), *layout[2])
-
-
-def _same_storage(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 @lru_cache(maxsize=256, typed=True)

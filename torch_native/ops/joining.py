@@ -14,7 +14,7 @@ from torch_native.drivers.cache import planned
 from torch_native.drivers.copy import TARGET, Copy, CopyProblem, plan_copy
 from torch_native.expressions.formats import Format
 from torch_native.ops.routing import Call, drop_in
-from torch_native.ops.tensors import Declined, Layout, allocation_for, as_index, caps_for, cast_for, dense_strides, describe, describe_outs
+from torch_native.ops.tensors import Declined, Layout, allocation_for, as_index, caps_for, cast_for, dense_strides, describe, describe_outs, overlaps
 from torch_native.runtime.executable import Executable
 
 Shape = tuple[int, ...]
@@ -26,7 +26,9 @@ def _call(planner: Callable[..., Executable], tensors: Sequence[Tensor], dim: in
         raise Declined("there is no list of tensors")
     addresses: list[int] = []
     layouts = [describe(tensor, addresses) for tensor in tensors]
-    outs, out_layout = (None, None) if out is None else ((out,), describe_outs((out,), tensors)[0])
+    outs, out_layout = (None, None) if out is None else ((out,), describe_outs((out,))[0])
+    if outs and overlaps(outs, tensors):
+        raise Declined("`out` may overlap an input")
     return planned(planner, dim if type(dim) is int else as_index(dim), out_layout, *layouts), tensors, addresses, outs, None
 
 

@@ -17,7 +17,7 @@ from torch_native.expressions.formats import READABLE, WRITABLE, Format
 from torch_native.expressions.reduction import Reduction, Tracer, parameter_words, signature
 from torch_native.kernels.programs import Program
 from torch_native.ops.routing import Call
-from torch_native.ops.tensors import Declined, DimOutOfRange, Layout, allocation_for, as_index, caps_for, dense_strides, describe, describe_outs
+from torch_native.ops.tensors import Declined, DimOutOfRange, Layout, allocation_for, as_index, caps_for, dense_strides, describe, describe_outs, overlaps
 from torch_native.plan import Plan
 from torch_native.runtime.executable import Allocation, Executable
 
@@ -42,7 +42,9 @@ def reduction_call(rule: Rule, input: Tensor, dim: Dims, keepdim: bool, outs: Se
         dim = tuple(map(as_index, dim)) if isinstance(dim, list | tuple) else as_index(dim)
     addresses: list[int] = []
     layout = describe(input, addresses)
-    out_layouts = outs and describe_outs(outs, (input,))
+    out_layouts = outs and describe_outs(outs)
+    if outs and overlaps(outs, (input,)):  # torch allows this, and it is the one case in which an input is copied
+        return reduction_call(rule, input.clone(), dim, keepdim, outs, *options)
     return planned(_plan, rule, layout, dim, keepdim, out_layouts, *options), (input,), addresses, outs, None
 
 

@@ -44,7 +44,9 @@ class Op:
         executable, inputs, addresses, outputs, scalars = call
         if outputs:
             for output, allocation in zip(outputs, executable.allocations, strict=True):
-                resize(output, allocation)
+                if output.shape != allocation.shape:
+                    resize(output, allocation)
+                    addresses = [tensor.data_ptr() for tensor in inputs]  # one may share the storage that has moved
         outputs = executable(inputs, addresses, outputs, scalars)
         return outputs[0] if len(outputs) == 1 else self.pair(outputs)
 

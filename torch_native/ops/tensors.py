@@ -98,16 +98,20 @@ def describe_target(tensor: Tensor) -> Layout:
     return (*layout[:4], int(tensor.storage_offset()) * tensor.element_size() & 15)
 
 
-def describe_outs(outs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Layout, ...]:
+def describe_outs(outs: Sequence[Tensor]) -> tuple[Layout, ...]:
     layouts = tuple(map(describe_target, outs))
-    for position, out in enumerate(outs):
-        storage = out.untyped_storage().data_ptr()
-        if storage & 15:
-            raise Declined("the storage of `out` is not aligned")
-        for other in (*inputs, *outs[:position]):
-            if storage and other.untyped_storage().data_ptr() == storage and not _apart(out, other):
-                raise Declined("`out` may overlap another argument")
+    if any(out.untyped_storage().data_ptr() & 15 and not out.numel() for out in outs) or overlaps(outs[:1], outs[1:]):
+        raise Declined("the outputs overlap, or an empty one has an unaligned storage")
     return layouts
+
+
+def overlaps(outs: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether writing to an output, which may first be resized, could change one of the others."""
+    return any(shares_storage(out, other) and not _apart(out, other) for out in outs for other in others)
+
+
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() != 0
 
 
 def _apart(a: Tensor, b: Tensor) -> bool:
@@ -130,9 +134,8 @@ def allocation_for(out: Layout | None, shape: tuple[int, ...], strides: tuple[in
 
 
 def resize(out: Tensor, allocation: Allocation) -> None:
-    shape: Any = allocation.shape
-    if out.shape != shape:
-        if out.numel():
-            message = f"An output with one or more elements was resized: it had shape {list(out.shape)}, not {list(shape)}."
-            warnings.warn(message, stacklevel=4)
-        out.resize_(shape).as_strided_(shape, allocation.strides)
+    shape, strides, _ = allocation
+    if out.numel():
+        message = f"An output with one or more elements was resized: it had shape {list(out.shape)}, not {list(shape)}."
+        warnings.warn(message, stacklevel=4)
+    out.resize_(shape).as_strided_(shape, strides)

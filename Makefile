@@ -1,0 +1,38 @@
+# Each target sets up .venv by itself. To use an environment of your own instead: make test PYTHON=python3
+PYTHON ?= .venv/bin/python
+SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
+# A machine with no GPU gets the release that CI tests with.
+TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+SANITIZERS := memcheck racecheck initcheck
+JOBS ?= auto
+
+.PHONY: demo test lint bench sanitize $(SANITIZERS)
+
+demo: $(SETUP)
+	$(PYTHON) -m torch_native
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 8
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+
+bench: $(SETUP)
+	$(PYTHON) -m bench
+
+sanitize: $(SANITIZERS)
+
+# Without the caching allocator, every tensor is an allocation of its own, whose edges the tools can see.
+$(SANITIZERS): $(SETUP)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
+		$(if $(filter initcheck,$@),,--kernel-name kns=torch_native) $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 \
+		-k OnGpu tests/test_sums.py tests/test_statistics.py tests/test_joining.py tests/test_filling.py
+
+.venv/ready: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/pip install -q $(TORCH)
+	.venv/bin/pip install -q -e ".[test,lint]"
+	touch $@

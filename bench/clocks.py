@@ -1,0 +1,118 @@
+"""The three clocks and the limit. Times are in microseconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+Function = Callable[[Any], Any]
+
+ROTATED_BYTES = 200 << 20  # four times an H100's L2
+HOST_CALLS = 300
+CYCLES_PER_MICROSECOND = 2000
+
+
+def calls_for(size: int) -> int:
+    """How many calls on distinct inputs go into one graph."""
+    return min(32, max(4, -(-ROTATED_BYTES // max(1, size))))
+
+
+@cache
+def _evictor() -> torch.Tensor:
+    return torch.randn(ROTATED_BYTES // 4, device="cuda")
+
+
+@cache
+def _capture_site() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream to capture on, and a graph that keeps one memory pool alive for all others."""
+    anchor = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(anchor):
+        torch.zeros(1, device="cuda")
+    return torch.cuda.Stream(), anchor  # type: ignore[no-untyped-call]
+
+
+def _medians(actions: Sequence[Callable[[], object]], repeats: int, host_time: float) -> list[float]:
+    """Times the actions in turn, each after L2 has been evicted, and queued behind a wait that hides the host."""
+    events = []
+    for _ in range(repeats):
+        for action in actions:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            _evictor().sum()
+            torch.cuda._sleep(int(host_time * CYCLES_PER_MICROSECOND))  # type: ignore[no-untyped-call]
+            start.record()
+            action()
+            end.record()
+            events.append((start, end))
+    torch.cuda.synchronize()
+    times = [1000 * start.elapsed_time(end) for start, end in events]
+    return [statistics.median(times[turn :: len(actions)]) for turn in range(len(actions))]
+
+
+def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats: int = 9) -> list[float]:
+    """Each function's time per call, over a CUDA graph with one call for each argument."""
+    stream, anchor = _capture_site()
+    graphs, outputs = [], []
+    for function in functions:
+        function(arguments[0])
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.stream(stream):
+            graphs[-1].capture_begin(anchor.pool())
+            try:
+                outputs.append([function(argument) for argument in arguments])
+            finally:
+                graphs[-1].capture_end()
+        graphs[-1].replay()
+    return [each / len(arguments) for each in _medians([graph.replay for graph in graphs], repeats, 60)]
+
+
+def single_clock(functions: Sequence[Function], argument: Any, repeats: int = 15) -> list[float]:
+    """Each function's time for one eager call."""
+    slowest = max(_host_time(function, argument, 2) for function in functions)
+    return _medians([partial(function, argument) for function in functions], repeats, 100 + 2 * slowest)
+
+
+def _host_time(function: Function, argument: Any, calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(argument)
+    return 1e6 * (time.perf_counter() - start) / calls
+
+
+def host_clock(functions: Sequence[Function], argument: Any, repeats: int = 5, calls: int = HOST_CALLS) -> list[float]:
+    """Each function's wall time per eager call."""
+    rounds = [[_host_time(function, argument, calls) for function in functions] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+class Rates(NamedTuple):
+    """The best rates that a card reaches, in bytes per microsecond. A copy counts bytes read plus bytes written."""
+
+    read: float
+    write: float
+    copy: float
+
+    def limit(self, read: int, written: int) -> float:
+        """A microsecond to launch, and then every byte at the best rate."""
+        both = min(read, written)
+        return 1 + 2 * both / self.copy + (read - both) / self.read + (written - both) / self.write
+
+
+H100_RATES = Rates(3.19e6, 3.30e6, 3.06e6)
+
+
+def measure_rates(libraries: Sequence[Any]) -> Rates:
+    """The best that any of these libraries does on 2 GB."""
+    x = torch.randn(1 << 17, 1 << 12, device="cuda")
+
+    def best(size: int, call: Callable[[Any, Any], Any]) -> float:
+        return size / (min(graph_clock([partial(call, library) for library in libraries], [x] * 4)) - 1)
+
+    read = best(x.nbytes, lambda library, x: library.sum(x, 1))
+    copy = best(2 * x.nbytes, lambda library, x: library.cat([x]))
+    return Rates(read, best(x.nbytes, lambda library, x: library.fill_(x, 1.5)), copy)

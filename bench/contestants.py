@@ -1,0 +1,90 @@
+"""Each contestant's function for a case, and the check of its result."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import torch_native
+from bench.case import JOINS, Case, tensors_of
+from bench.clocks import Function
+from examples.logsumexp import LogSumExp, logsumexp
+from torch_native.kernels.configs import Config
+
+MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
+
+
+def _bind(function: Callable[..., Any], case: Case) -> Function:
+    options = case.options
+    if "value" in options:
+        return lambda x: function(x, options["value"])
+    return lambda x: function(x, **options)
+
+
+def ours(case: Case) -> Function:
+    return _bind(logsumexp if case.op == "logsumexp" else getattr(torch_native, case.op), case)
+
+
+def aten(case: Case) -> Function:
+    return _bind(case.reference, case)
+
+
+def compiled(case: Case) -> Function | None:
+    """Static shapes and the default mode: a kernel for this case alone."""
+    torch.compiler.reset()
+    return torch.compile(aten(case), dynamic=False) if len(case.inputs) <= MAX_COMPILED_INPUTS else None
+
+
+def flag_gems(case: Case) -> Function | None:
+    from flag_gems import ops
+
+    options = dict(case.options)
+    name = {"sum": "sum_dim", "mean": "mean_dim"}.get(case.op, case.op) if "dim" in options else case.op
+    function = getattr(ops, "fill_scalar_" if name == "fill_" else name, None)
+    if name.endswith("_dim") and isinstance(options["dim"], int):
+        options["dim"] = [options["dim"]]
+    return function and _bind(function, Case(case.suite, case.name, case.op, case.inputs, options))
+
+
+CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {"ours": ours, "aten": aten, "compile": compiled, "flaggems": flag_gems}
+
+
+def configs_of(case: Case) -> Iterator[Config]:
+    """The kernels that a case needs."""
+    op, *extra = ("reduce", LogSumExp()) if case.op == "logsumexp" else (case.op,)
+    plan = torch_native.explain(op, case.make("meta"), *extra, **case.options).plan
+    return (launch.config for launch in plan.launches) if plan else iter(())
+
+
+def _warm(peer: str, case: Case) -> None:
+    if function := CONTESTANTS[peer](case):
+        function(case.make())
+    torch.cuda.empty_cache()
+
+
+def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
+    """Fills a peer's own disk cache in parallel, so that the timed run does not compile one case after another."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for future in tqdm([pool.submit(_warm, peer, case) for case in cases], f"compiling {peer}", disable=None):
+            future.exception()  # a peer that fails here fails again in the timed run, which reports it
+
+
+def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
+    if case.op == "fill_":
+        argument.copy_(torch.logical_not(expected))
+    for result, wanted in zip(tensors_of(function(argument)), tensors_of(expected), strict=True):
+        if case.op in (*JOINS, "fill_") or not wanted.is_floating_point():
+            correct = result.dtype == wanted.dtype and torch.equal(result, wanted)
+        else:  # sums of random signs can cancel, so errors are held against the typical size of an output
+            spread = (case.read_bytes / wanted.nbytes) ** (-0.5 if "mean" in case.op else 0.5 if case.op == "sum" else 0)
+            tolerance = 4 * torch.finfo(wanted.dtype).eps + 1e-4
+            correct = result.shape == wanted.shape and torch.allclose(result, wanted, tolerance, tolerance * spread)
+        if not correct:
+            raise ValueError(f"wrong result for {case.name}")

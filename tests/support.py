@@ -1,0 +1,118 @@
+"""What the tests share: the two back ends, and tensors of any layout."""
+
+import os
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_native
+
+ROOT = Path(__file__).parent.parent
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+needs_gpu = unittest.skipUnless(HAS_GPU, "Hopper+ required")
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = (*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128)
+BITS_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def seeded(examples):
+    return settings(max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+def bits(tensor):
+    return tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).cpu()
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_python(*arguments, check=True, **environment):
+    environment = {**os.environ, **environment}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+class OpTest(unittest.TestCase):
+    """Runs in strict mode, in the interpreter. `also_on_gpu` makes the twin that runs on the GPU."""
+
+    device = "cpu"
+
+    def setUp(self):
+        torch.manual_seed(0)
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="1"))
+        if self.device == "cpu":
+            self.enterContext(torch_native.interpret())
+
+    def random(self, *shape, dtype=torch.float32):
+        """The tensor is its whole storage, so a read past either end is caught."""
+        if dtype.is_floating_point or dtype.is_complex:
+            values = torch.randn(shape, dtype=torch.complex128 if dtype.is_complex else torch.float64)
+        else:
+            values = torch.randint(-100 if dtype.is_signed else 0, 2 if dtype == torch.bool else 100, shape)
+        return values.to(dtype).to(self.device)
+
+    def tensor(self, values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def strided(self, shape, strides, offset, dtype):
+        size = offset + 1 + sum(max(0, extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        return self.random(size, dtype=dtype).as_strided(shape, strides, offset)
+
+    def assert_same_bits(self, actual, expected):
+        self.assert_same_kind(actual, expected, strides=False)
+        self.assertTrue(torch.equal(bits(actual), bits(expected)), f"{actual}\nis not\n{expected}")
+
+    def assert_same_kind(self, actual, expected, strides=True):
+        self.assertEqual((actual.shape, actual.dtype, actual.device), (expected.shape, expected.dtype, expected.device))
+        if strides and expected.numel():
+            long = [dim for dim, extent in enumerate(expected.shape) if extent > 1]
+            self.assertEqual([actual.stride(dim) for dim in long], [expected.stride(dim) for dim in long])
+
+    def assert_like_torch(self, name, *args, **kwargs):
+        """The same exception type, or the same shapes, dtypes, strides and values."""
+        reference = getattr(torch.linalg if name == "vector_norm" else torch, name)
+        try:
+            expected = reference(*args, **kwargs)
+        except Exception as error:
+            if self.device == "cpu" and "not implemented for" in str(error):
+                return  # the kernels follow CUDA, which has more dtypes
+            with self.assertRaises(type(error)) as caught:
+                getattr(torch_native, name)(*args, **kwargs)
+            self.assertNotIsInstance(caught.exception, torch_native.StrictError)
+            return
+        actual = getattr(torch_native, name)(*args, **kwargs)
+        self.assertIs(type(actual), type(expected))
+        pairs = [(actual, expected)] if isinstance(expected, torch.Tensor) else zip(actual, expected, strict=True)
+        for ours, theirs in pairs:
+            self.assert_same_kind(ours, theirs)
+            if name in ("cat", "stack", "fill"):
+                self.assert_same_bits(ours, theirs)
+            elif name in ("sum", "mean", "var", "var_mean", "vector_norm") and (ours.is_floating_point() or ours.is_complex()):
+                count = max(1, args[0].numel() // max(1, theirs.numel()))
+                epsilon, inner = torch.finfo(theirs.dtype).eps, min(torch.finfo(theirs.dtype).eps, 2**-23)
+                tolerance = 2 * epsilon + 200 * inner
+                spread = count**0.5 if name == "sum" else count**-0.5
+                torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * spread, equal_nan=True)
+            else:
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_gpu
+class GpuTest(OpTest):
+    device = "cuda"
+
+
+def also_on_gpu(case):
+    twin = type(f"{case.__name__}OnGpu", (case,), {"device": "cuda", "__module__": case.__module__})
+    setattr(sys.modules[case.__module__], twin.__name__, needs_gpu(twin))
+    return case

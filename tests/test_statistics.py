@@ -1,0 +1,98 @@
+"""The built-in reductions other than sum and mean."""
+
+import math
+import warnings
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torch_native
+from tests import strategies
+from tests.support import OpTest, also_on_gpu, seeded
+
+EXTREMES = ("amax", "amin", "aminmax", "argmax", "argmin")
+MOMENTS = ("var", "var_mean", "vector_norm")
+
+
+@also_on_gpu
+class Statistics(OpTest):
+    def test_rows_columns_and_everything(self):
+        for name in EXTREMES + MOMENTS:
+            for shape, dim in (((5, 777), 1), ((300, 24), 0), ((600, 1024), None)):
+                with self.subTest(name, dim=dim):
+                    self.assert_like_torch(name, self.random(*shape, dtype=torch.bfloat16), dim=dim)
+
+    def test_dtypes(self):
+        for name in ("aminmax", "argmin", "var_mean", "vector_norm"):
+            for dtype in (torch.float16, torch.float64, torch.uint8, torch.int8, torch.int64, torch.bool, torch.complex64):
+                with self.subTest(name, dtype=dtype):
+                    self.assert_like_torch(name, self.random(4, 64, dtype=dtype), dim=1)
+
+    def test_nans_ties_and_infinities(self):
+        nan, inf = math.nan, math.inf
+        rows = [[1, nan, 3, -nan], [2, 5, 5, 2], [-inf] * 4, [inf] * 4, [-0.0, 0.0, -0.0, 0.0], [0.0, -0.0, 0, 0], [inf, -inf, -nan, 0]]
+        for dtype in (torch.float32, torch.float64):
+            for name in EXTREMES:
+                with self.subTest(name, dtype=dtype):
+                    self.assert_like_torch(name, self.tensor(rows, dtype), dim=1)
+        for extreme in (-(2**63), 2**63 - 1):
+            self.assert_like_torch("argmin", self.tensor([[extreme] * 64]), dim=1)
+
+    def test_ties_go_to_the_first_in_logical_order(self):
+        x = torch.zeros(300, 1000, device=self.device)
+        x[7, 900] = x[200, 3] = x[299, 3] = 1
+        self.assertEqual(torch_native.argmax(x).item(), 7 * 1000 + 900)
+        self.assertEqual(torch_native.argmax(x.T).item(), 3 * 300 + 200)
+        self.assertEqual(torch_native.argmax(x, 0)[3].item(), 200)
+
+    def test_empty_dims(self):
+        for name in EXTREMES + MOMENTS:
+            for dim in (0, 1, None):
+                with self.subTest(name, dim=dim), warnings.catch_warnings(action="ignore"):
+                    self.assert_like_torch(name, self.random(0, 3), dim=dim)
+        self.assert_like_torch("vector_norm", self.random(0, 3), math.inf, 0)
+
+    def test_variance_signatures(self):
+        x = self.random(4, 64)
+        for name in ("var", "var_mean"):
+            for args, kwargs in (((False,), {}), ((), {"unbiased": False}), ((1, False, True), {}), ((1,), {"correction": 2.5}), ((1, True), {"correction": 1})):
+                self.assert_like_torch(name, x, *args, **kwargs)
+
+    def test_variance_of_one_element_or_an_infinity_is_nan(self):
+        with self.assertWarnsRegex(UserWarning, "degrees of freedom"):
+            self.assertTrue(torch_native.var(self.tensor([3.0])).isnan())
+        self.assertTrue(torch_native.var(self.tensor([math.inf]), correction=0).isnan())
+        self.assertTrue(torch_native.var(self.tensor([1, math.inf, 2])).isnan())
+
+    def test_variance_survives_a_large_mean(self):
+        x = self.random(3, 5000) + 1e4
+        torch.testing.assert_close(torch_native.var(x, 1).double(), x.double().var(1), rtol=1e-3, atol=0)
+        self.assertEqual(torch_native.var(self.tensor([1e30] * 5)).item(), 0)
+
+    def test_norm_orders_and_dtype(self):
+        for order in (0, 1, 2, 2.0, math.inf, -math.inf):
+            self.assert_like_torch("vector_norm", self.random(4, 64).relu(), order, 1)
+        self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.complex64) * 1e30, math.inf, 1)
+        self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.bfloat16), dtype=torch.float32)
+        self.assert_like_torch("vector_norm", self.random(4, 64), dtype=torch.float16)
+        self.assertIn("orders", torch_native.explain("vector_norm", self.random(4), 3).reason)
+
+    def test_two_outs_with_their_own_strides(self):
+        x, low, high = self.random(5, 16), self.random(16), self.random(32)[::2]
+        result = torch_native.aminmax(x, dim=0, out=(low, high))
+        self.assertIs(result.max, high)
+        torch.testing.assert_close((low, high), tuple(x.aminmax(dim=0)))
+        self.assert_like_torch("argmax", x, 0, out=low)
+
+    def test_random_calls(self):
+        @seeded(60)
+        @given(st.data())
+        def check(data):
+            shape = data.draw(strategies.shapes())
+            x = self.strided(*data.draw(strategies.layouts(shape)), torch.float32)
+            name, dim = data.draw(st.sampled_from(["argmax", "var_mean"])), data.draw(strategies.dims(len(shape)))
+            with warnings.catch_warnings(action="ignore"):
+                self.assert_like_torch(name, x.round_() if name == "argmax" and 0 not in x.stride() else x, dim=dim, keepdim=data.draw(st.booleans()))
+
+        check()
