@@ -1,0 +1,89 @@
+"""Whole models under `enable()`: step time, and device time in the ops that it overrides."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+import torch_native
+from examples.transformer import build, decode, milliseconds, train
+
+# ATen sums and means with reduce_kernel. A cat that it cannot batch becomes plain copies, so those count by their op.
+OVERRIDDEN_OPS = ("aten::sum", "aten::mean", "aten::cat")
+ATEN_KERNELS = re.compile(r"reduce_kernel.*(sum_functor|MeanOps)|CatArrayBatchedCopy")
+
+
+class ExcitedBlock(nn.Module):
+    """A convolution with a bias, squeeze-and-excitation, and a dense connection."""
+
+    def __init__(self, channels: int, growth: int) -> None:
+        super().__init__()
+        self.convolve, self.gate = nn.Conv2d(channels, growth, 3, padding=1), nn.Conv2d(growth, growth, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.convolve(x).relu()
+        return torch.cat([x, y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()], 1)
+
+
+def conv_net(width: int, blocks: int) -> nn.Module:
+    layers = [nn.Conv2d(3, width, 3, 2, 1), *(ExcitedBlock(width * (1 + at), width) for at in range(blocks))]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width * (1 + blocks), 10))
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def train_conv_net(model: nn.Module, images: torch.Tensor) -> None:
+    model.zero_grad()
+    model(images).square().mean().backward()
+
+
+def profile(work: Callable[[], object]) -> tuple[float, int]:
+    """Device microseconds in the overridden ops, and how many of ATen's kernels for them ran."""
+    with torch.profiler.profile() as profiler:
+        work()
+        torch.cuda.synchronize()
+    events = profiler.events()
+
+    def is_outermost(event: object) -> bool:
+        parent = getattr(event, "cpu_parent", None)
+        return parent is None or (parent.name not in OVERRIDDEN_OPS and is_outermost(parent))
+
+    time = sum(event.device_time_total for event in events if event.name in OVERRIDDEN_OPS and is_outermost(event))
+    return time, sum(bool(ATEN_KERNELS.search(event.name)) for event in events)
+
+
+def graph_milliseconds(work: Callable[[], object]) -> list[float]:
+    times = []
+    for context in (nullcontext(), torch_native.enabled()):
+        graph = torch.cuda.CUDAGraph()
+        with context, torch.cuda.graph(graph):
+            work()
+        times.append(milliseconds(graph.replay, 5)[0])
+    return times
+
+
+def main() -> None:
+    language, vision = build(8, 2048, "cuda"), conv_net(64, 4).cuda().bfloat16()
+    tokens = torch.randint(language.config.vocab_size, (2, 4096), device="cuda")
+    images = torch.randn(64, 3, 224, 224, device="cuda").bfloat16().contiguous(memory_format=torch.channels_last)
+    decoding = partial(decode, language, tokens[:1, :128], 16)
+    rows = []
+    for title, work in (("Qwen3 training step", partial(train, language, tokens)), ("ConvNet training step", partial(train_conv_net, vision, images)), ("Qwen3 eager decode", decoding)):
+        stock, ours = milliseconds(work, 7)
+        before, _ = profile(work)
+        with torch_native.enabled():
+            after, left = profile(work)
+        rows.append([title, stock, ours, stock / ours, before, after, before / after if after else None, left])
+    stock, ours = graph_milliseconds(decoding)
+    rows.append(["Qwen3 decode in a CUDA graph", stock, ours, stock / ours])
+    headers = ["", "stock ms", "enabled ms", "speed-up", "stock op µs", "enabled op µs", "speed-up", "ATen kernels left"]
+    print(tabulate(rows, headers, floatfmt=".3f"), torch_native.report(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""PyTorch's own reference and error inputs. With -s, each test prints how many of them ran on our kernels."""
+
+import os
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+
+import torch_native
+from tests.support import OpTest, also_on_gpu
+from torch_native.ops.routing import OPS
+from torch_native.runtime.executable import Executable
+
+OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
+
+
+def outcome(function, sample):
+    x = sample.input.clone() if isinstance(sample.input, torch.Tensor) and function.__name__.endswith("_") else sample.input
+    try:
+        return function(x, *sample.args, **sample.kwargs)
+    except Exception as error:
+        return type(error)
+
+
+@also_on_gpu
+class OpInfo(OpTest):
+    def check(self, name):
+        with mock.patch("torch.backends.disable_global_flags"):  # importing this would freeze them for all tests
+            from torch.testing._internal.common_methods_invocations import op_db
+
+        samples = []
+        for info in op_db:
+            if info.name == OPINFO_NAMES.get(name, name):
+                samples += info.reference_inputs(self.device, torch.float32)
+                samples += [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
+        self.assertTrue(samples)
+
+        runs = self.enterContext(mock.patch.object(Executable, "__call__", autospec=True, side_effect=Executable.__call__))
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+        reference, counts = OPS[name].reference, Counter()
+        expected = [outcome(reference, sample) for sample in samples]
+        for route, function, context in (("direct", getattr(torch_native, name), nullcontext()), ("enabled", reference, torch_native.enabled(name))):
+            results = []
+            with context:
+                for sample in samples:
+                    runs.reset_mock()
+                    results.append((outcome(function, sample), runs.called))
+            for sample, wanted, (actual, ran) in zip(samples, expected, results, strict=True):
+                counts[route, "errors" if isinstance(wanted, type) else "on our kernels" if ran else "on torch's"] += 1
+                if isinstance(wanted, type):
+                    self.assertIs(actual, wanted, sample)
+                    continue
+                torch.testing.assert_close(actual, wanted, equal_nan=True, rtol=1e-4, atol=1e-4, msg=lambda text, s=sample: f"{text}\n{s}")
+                if not ran:
+                    self.assertIn("orders", torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason)
+        print("OpInfo", name, dict(counts))
+
+
+for _name in OPS:
+    setattr(OpInfo, f"test_{_name}", lambda self, name=_name: self.check(name))

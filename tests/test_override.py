@@ -1,0 +1,110 @@
+"""`enable()`. In the interpreter it overrides the CPU's kernels, so all of this runs without a GPU too."""
+
+import os
+import tempfile
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+
+import torch_native
+from bench.models import conv_net, profile, train_conv_net
+from tests.support import OpTest, also_on_gpu, run_python
+from torch_native.integration.overloads import overloads
+
+
+def served():
+    return dict(torch_native.report(reset=True).served)
+
+
+@also_on_gpu
+class Override(OpTest):
+    def setUp(self):
+        super().setUp()
+        served()
+
+    def test_functional_and_out_overloads_reach_our_kernels(self):
+        x, out = self.random(4, 1000), self.random(4)
+        with torch_native.enabled():
+            results = x.sum(1), torch.sum(x, 1, out=out), x.mean(), torch.cat([x, x]), x.norm(), x.var(1), x.aminmax(dim=1)
+        self.assertEqual(served(), {"sum": 2, "mean": 1, "cat": 1, "vector_norm": 1, "var": 1, "aminmax": 1})
+        self.assert_same_bits(results[0], torch_native.sum(x, 1))
+        torch.testing.assert_close(results, (x.sum(1), x.sum(1), x.mean(), torch.cat([x, x]), x.norm(), x.var(1), x.aminmax(dim=1)))
+
+    def test_selections_nest_and_aten_is_restored(self):
+        def tables():
+            return [torch._C._dispatch_dump_table(overload.aten.name()) for overload in overloads()]
+
+        def run():
+            x.sum(), x.mean(), x.fill_(1)
+            return set(served())
+
+        x, before = self.random(8), tables()
+        torch_native.enable(exclude=["mean"])
+        self.addCleanup(torch_native.disable)
+        self.assertEqual(run(), {"sum"})
+        with self.assertRaises(KeyError), torch_native.enabled([torch_native.mean, "fill_"]):
+            self.assertEqual(run(), {"mean", "fill_"})
+            raise KeyError
+        self.assertEqual(run(), {"sum"})
+        self.assertRaisesRegex(ValueError, "not one of the ops", torch_native.enable, ["prod"])
+        torch_native.disable()
+        self.assertEqual((run(), tables()), (set(), before))
+
+    def test_an_in_place_call_bumps_the_version_once(self):
+        x = self.random(8)
+        version = x._version
+        with torch_native.enabled("all"):
+            self.assertIs(x.fill_(2), x)
+            self.assertEqual(torch.ones(3, device=self.device).tolist(), [1] * 3)
+        self.assertEqual((x.tolist(), x._version, served()), ([2] * 8, version + 1, {"fill_": 2}))
+
+    def test_a_declined_call_reaches_aten_and_is_reported(self):
+        x = self.random(8)
+        expected = x.norm(3)
+        with torch_native.enabled():
+            self.assertRaises(IndexError, x.sum, 3)
+            self.assertRaises(torch_native.StrictError, x.norm, 3)
+            torch_native.report(reset=True)
+            with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
+                self.assert_same_bits(x.norm(3), expected)
+        self.assertRegex(str(torch_native.report()), r"^ +1  vector_norm declined: the kernels have orders")
+
+    def check_training(self, model, step):
+        gradients = []
+        for context in (nullcontext(), torch_native.enabled()):
+            with context:
+                step()
+            gradients.append([parameter.grad for parameter in model.parameters()])
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+        report = torch_native.report()
+        self.assertFalse(report.declined)
+        self.assertLessEqual({"sum", "mean", "cat"}, set(report.served))
+        if self.device == "cuda":
+            self.assertGreater(profile(step)[1], 0)
+            with torch_native.enabled():
+                self.assertEqual(profile(step)[1], 0)
+
+    def test_a_channels_last_conv_net_trains(self):
+        model, images = conv_net(8, 2).double().to(self.device), self.random(2, 12, 12, 3, dtype=torch.float64).permute(0, 3, 1, 2)
+        self.check_training(model, lambda: train_conv_net(model, images))
+
+    def test_qwen3_trains_and_decodes(self):
+        from examples.transformer import build, decode, train
+
+        model, tokens = build(1, 32, self.device).float(), self.random(2, 8, dtype=torch.uint8).long()
+        self.check_training(model, lambda: train(model, tokens))
+        expected = decode(model, tokens, 3)
+        with torch_native.enabled():
+            self.assert_same_bits(decode(model, tokens, 3), expected)
+
+    def test_ddp_fsdp_and_dtensor(self):
+        with tempfile.TemporaryDirectory() as folder:
+            output = run_python("-m", "tests.distributed_ranks", self.device, f"{folder}/rendezvous").stdout
+        self.assertEqual(output.count("agrees"), 3 * (2 if self.device == "cpu" else 1))
+
+
+class Example(OpTest):
+    def test_transformer_prints_both_timings(self):
+        output = run_python("examples/transformer.py", "--layers", "1", "--width", "32", "--tokens", "8").stdout
+        self.assertEqual(output.count("ms enabled"), 2)

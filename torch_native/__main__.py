@@ -1,0 +1,31 @@
+"""With no command, sums a few shapes from real models and checks them against torch."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from torch_native.commands.demo import demo
+from torch_native.commands.precompile import DTYPES, precompile_ops
+from torch_native.ops.routing import OPS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m torch_native", description=__doc__)
+    command = parser.add_subparsers(dest="command").add_parser("precompile", help="fill the disk cache; needs no GPU")
+    command.add_argument("--ops", nargs="+", choices=OPS, default=["sum", "mean", "cat"], metavar="OP", help=f"out of {', '.join(OPS)}")
+    command.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16", "float32"], metavar="DTYPE", help=f"out of {', '.join(DTYPES)}")
+    command.add_argument("--arch", default="sm_90a", help="such as sm_90a (the default) or sm_100a")
+    command.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
+    options = parser.parse_args()
+    if options.command is None:
+        demo()
+        return
+    try:
+        precompile_ops(options.ops, options.dtypes, options.arch, options.jobs)
+    except (ValueError, OSError) as error:
+        parser.exit(1, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()
