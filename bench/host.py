@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 import torch_native
 from bench.clocks import host_clock
-from torch_native.drivers.cache import planned
+from torch_native.drivers.cache import forget_plans
 
 
 def _calls() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
@@ -31,7 +31,7 @@ def new_shape_time(function: Callable[..., Any], dim: int) -> float:
     storage = torch.randn(1 << 20, device="cuda", dtype=torch.bfloat16)
     inputs = [storage[: rows * (700 - rows)].view(rows, -1) for rows in range(100, 600)]
     for _ in range(2):
-        planned.cache_clear()
+        forget_plans()
         times = []
         for x in inputs:
             start = time.perf_counter()

@@ -26,7 +26,7 @@ from bench.contestants import configs_of, ours
 from bench.suites import SUITES
 from torch_native.drivers import copy, reduce
 from torch_native.drivers.axes import ceil_div, ceil_power_of_two, volume
-from torch_native.drivers.cache import planned
+from torch_native.drivers.cache import forget_plans
 from torch_native.drivers.tiling import MAX_CLUSTER, Problem, Tiling
 from torch_native.hw_caps import HWCaps
 from torch_native.kernels.configs import MAX_THREADS, WARP
@@ -39,7 +39,10 @@ COPY_CONSTANTS = {
     "THREADS": (64, 128, 512),
     "THREAD_BYTES": (16, 64),
     "MAX_DEPTH": (4, 8),
-    "WOVEN_RUN_BYTES": (0, 4096),
+    "WOVEN_RUN_BYTES": (0, 256),
+    "WOVEN_NARROW_RUN_BYTES": (0, 4096),
+    "SHIFTED_BYTES": (0, 1 << 24),
+    "VARIANT": (1, 2, 8, 16, 32, 48),
     "SHIFTED_RUN_BYTES": (32, 1024),
 }
 _policy = reduce.choose_tiling
@@ -60,7 +63,7 @@ def _row_tilings(problem: Problem, chosen: Tiling) -> Iterator[Tiling]:
         if 1 <= lanes <= threads and (repeat == 1 or (lanes <= WARP and depth * repeat <= 8)) and (chunks == 1 or lanes == threads):
             tiling = Tiling(True, chosen.width, chosen.shifted, depth, repeat, lanes, threads // lanes, 1, chunks)
             yield tiling
-            if 1 < chunks <= MAX_CLUSTER and lanes > WARP:
+            if 1 < chunks <= MAX_CLUSTER and lanes > WARP and volume(problem.kept) * chunks < 2048:
                 yield tiling._replace(cluster=ceil_power_of_two(chunks), chunks=1)
 
 
@@ -76,7 +79,7 @@ def _column_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[
         tiles, rounds = ceil_div(vectors, across) * volume(problem.kept[1:]), ceil_div(length, lanes * depth)
         tiling = Tiling(False, width, shifted, depth, 1, lanes, across, rounds=rounds)
         options = [tiling, *(tiling._replace(repeat=repeat) for repeat in (2, 4) if lanes == 1 and depth * repeat * width <= 32)]
-        options += [tiling._replace(cluster=size, rounds=ceil_div(rounds, size)) for size in (2, 4, 8, 16) if lanes > 1 and size < 2 * rounds]
+        options += [tiling._replace(cluster=size, rounds=ceil_div(rounds, size)) for size in (2, 4, 8, 16) if lanes >= size and 1 < lanes and size < 2 * rounds and tiles * size <= 4 * caps.sm_count]
         for each in {ceil_div(rounds, ceil_div(caps.sm_count * fill, tiles)) for fill in (1, 2, 4, 8, 32)} - {rounds}:
             options.append(tiling._replace(chunks=ceil_div(rounds, each), rounds=each))
         for option in options:  # a grid that leaves the card idle for many rounds cannot win
@@ -87,20 +90,22 @@ def _column_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[
 
 def choices_for(case: Case, caps: HWCaps, most: int) -> list[Choice]:
     if case.op in (*JOINS, "fill_"):
-        return [None, *({name: value} for name, values in COPY_CONSTANTS.items() for value in values)]
+        return [None, *({name: value} for name, values in COPY_CONSTANTS.items() for value in values), *({"THREAD_BYTES": b, "THREADS": t} for b in (16, 64) for t in (128, 512))]
     with mock.patch.object(reduce, "choose_tiling", wraps=_policy) as spy:
-        planned.cache_clear()
+        forget_plans()
         list(configs_of(case))
     problem = spy.call_args_list[0].args[0]
     chosen = _policy(problem, caps)
     others = sorted(set(_row_tilings(problem, chosen) if chosen.rows else _column_tilings(problem, chosen, caps)) - {chosen})
-    return [chosen, *random.Random(0).sample(others, min(most, len(others)))]
+    return [chosen, *({"RVARIANT": v} for v in (1, 2) if case.op == "sum" and case.suite != "grid"), *random.Random(0).sample(others, min(most, len(others)))]
 
 
 def applying(choice: Choice) -> AbstractContextManager[Any]:
-    planned.cache_clear()
+    forget_plans()
     if isinstance(choice, Tiling):
         return mock.patch.object(reduce, "choose_tiling", lambda problem, caps: _policy(problem, caps) if problem.partials else choice)
+    if choice and "RVARIANT" in choice:
+        return mock.patch.object(reduce, "VARIANT", choice["RVARIANT"])
     return mock.patch.multiple(copy, **choice) if choice else nullcontext()  # type: ignore[call-overload]
 
 

@@ -60,7 +60,7 @@ class Streams(GpuTest):
         x, value, graph = self.integers(), self.tensor(1), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             results, filled = work(x), torch_native.fill(x, value)
-        torch_native.drivers.cache.planned.cache_clear()
+        torch_native.drivers.cache.forget_plans()
         for number in range(3):
             x.copy_(self.integers()), value.fill_(number)
             graph.replay()

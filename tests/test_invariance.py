@@ -9,7 +9,7 @@ import torch
 import torch_native
 from examples.logsumexp import logsumexp
 from tests.support import GpuTest, OpTest, also_on_gpu, bits
-from torch_native.drivers.cache import planned
+from torch_native.drivers.cache import forget_plans
 from torch_native.hw_caps import H100
 
 LENGTHS = (3, 7, 16, 49, 200, 256, 1000, 4096, 8191, 40000, 200003)
@@ -46,13 +46,13 @@ class Rows(Invariance):
 
     def test_the_size_of_the_card_changes_the_plan_but_not_the_bits(self):
         """On a card with one SM these batches count as large, so they get the tilings of large batches."""
-        self.addCleanup(planned.cache_clear)
+        self.addCleanup(forget_plans)
         changed = 0
         for op, length in [(torch_native.sum, n) for n in LENGTHS] + [(torch_native.var, n) for n in (49, 1000, 40000)]:
             x = self.random(max(4, 200_000 // length), length) + 100
             outcomes = []
             for sm_count in (1, 1000):
-                planned.cache_clear()
+                forget_plans()
                 with mock.patch("torch_native.ops.tensors.caps_of", return_value=replace(H100, sm_count=sm_count)):
                     outcomes.append((op(x, 1), torch_native.explain(op, x, 1).plan))
             self.assert_same_bits(outcomes[0][0], outcomes[1][0])

@@ -32,7 +32,7 @@ DIFFERENTIABLE = {
 class Library(OpTest):
     def setUp(self):
         super().setUp()
-        self.runs = self.enterContext(mock.patch.object(Executable, "__call__", autospec=True, side_effect=Executable.__call__))
+        self.runs = self.enterContext(mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run))
         self.addCleanup(torch.compiler.reset)
 
     def assert_served(self, compute, **tolerances):

@@ -37,7 +37,7 @@ class OpInfo(OpTest):
                 samples += [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
         self.assertTrue(samples)
 
-        runs = self.enterContext(mock.patch.object(Executable, "__call__", autospec=True, side_effect=Executable.__call__))
+        runs = self.enterContext(mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run))
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
         self.enterContext(warnings.catch_warnings(action="ignore"))
         reference, counts = OPS[name].reference, Counter()

@@ -137,8 +137,8 @@ class Routing(OpTest):
 
     def test_64_bit_kernels(self):
         """Small tensors reach them here, so that they are tested without gigabytes."""
-        self.addCleanup(torch_native.drivers.cache.planned.cache_clear)
-        torch_native.drivers.cache.planned.cache_clear()
+        self.addCleanup(torch_native.drivers.cache.forget_plans)
+        torch_native.drivers.cache.forget_plans()
         x = self.random(9, 301, 21)
         with mock.patch("torch_native.drivers.reduce.NARROW_LIMIT", 0), mock.patch("torch_native.drivers.copy.NARROW_LIMIT", 0):
             self.assertTrue(configs("sum", x, 1)[0].wide)

@@ -19,6 +19,10 @@ def ceil_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length() if value > 1 else 1
 
 
+def floor_power_of_two(value: int) -> int:
+    return 1 << value.bit_length() - 1 if value > 1 else 1
+
+
 def merge(axes: Iterable[Axis], by: int = 1) -> tuple[Axis, ...]:
     """The same elements in the fewest axes, ordered by item `by` of each. Broadcast axes go outermost."""
     axes = [axis for axis in axes if axis[0] != 1]

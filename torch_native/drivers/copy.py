@@ -19,7 +19,10 @@ THREADS = 256
 THREAD_BYTES = 32  # what a thread moves: more keeps more in flight, less starts small copies sooner
 MAX_DEPTH = 16  # loads in flight in one thread, which bounds its registers
 SHIFTED_RUN_BYTES = 128  # in shorter unaligned runs, the two ends cost more than vectors save
-WOVEN_RUN_BYTES = 256  # shorter runs are woven, so that each line of the target is written at one time
+VARIANT = 0
+SHIFTED_BYTES = 1 << 20  # a smaller copy is over sooner element by element
+WOVEN_RUN_BYTES = 32  # shorter runs are woven, so that each line of the target is written at one time
+WOVEN_NARROW_RUN_BYTES = 256
 SMALL_BYTES = 64 << 10  # copying less than this in a slower pattern is cheaper than another launch
 TRANSPOSED_EXTENT = 8  # a tile would be mostly empty along a shorter axis
 CAPACITIES = (4, 32, 128, 512)  # entries in a table: each size is a kernel, and a larger table launches slower
@@ -103,9 +106,10 @@ def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Patte
         return _Pattern(problem.source, unit, width, woven=woven), group
 
     transposed, vectors, elements = [], [], []
+    large = _bytes(problem, copies) >= SHIFTED_BYTES
     for copy in copies:
         run = copy.axes[0][0]
-        can_shift = full * source_item >= 4 and (run * item >= SHIFTED_RUN_BYTES or len(copy.axes) == 1)
+        can_shift = large and full * source_item >= 4 and (run * item >= SHIFTED_RUN_BYTES or len(copy.axes) == 1)
         if _has_runs(problem, copy) and (can_shift or _aligned_elements(problem, copy) >= full):
             vectors.append(copy)
         elif (turned := _source_axis_second(problem, copy)) is None:
@@ -118,9 +122,13 @@ def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Patte
     if transposed:
         yield _Pattern(Source.TRANSPOSED, item), transposed
     plain = sorted(vectors + elements, key=lambda copy: copy.target_offset)
-    if len(plain) > 1 and problem.rows > 1 and _bytes(problem, plain) < WOVEN_RUN_BYTES * problem.rows * len(plain):
-        yield aligned(plain, woven=True)
-        return
+    if len(plain) > 1 and problem.rows > 1 and all(volume(copy.axes) % problem.rows == 0 for copy in plain):
+        pattern, _ = aligned(plain, woven=True)
+        runs = [volume(copy.axes) // problem.rows * item for copy in plain]
+        size = pattern.unit * pattern.width
+        if sum(runs) < len(runs) * (WOVEN_RUN_BYTES if size == VECTOR_BYTES else WOVEN_NARROW_RUN_BYTES) and not any(run % size for run in runs):
+            yield pattern, plain
+            return
     if elements and _bytes(problem, vectors) < SMALL_BYTES:
         vectors, elements = [], plain
     if vectors:
@@ -188,7 +196,7 @@ def _launch(
     copies, rest = copies[: CAPACITIES[-1]], copies[CAPACITIES[-1] :]
     reach = max(max(last_offset(c.axes, SOURCE), c.target_offset + last_offset(c.axes, TARGET)) for c in copies)
     rank, wide = max(len(copy.axes) for copy in copies), reach >= NARROW_LIMIT
-    config = CopyConfig(pattern.source, copies[0].cast, pattern.unit, pattern.width, pattern.shifted, depth, rank, 1, wide)
+    config = CopyConfig(pattern.source, copies[0].cast, pattern.unit, pattern.width, pattern.shifted, pattern.woven, depth, rank, 1, wide, VARIANT)
     for capacity in CAPACITIES if problem.source is Source.STRIDED else ():
         larger = config._replace(capacity=capacity)
         if config.capacity < max(2, len(copies)) and larger.parameter_bytes <= MAX_PARAMETER_BYTES:
@@ -201,7 +209,7 @@ def _launch(
     if pattern.source is Source.TRANSPOSED:
         *starts, grid = accumulate((entry.positions for entry, _ in entries), initial=0)
         shared_bytes = (threads * depth + threads) * max(4, pattern.unit)
-    elif pattern.woven and all(entry.positions % problem.rows == 0 for entry, _ in entries):
+    elif pattern.woven:
         *starts, columns = accumulate((entry.columns for entry, _ in entries), initial=0)
         arguments = CopyArguments(ceil_div(problem.rows, depth), *divisor(columns, wide))
         grid = ceil_div(arguments.bands * columns, threads)

@@ -8,10 +8,11 @@ from torch_native.drivers.columns import tile_columns
 from torch_native.drivers.rows import tile_rows
 from torch_native.drivers.tiling import Problem, Tiling
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import VECTOR_BYTES, WARP, ReduceConfig, shared_pitch
+from torch_native.kernels.configs import MAILBOX_BYTES, VECTOR_BYTES, WARP, ReduceConfig, shared_pitch
 from torch_native.kernels.programs import reading_partials, writing_partials
 from torch_native.plan import Launch, Plan
 
+VARIANT = 0
 GATHER = 8  # accumulators that a thread folds out of shared memory: more saves shuffles, fewer uses more threads
 SECTOR_BYTES = 32  # the least that a read from L2 fetches
 
@@ -87,13 +88,13 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
 
     gather = shared_bytes = 0
     if lanes > (WARP if rows else 1):
-        gather = max(min(GATHER, lanes), lanes // WARP)
+        gather = max(GATHER, lanes // WARP)
         lines = lanes + cluster if cluster > 1 else lanes
-        shared_bytes = lines * shared_pitch(across if rows else across * width, program.field_words)
+        shared_bytes = MAILBOX_BYTES + lines * shared_pitch(across if rows else across * width, program.field_words)
 
     config = ReduceConfig(
-        program, rows, width, shifted, depth, repeat, gather or 1, cluster > 1, partials, chunks > 1, vector_stores,
-        len(kept), len(reduced), wide,
+        program, rows, width, shifted, depth, repeat, gather or 1, rounds != 1, cluster > 1, partials, chunks > 1, vector_stores,
+        len(kept), len(reduced), wide, VARIANT,
     )  # fmt: skip
     fields = (
         lanes.bit_length() - 1, across.bit_length() - 1, cluster.bit_length() - 1, rounds,

@@ -128,7 +128,7 @@ class Variance(Reduction):
     def combine(self, a: Any, b: Any) -> Any:
         (count_a, mean_a, squares_a), (count_b, mean_b, squares_b) = a, b
         count = count_a + count_b
-        share = count_b / maximum(count, 1)
+        share = where(count_b == 0, 0, maximum(count_b, 1) / maximum(count, 1))  # dividing zero takes a slow path
         gap = mean_b - mean_a
         # The weight is 0 beside the identity, whose mean may be so far away that the square overflows.
         weight = count_a * share

@@ -6,13 +6,14 @@ formulas and checks apply; where that call is about to reach a kernel, a dispatc
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from torch_native.integration.overloads import Overload, overloads, serve
+from torch_native.integration.overloads import Overload, kernel_for, overloads
 from torch_native.runtime.torch_private import TorchDispatchMode, schema_of
 
 _library = torch.library.Library("torch_native", "DEF")  # type: ignore[no-untyped-call]
@@ -29,8 +30,8 @@ def _with_aten_rules(overload: Overload, *args: Any, **kwargs: Any) -> Any:
         return overload.aten(*args, **kwargs)
 
 
-def _kernel(overload: Overload, *args: Any, **kwargs: Any) -> Any:
-    return serve(overload.op, args, kwargs, lambda reason: overload.aten(*args, **kwargs))
+def _decline(overload: Overload, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+    return overload.aten(*args, **kwargs)
 
 
 def _without_mutation(overload: Overload, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +52,10 @@ def register() -> None:
         schema = schema_of(overload.aten)
         _library.define(str(schema).removeprefix("aten::"), tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
         _ours[overload.aten] = getattr(getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default")
-        kernels = dict.fromkeys(("CUDA", "CPU"), _kernel) | dict.fromkeys(("Autograd", "FuncTorchBatched"), _with_aten_rules)
+        kernels = dict.fromkeys(("CUDA", "CPU"), kernel_for(overload.op, partial(_decline, overload), Counter()))
+        kernels |= dict.fromkeys(("Autograd", "FuncTorchBatched"), partial(_with_aten_rules, overload))
         if schema.is_mutable:
-            kernels["Functionalize"] = _without_mutation
+            kernels["Functionalize"] = partial(_without_mutation, overload)
         for key, kernel in kernels.items():
-            _library.impl(overload.name, partial(kernel, overload), key)  # type: ignore[no-untyped-call]
+            _library.impl(overload.name, kernel, key)
         torch.library.register_fake(f"torch_native::{overload.name}", partial(overload.aten), lib=_library)

@@ -8,16 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from torch_native.integration.overloads import Overload, overloads, serve
+from torch_native.integration.overloads import Overload, kernel_for, overloads
 from torch_native.ops.explaining import find_op
 from torch_native.ops.filling import converting
 from torch_native.ops.routing import OPS
 from torch_native.runtime import executable
-from torch_native.runtime.torch_private import unregister
+from torch_native.runtime.torch_private import key_set, unregister
 
 Names = Iterable[str | Callable[..., Any]] | str | None
 
@@ -41,17 +42,15 @@ class Report:
 _lock = threading.Lock()
 _selections: list[set[str]] = []  # the last is in force
 _library: torch.library.Library | None = None
-_reached: Counter[str] = Counter()
+_served: Counter[str] = Counter()
 _declined: Counter[tuple[str, str]] = Counter()
 
 
 def report(reset: bool = False) -> Report:
     """What was served and what was declined under `enable()`, since the start or the last reset."""
-    found = Report(_reached.copy(), _declined.copy())
-    for (op, _), count in found.declined.items():
-        found.served -= Counter({op: count})
+    found = Report(_served.copy(), _declined.copy())
     if reset:
-        _reached.clear()
+        _served.clear()
         _declined.clear()
     return found
 
@@ -111,21 +110,20 @@ def _install() -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for overload in overloads():
             for key in keys if overload.op.name in _selections[-1] else ():
-                _library.impl(overload.name, _override(overload, key), key, with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
+                _library.impl(overload.name, _override(overload, key), key, allow_override=True)  # type: ignore[no-untyped-call]
 
 
 def _override(overload: Overload, key: str) -> Callable[..., Any]:
-    op, original, on_cpu = overload.op, torch.library.get_kernel(overload.aten, key), key == "CPU"
+    # The keys are not taken from each call, which would cost it 0.3 µs: nothing lies below a device's own.
+    original = partial(torch.library.get_kernel(overload.aten, key).call_boxed, key_set(key))
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if on_cpu and (converting.get() or not executable.interpreting):
-            return original.call_boxed(keyset, *args, **kwargs)
+    def decline(reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        _declined[overload.op.name, reason] += 1
+        return original(*args, **kwargs)
 
-        def decline(reason: str) -> Any:
-            _declined[op.name, reason] += 1
-            return original.call_boxed(keyset, *args, **kwargs)
+    kernel = kernel_for(overload.op, decline, _served)
 
-        _reached[op.name] += 1
-        return serve(op, args, kwargs, decline)
+    def if_interpreting(*args: Any, **kwargs: Any) -> Any:
+        return (kernel if executable.interpreting and not converting.get() else original)(*args, **kwargs)
 
-    return kernel
+    return if_interpreting if key == "CPU" else kernel

@@ -12,6 +12,8 @@ import torch
 from torch_native.errors import KernelFault
 from torch_native.interpreter.instructions import Array
 
+SENT = -1  # in place of the thread that wrote a byte of shared memory
+
 
 class Fault(Exception):
     """What one thread did wrong. The scheduler adds the kernel and the PTX line."""
@@ -107,7 +109,7 @@ class Clocks:
     """How many barriers each thread has arrived at and passed. They decide which writes a read may see."""
 
     def __init__(self, threads: int) -> None:
-        self.block, self.cluster_arrived, self.cluster_passed, self.released, self.acquired = np.zeros((5, threads), np.int32)
+        self.block, self.cluster_arrived, self.cluster_passed, self.mailbox = np.zeros((4, threads), np.int32)
 
 
 class SharedMemory:
@@ -116,7 +118,10 @@ class SharedMemory:
     def __init__(self, blocks: int, size: int, block_threads: int, clocks: Clocks) -> None:
         self.size, self.block_threads, self.clocks = size, block_threads, clocks
         self.data = np.zeros(blocks * size, np.uint8)
-        self.writer, self.block_clock, self.cluster_clock = np.zeros((3, blocks * size), np.int32)  # writers count from 1
+        self.writer, self.block_clock = np.zeros((2, blocks * size), np.int32)  # writers count from 1
+        # A block has one mailbox, which is used once: the arrivals and the bytes that it still waits for.
+        self.is_open = np.zeros(blocks, bool)
+        self.arrivals_due, self.bytes_due = np.zeros((2, blocks), np.int64)
 
     def _places(self, threads: Array, blocks: Array, addresses: Array, size: int) -> Array:
         require((addresses >= 0) & (addresses + size <= self.size), threads, "access outside shared memory", addresses)
@@ -124,17 +129,20 @@ class SharedMemory:
 
     def load(self, threads: Array, blocks: Array, addresses: Array, size: int) -> Array:
         places, readers = self._places(threads, blocks, addresses, size), threads[:, None]
-        writers = self.writer[places] - 1
-        require((writers >= 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
-        same_block = writers // self.block_threads == readers // self.block_threads
-        ordered = (writers == readers) | same_block & (self.clocks.block[readers] > self.block_clock[places])
-        ordered |= self.clocks.acquired[readers] > self.cluster_clock[places]
+        writers = self.writer[places]
+        require((writers != 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
+        local = (writers == readers + 1) | (self.clocks.block[readers] > self.block_clock[places])
+        ordered = np.where(writers == SENT, self.clocks.mailbox[readers] > 0, local)
         require(ordered.all(1), threads, "read of shared memory that another thread wrote, with no barrier between", addresses)
         return self.data[places]
 
     def store(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
-        started = (blocks == threads // self.block_threads) | (self.clocks.cluster_passed[threads] > 0)
-        require(started, threads, "write to another block, with no barrier to show that it has started")
         places, writers = self._places(threads, blocks, addresses, data.shape[1]), threads[:, None]
-        self.data[places], self.writer[places] = data, writers + 1
-        self.block_clock[places], self.cluster_clock[places] = self.clocks.block[writers], self.clocks.released[writers]
+        self.data[places], self.writer[places], self.block_clock[places] = data, writers + 1, self.clocks.block[writers]
+
+    def send(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
+        ready = self.is_open[blocks] & (self.clocks.cluster_passed[threads] > 0)
+        require(ready, threads, "write to another block, with no barrier to show that its mailbox is open")
+        places = self._places(threads, blocks, addresses, data.shape[1])
+        self.data[places], self.writer[places] = data, SENT
+        np.subtract.at(self.bytes_due, blocks, data.shape[1])

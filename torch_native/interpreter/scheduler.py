@@ -137,17 +137,40 @@ class _Machine:
         for target, column in zip(targets, values, strict=True):
             self.registers.write(target, column, active)
 
-    def store(self, instruction: Instruction, active: Array) -> None:
+    def _outgoing(self, instruction: Instruction, active: Array) -> tuple[Array, Array, Array]:
+        """The threads, addresses and bytes of a store."""
         columns = [self.registers.read(name, instruction.types[0])[active] for name in names(instruction.operands[1])]
         data = np.stack(columns, axis=1).view(np.uint8)
-        threads, addresses = self._access(instruction.operands[0], active, data.shape[1])
+        return *self._access(instruction.operands[0], active, data.shape[1]), data
+
+    def store(self, instruction: Instruction, active: Array) -> None:
+        threads, addresses, data = self._outgoing(instruction, active)
         if "global" in instruction.name:
             self.memory.store(threads, addresses, data)
-            return
+        else:
+            self.shared.store(threads, self.blocks[threads], addresses, data)
+
+    def send(self, instruction: Instruction, active: Array) -> None:
+        threads, addresses, data = self._outgoing(instruction, active)
         own, rank = self.blocks[threads], (addresses >> RANK_SHIFT) - 1
-        require(rank < (self.grid.cluster if "cluster" in instruction.name else 0), threads, "write outside the cluster")
-        blocks = np.where(rank < 0, own, own - own % self.grid.cluster + rank)
-        self.shared.store(threads, blocks, addresses % (1 << RANK_SHIFT), data)
+        require((rank >= 0) & (rank < self.grid.cluster), threads, "write outside the cluster")
+        self.shared.send(threads, own - own % self.grid.cluster + rank, addresses % (1 << RANK_SHIFT), data)
+
+    def open_mailbox(self, instruction: Instruction, active: Array) -> None:
+        self.shared.is_open[self.blocks[active]] = True
+        self.shared.arrivals_due[self.blocks[active]] = self.registers.read(instruction.operands[1], "u32")[active]
+
+    def expect_bytes(self, instruction: Instruction, active: Array) -> None:
+        np.subtract.at(self.shared.arrivals_due, self.blocks[active], 1)
+        np.add.at(self.shared.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active])
+
+    def wait_for_mail(self, instruction: Instruction, active: Array) -> Array | None:
+        """On a GPU the wait may time out, to be tried again. Here it lasts until the mailbox is full."""
+        shared = self.shared
+        ready = active & (shared.is_open & (shared.arrivals_due == 0) & (shared.bytes_due == 0))[self.blocks]
+        self.clocks.mailbox += ready
+        self.registers.write(instruction.operands[0], ready, ready)
+        return self._hold(active, ready)
 
     def map_address(self, instruction: Instruction, active: Array) -> None:
         address, rank = (self.registers.read(operand, "u32") for operand in instruction.operands[1:])
@@ -182,15 +205,9 @@ class _Machine:
 
     def cluster_arrive(self, instruction: Instruction, active: Array) -> None:
         self.clocks.cluster_arrived += active
-        self.clocks.released += active & instruction.name.endswith("release")
 
     def cluster_wait(self, instruction: Instruction, active: Array) -> Array | None:
-        def least(clock: Array) -> Array:
-            group = self.grid.threads * self.grid.cluster
-            return np.repeat(clock.reshape(-1, group).min(1), group)
-
-        clocks = self.clocks
-        ready = active & (least(clocks.cluster_arrived) > clocks.cluster_passed)
+        clocks, group = self.clocks, self.grid.threads * self.grid.cluster
+        ready = active & (np.repeat(clocks.cluster_arrived.reshape(-1, group).min(1), group) > clocks.cluster_passed)
         clocks.cluster_passed += ready
-        np.copyto(clocks.acquired, least(clocks.released), where=ready)
         return self._hold(active, ready)

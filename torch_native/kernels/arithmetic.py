@@ -17,7 +17,7 @@ from torch_native.kernels import ptx
 from torch_native.kernels.programs import Function, Step
 from torch_native.kernels.ptx import Register
 
-Scalar = Any  # a register, a numpy constant or a `Narrow`
+Scalar = Any  # a register, a numpy constant, a `Narrow` or a `Ramp`
 
 _TYPES = {"bool": Boolean, "int32": Int32, "int64": Int64, "float32": Float32, "float64": Float64}
 _SUFFIXES = {Int32: "s32", Int64: "s64", Float32: "f32", Float64: "f64"}
@@ -63,7 +63,18 @@ class Narrow(NamedTuple):
     bits: int
 
 
+class Ramp(NamedTuple):
+    """`base + offset`, with the offset known to lie in `bounds`. Indices within one vector compare for free."""
+
+    base: Register
+    offset: Scalar
+    bounds: tuple[int, int]
+    type: str = "int64"
+
+
 def register(scalar: Scalar) -> Register:
+    if isinstance(scalar, Ramp):
+        return _TYPES[scalar.type](scalar.base + register(scalar.offset))
     if isinstance(scalar, Narrow):
         return Int64(scalar.value)
     if isinstance(scalar, np.generic):
@@ -112,7 +123,21 @@ def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
         return Narrow(register(operands[0]), step.literal)
     if step.operation == "add" and all(isinstance(operand, Narrow) and operand.bits < 30 for operand in operands):
         return Narrow(operands[0].value + operands[1].value, max(operand.bits for operand in operands) + 1)
-    return None
+    return _fold_ramps(step, operands)
+
+
+def _fold_ramps(step: Step, operands: list[Scalar]) -> Scalar | None:
+    if step.operation == "convert" and step.type == "int32" and isinstance(operands[0], Ramp):
+        return operands[0]._replace(type="int32")
+    if step.operation not in ("less", "select"):
+        return None
+    a, b = operands[-2:]
+    if not (isinstance(a, Ramp) and isinstance(b, Ramp) and a.base is b.base):
+        return None
+    bounds = a.bounds + b.bounds
+    if step.operation == "select":
+        return a._replace(offset=choose(operands[0], a.offset, b.offset), bounds=(min(bounds), max(bounds)))
+    return np.True_ if a.bounds[1] < b.bounds[0] else np.False_ if b.bounds[1] <= a.bounds[0] else None
 
 
 def _lower(step: Step, *operands: Register) -> Register:

@@ -17,6 +17,7 @@ VECTOR_BYTES = 16
 MAX_THREADS = 512  # leaves each thread 128 registers
 CLUSTER_GATHER = 8  # the blocks of a cluster whose accumulators one thread folds
 TRANSPOSE_THREADS = 256
+MAILBOX_BYTES = 16  # of shared memory, for the barrier that counts what the blocks of a cluster have sent
 
 Field = Any  # an int on the host, and a register in the kernel
 
@@ -49,6 +50,7 @@ class ReduceConfig(NamedTuple):
     depth: int  # vectors of the reduced dims that a thread loads at once
     repeat: int  # positions of the kept dims that a thread takes
     gather: int  # accumulators that a thread folds out of shared memory; 1 if shuffles are enough
+    looped: bool  # there may be any number of rounds, not just one
     clustered: bool
     reads_partials: bool
     writes_partials: bool
@@ -56,6 +58,7 @@ class ReduceConfig(NamedTuple):
     kept_rank: int
     reduced_rank: int
     wide: bool
+    variant: int = 0
 
     @property
     def operands(self) -> int:
@@ -111,10 +114,12 @@ class CopyConfig(NamedTuple):
     unit: int  # bytes in an element of the target, or in the largest piece that is aligned if bits are moved
     width: int  # units in a vector
     shifted: bool  # runs need not be aligned vectors: they are cut at the target's vector boundaries
+    woven: bool  # entries start at columns of the target and share blocks; otherwise each has blocks of its own
     depth: int  # vectors that a thread moves
     rank: int
     capacity: int
     wide: bool
+    variant: int = 0
 
     @property
     def operands(self) -> int:
@@ -131,7 +136,7 @@ class CopyConfig(NamedTuple):
 
 
 class CopyArguments(NamedTuple):
-    """If `bands` is 0, entries start at blocks. Otherwise they are woven: they start at columns of the target."""
+    """How woven entries are shared out."""
 
     bands: Field  # rows that the grid moves at once
     columns: Field  # this and the next two are the `Divisor` of a row's positions

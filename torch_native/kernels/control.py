@@ -34,6 +34,13 @@ def either(condition: Register, state: State, then: Callable[[State], State], ot
 
 
 @cute.jit
+def wait_until(condition: Callable[[], Register]) -> None:
+    done = condition()
+    while not done:
+        done = condition()
+
+
+@cute.jit
 def loop(trips: Register, state: State, body: Callable[[Register, State], State]) -> State:
     """`state = body(trip, state)` for each trip, in a loop that stays rolled."""
     for trip in cutlass.range(trips, unroll=1):

@@ -45,6 +45,14 @@ def store(space: str, address: Register, words: Words, size: int, only_if: Regis
         ptx.emit(text, [], address, *words[offset // 4 : offset // 4 + count], *condition)
 
 
+def send(address: Register, words: Words, mailbox: Register) -> None:
+    """Stores to the shared memory of the cluster's first block, and counts the bytes in its mailbox."""
+    address, mailbox = ptx.in_first_block(address), ptx.in_first_block(mailbox)
+    for offset, count, kind in _pieces(4 * len(words)):
+        text = f"st.async.shared::cluster.mbarrier::complete_tx::bytes.{kind} [$0+{offset}], {_names(2, count)}, [$1];"
+        ptx.emit(text, [], address, mailbox, *words[offset // 4 : offset // 4 + count])
+
+
 def split(words: Words, size: int, count: int) -> list[Words]:
     """The first `count` elements of `size` bytes in a vector."""
     if size >= 4:

@@ -48,8 +48,8 @@ def unsigned64(value: Register) -> Register:
     return value if isinstance(value, Int64) else Int64(arith.extui(Int64.mlir_type, value.ir_value()))
 
 
-def shuffle_xor(word: Register, distance: Register) -> Register:
-    return emit("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", [Int32], word, distance)[0]
+def shuffle_xor(word: Register, distance: int) -> Register:
+    return emit(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [Int32], word)[0]
 
 
 def whole_warp(condition: Register) -> Register:
@@ -61,12 +61,24 @@ def block_barrier() -> None:
     emit("bar.sync 0;", [])
 
 
-def cluster_arrive(publish: bool) -> None:
-    emit(f"barrier.cluster.arrive.{'release' if publish else 'relaxed'};", [])
+def cluster_arrive() -> None:
+    """Orders no memory: a release here would flush to L2 and cost as much as a second launch."""
+    emit("barrier.cluster.arrive.relaxed;", [])
 
 
 def cluster_wait() -> None:
-    emit("barrier.cluster.wait.acquire;", [])
+    emit("barrier.cluster.wait;", [])
+
+
+def open_mailbox(mailbox: Register, expected_bytes: Register) -> None:
+    """Sets up a barrier that completes once `memory.send` has delivered so many bytes."""
+    emit("mbarrier.init.shared::cta.b64 [$0], 1;", [], mailbox)
+    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], mailbox, expected_bytes)
+    emit("fence.mbarrier_init.release.cluster;", [])
+
+
+def mailbox_is_full(mailbox: Register) -> Register:
+    return emit("mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], 0;", [Boolean], mailbox)[0]
 
 
 def in_first_block(shared_address: Register) -> Register:

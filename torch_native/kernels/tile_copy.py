@@ -8,12 +8,14 @@
 A transposed source changes hands in shared memory between load and store, so that both are coalesced.
 """
 
+from functools import partial
+
 from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.arithmetic import evaluate, registers
 from torch_native.kernels.configs import TRANSPOSE_THREADS, CopyArguments, CopyConfig, CopyEntry, Divisor, Source
-from torch_native.kernels.parameters import Block, Kernel, Reader, divide
+from torch_native.kernels.parameters import Block, Item, Kernel, Reader, divide
 from torch_native.kernels.ptx import Register, Words
 
 SOURCE, TARGET = 0, 1  # the strides of an axis
@@ -27,14 +29,15 @@ class TileCopy(Kernel):
     def run(self, block: Block) -> None:
         # The launches of one call write different bytes, so they may overlap. Each ends only after the one
         # before it, so that whatever follows the last has waited for them all.
-        several = self.config.capacity > 1
+        several = self.config.capacity > 1 and not self.config.variant & 16
         if several:
             ptx.allow_next_launch()
         thread = _Thread(self.config, block)
-        if self.config.source is Source.TRANSPOSED:
-            thread.move_tile()
+        if self.config.variant & 32 and self.config.capacity == 4:
+            for number in range(4):
+                control.when(thread.number == number, partial(thread.move, number))
         else:
-            thread.move_vectors()
+            thread.move(thread.number)
         if several:
             ptx.wait_for_previous_launch()
 
@@ -49,38 +52,41 @@ class _Thread:
 
         self.thread, threads = index(cute.arch.thread_idx()[0]), index(cute.arch.block_dim()[0])
         key = index(cute.arch.block_idx()[0])
-        can_weave = config.capacity > 1 and config.source is Source.STRIDED and not config.shifted
-        if can_weave:
-            woven = arguments.bands != 0
-            band, column = divide(key * threads + self.thread, Divisor(*arguments[1:]))
-            key = ptx.select(woven, column, key)
+        if config.woven:
+            band, key = divide(key * threads + self.thread, Divisor(*arguments[1:]))
 
-        number, start = self.search(key, reader.offset)
+        self.number = self.search(key, reader.offset)
+        self.stash = (index, field_bytes, reader, key, band if config.woven else None, arguments, threads)
+
+    def move(self, number):
+        config, block = self.config, self.block
+        index, field_bytes, reader, key, band, arguments, threads = self.stash
+        count = 99 if config.variant & 8 else config.capacity
+        start = block.read(index, reader.offset, Item(number, field_bytes, count))
         entries = reader.offset + config.capacity * field_bytes
-        reader = Reader(block, index, entries, None if number is None else number * (config.entry_fields * field_bytes))
+        reader = Reader(block, index, entries, Item(number, config.entry_fields * field_bytes, count))
         self.entry, self.axes = reader.record(CopyEntry), reader.axes(config.rank, 2)
-        self.source = block.read(Int64, 8, None if number is None else number * 8)
+        self.source = block.read(Int64, 8, Item(number, 8, count))
         self.target = block.read(Int64, 0) + ptx.unsigned64(self.entry.target_offset)
 
-        self.tile = key - start
-        self.first, self.step = self.tile * threads * config.depth + self.thread, threads
-        if can_weave:
-            own = ptx.select(band < arguments.bands, band * self.entry.columns + self.tile, self.entry.positions)
-            self.first = ptx.select(woven, own, self.first)
-            self.step = ptx.select(woven, arguments.bands * self.entry.columns, self.step)
+        self.tile = key - start if config.capacity > 1 else key
+        if config.woven:
+            self.first = ptx.select(band < arguments.bands, band * self.entry.columns + self.tile, self.entry.positions)
+            self.step = arguments.bands * self.entry.columns
+        else:
+            self.first, self.step = self.tile * threads * config.depth + self.thread, threads
+        self.move_tile() if config.source is Source.TRANSPOSED else self.move_vectors()
 
-    def search(self, key: Register, starts: int) -> tuple[Register | None, Register]:
-        """The number and the start of the last entry that starts at or before `key`. It splits four ways at a time."""
-        number, start, size = None, self.index(0), self.index.width // 8
-        candidates = self.config.capacity
+    def search(self, key: Register, starts: int) -> Register:
+        """The number of the last entry that starts at or before `key`. It splits four ways at a time."""
+        number, size, candidates = Int32(0), self.index.width // 8, self.config.capacity
         while candidates > 1:
-            step, base = max(1, candidates // 4), number
-            number = origin = Int32(0) if base is None else base
+            step, origin = max(1, candidates // 4), number
+            item = Item(origin, size, self.config.capacity) if candidates < self.config.capacity else None
             for skip in range(step, candidates, step):
-                candidate = self.block.read(self.index, starts + skip * size, None if base is None else base * size)
-                number, start = ptx.select(candidate <= key, origin + skip, number), ptx.select(candidate <= key, candidate, start)
+                number = ptx.select(self.block.read(self.index, starts + skip * size, item) <= key, origin + skip, number)
             candidates = step
-        return number, start
+        return number
 
     def cast(self, element: Words) -> Words:
         return registers(evaluate(self.config.cast.convert, element=element)) if self.config.cast else element
@@ -119,7 +125,7 @@ class _Thread:
             vectors = memory.load_unaligned(self.source, self.entry.span, offsets, size, self.item)
         else:
             addresses = (self.source + ptx.unsigned64(offset) for offset in offsets)
-            vectors = [memory.load(memory.READ_ONLY, at, size, wanted) for at, wanted in zip(addresses, exists, strict=True)]
+            vectors = [memory.load(memory.READ_ONLY + ["", ".L1::no_allocate", ".L2::256B"][config.variant & 3], at, size, wanted) for at, wanted in zip(addresses, exists, strict=True)]
         if not config.cast:
             return vectors
         split = (memory.split(vector, self.item, config.width) for vector in vectors)

@@ -14,19 +14,21 @@ the round's vectors. Its bits depend neither on how the levels are shared out, n
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32, Int64, cute
+import numpy as np
+from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
-from torch_native.kernels.arithmetic import Scalar, choose, evaluate, registers
-from torch_native.kernels.configs import CLUSTER_GATHER, WARP, Divisor, ReduceArguments, ReduceConfig, shared_pitch
+from torch_native.kernels.arithmetic import Ramp, Scalar, choose, evaluate, registers
+from torch_native.kernels.configs import CLUSTER_GATHER, MAILBOX_BYTES, WARP, Divisor, ReduceArguments, ReduceConfig, shared_pitch
 from torch_native.kernels.parameters import Block, Kernel, Reader, divide
 from torch_native.kernels.programs import Program
 from torch_native.kernels.ptx import Register, Words
 
 Accumulator = list[Scalar]
-Sink = Callable[[Register, Accumulator], None]  # takes the merged accumulator of one of the block's outputs
+Sink = Callable[[Register, Accumulator, Register], None]  # takes an output of the block, its accumulator, and a guard
 
 
 class TileReduce(Kernel):
@@ -45,8 +47,10 @@ class Algebra:
         self.program, self.parameters = program, parameters
         self.identity = evaluate(program.identity, parameters=parameters)
 
-    def load(self, element: Words, index: Register) -> Accumulator:
-        return evaluate(self.program.load, element=element, index=[Int64(index)], parameters=self.parameters)
+    def load(self, element: Words, index: Register, later: int = 0) -> Accumulator:
+        """The accumulator of the element that comes so much later than `index`."""
+        ramp = Ramp(index, np.int32(later), (later, later))
+        return evaluate(self.program.load, element=element, index=[ramp], parameters=self.parameters)
 
     def combine(self, left: Accumulator, right: Accumulator) -> Accumulator:
         return evaluate(self.program.combine, left=left, right=right, parameters=self.parameters)
@@ -70,15 +74,23 @@ class Algebra:
             items = [self.combine(items[item], items[item + half]) for item in range(half)]
         return items[0]
 
+    def fold_vector(self, items: Sequence[Accumulator]) -> Accumulator:
+        """Neighbours first, so that of any two accumulators the earlier is known when compiling."""
+        while len(items) > 1:
+            items = list(map(self.combine, items[::2], items[1::2]))
+        return items[0]
+
     def fold_lanes(self, items: list[Accumulator], lanes_log2: Register) -> list[Accumulator]:
         """Folds each item over groups of neighbouring lanes. The first lane of a group gets the result."""
 
-        def step(level: Register, items: list[Accumulator]) -> list[Accumulator]:
-            distance = Int32(1) << (lanes_log2 - 1 - level)
+        def step(distance: int, items: list[Accumulator]) -> list[Accumulator]:
             others = [self.unpack([ptx.shuffle_xor(word, distance) for word in self.pack(item)]) for item in items]
             return [registers(self.combine(item, other)) for item, other in zip(items, others, strict=True)]
 
-        return control.loop(lanes_log2, [registers(item) for item in items], step)  # type: ignore[no-any-return]
+        items = [registers(item) for item in items]
+        for level in reversed(range(_log2(WARP))):
+            items = control.update_if(lanes_log2 > level, items, partial(step, 1 << level))
+        return items
 
 
 class _Load(NamedTuple):
@@ -124,7 +136,9 @@ class _Thread:
         if config.writes_partials:
             ptx.allow_next_launch()
         if config.clustered:
-            ptx.cluster_arrive(publish=False)  # a block's shared memory exists only once it has started
+            sent = Int32(4 * config.program.field_words * self.kept_width) << self.across_log2 + self.cluster_log2
+            control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
+            ptx.cluster_arrive()
         positions = [self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)]
         accumulators = self.accumulate(positions)
 
@@ -141,31 +155,24 @@ class _Thread:
         """Loads and folds this thread's share of the input: one accumulator for each output that it works on."""
         config, arguments = self.config, self.arguments
         starts = [self.kept_offset(position) for position in positions]
-        first_round = ((self.chunk << self.cluster_log2) + self.rank) * arguments.rounds
+        first_round = ((self.chunk << self.cluster_log2) + self.rank) * (arguments.rounds if config.looped else 1)
 
         def one_round(trip: Register, accumulators: list[Accumulator]) -> list[Accumulator]:
             first = (first_round + trip) * config.depth
             loads = [self.locate(((first + load) << self.lanes_log2) + self.lane) for load in range(config.depth)]
             vectors = self.load([start + load.offset for start in starts for load in loads])
 
-            def fold(masked: bool) -> Callable[[list[Accumulator]], list[Accumulator]]:
-                return lambda before: [
-                    registers(self.algebra.combine(*pair))
-                    for pair in zip(before, self.fold(vectors, loads, masked), strict=True)
-                ]
+            def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
+                pairs = zip(before if config.looped else nothing, self.fold(vectors, loads, masked), strict=True)
+                return [registers(self.algebra.combine(*pair)) for pair in pairs]
 
-            whole = loads[-1].exists
-            if config.shifted and config.rows:
-                for load in loads if config.reduced_rank > 1 else loads[-1:]:
-                    whole &= load.elements_left >= config.width
-            elif config.rows and config.depth == 1:
-                return fold(masked=True)(accumulators)  # one select costs less than a branch around it
-            return control.either(ptx.whole_warp(whole), accumulators, fold(masked=False), fold(masked=True))  # type: ignore[no-any-return]
+            if config.rows and (config.shifted or config.program.field_words == 1):
+                return fold(True, accumulators)  # the masks cost less than a branch around them
+            return control.either(ptx.whole_warp(loads[-1].exists), accumulators, partial(fold, False), partial(fold, True))
 
-        if config.reads_partials:
-            ptx.wait_for_previous_launch()
-        nothing = [registers(self.algebra.identity) for _ in range(config.repeat * self.kept_width)]
-        return control.loop(Int32(arguments.rounds), nothing, one_round)  # type: ignore[no-any-return]
+        nothing = [self.algebra.identity] * (config.repeat * self.kept_width)
+        start = [registers(accumulator) for accumulator in nothing]
+        return control.loop(Int32(arguments.rounds), start, one_round) if config.looped else one_round(0, start)
 
     def kept_offset(self, position: Register) -> Register:
         """A thread beyond the last output works on that one, and stores nothing."""
@@ -187,24 +194,26 @@ class _Thread:
         """The elements of the vector at each offset."""
         config, item = self.config, self.config.program.element_bytes
         size = item * config.width
+        if config.reads_partials:
+            ptx.wait_for_previous_launch()
         if config.shifted:
             vectors = memory.load_unaligned(self.source, self.arguments.span, offsets, size, item)
         else:
-            space = "global" if config.reads_partials else memory.READ_ONLY
+            space = "global" if config.reads_partials else memory.READ_ONLY + ["", ".L1::no_allocate", ".L2::256B"][config.variant & 3]
             vectors = [memory.load(space, self.source + ptx.unsigned64(offset), size) for offset in offsets]
         return [memory.split(vector, item, config.width) for vector in vectors]
 
     def fold(self, vectors: list[list[Words]], loads: list[_Load], masked: bool) -> list[Accumulator]:
         """Folds the vectors of one round, first within each if they lie along a row."""
         config, algebra = self.config, self.algebra
-        index_step = self.reduced.strides[0][1] if config.reduced_rank > 1 else 1
 
         def accumulators_of(vector: list[Words], load: _Load) -> list[Accumulator]:
-            step = index_step if config.rows else 0
-            items = [algebra.load(element, load.index + at * step) for at, element in enumerate(vector)]
-            if config.rows and config.shifted and masked:
-                return [algebra.fold([algebra.mask(load.elements_left > at, item) for at, item in enumerate(items)])]
-            items = [algebra.fold(items)] if config.rows else items
+            if config.rows and config.shifted:
+                return [self.fold_ragged_vector(vector, load)]
+            if config.rows:
+                items = [algebra.fold_vector(self.along_row(vector, load))]
+            else:
+                items = [algebra.load(element, load.index) for element in vector]
             return [algebra.mask(load.exists, item) for item in items] if masked else items
 
         folded = []
@@ -213,54 +222,71 @@ class _Thread:
             folded += [algebra.fold(items) for items in zip(*by_load, strict=True)]
         return folded
 
+    def along_row(self, vector: list[Words], load: _Load) -> list[Accumulator]:
+        if self.config.reduced_rank == 1:
+            return [self.algebra.load(element, load.index, at) for at, element in enumerate(vector)]
+        index_step = self.reduced.strides[0][1]
+        return [self.algebra.load(element, load.index + at * index_step) for at, element in enumerate(vector)]
+
+    def fold_ragged_vector(self, vector: list[Words], load: _Load) -> Accumulator:
+        """Only a warp that holds the end of a row masks single elements."""
+        algebra = self.algebra
+
+        def fold(masked: bool, unused: Accumulator) -> Accumulator:
+            items = self.along_row(vector, load)
+            if masked:
+                items = [algebra.mask(load.elements_left > at, item) for at, item in enumerate(items)]
+            return registers(algebra.fold_vector(items))
+
+        whole = ptx.whole_warp(~load.exists | (load.elements_left >= self.config.width))
+        either = partial(control.either, whole, then=partial(fold, False), otherwise=partial(fold, True))
+        return control.update_if(load.exists, registers(algebra.identity), either)
+
     def merge_through_shared_memory(self, accumulators: list[Accumulator]) -> None:
-        """Shared memory holds a table with a line for each lane, and after it one with a line for each block."""
+        """Shared memory holds the mailbox, a table with a line for each lane, and one with a line for each block."""
         config, size = self.config, 4 * self.config.program.field_words
         outputs = Int32(self.kept_width) << self.across_log2
         pitch = shared_pitch(outputs, config.program.field_words)
-        by_lane = memory.shared_base()
+        mailbox = memory.shared_base()
+        by_lane = mailbox + MAILBOX_BYTES
         by_block = by_lane + (pitch << self.lanes_log2)
 
-        def store(output: Register, accumulator: Accumulator) -> None:
+        def store(output: Register, accumulator: Accumulator, wanted: Register) -> None:
             across, element = _split_bits(output, _log2(self.kept_width))
-            self.store(self.tile_start + across, self.index(element), [accumulator], Boolean(True))
+            self.store(self.tile_start + across, self.index(element), [accumulator], wanted)
 
-        def send(output: Register, accumulator: Accumulator) -> None:
-            place = ptx.in_first_block(by_block + self.rank * pitch + output * size)
-            memory.store("shared::cluster", place, self.algebra.pack(accumulator), size)
+        def send(output: Register, accumulator: Accumulator, wanted: Register) -> None:
+            place = by_block + self.rank * pitch + output * size
+            control.when(wanted, lambda: memory.send(place, self.algebra.pack(accumulator), mailbox))
 
-        def merge(table: Register, lines_log2: Register, gather: int, masked: bool, sink: Sink) -> None:
-            """Deals the threads out again, a group to an output. Each folds `gather` lines, and then the group folds."""
+        def merge(table: Register, lines_log2: Register, gather: int, sink: Sink, received: bool = False) -> None:
+            """Deals the threads out again, a group to an output. Each folds `gather` lines, then the group folds."""
             group_log2 = ptx.larger(lines_log2 - _log2(gather), 0)
-            threads_log2 = self.lanes_log2 + self.across_log2
-            last_line = (Int32(1) << lines_log2) - 1
+            output, member = _split_bits(self.thread, group_log2)
+            first, step = table + ptx.smaller(output, outputs - 1) * size + member * pitch, pitch << group_log2
 
-            def one_pass(trip: Register, unused: Register) -> Register:
-                output, member = _split_bits((trip << threads_log2) + self.thread, group_log2)
-                column = table + ptx.smaller(output, outputs - 1) * size
-                items = []
-                for line in (member + (Int32(item) << group_log2) for item in range(gather)):
-                    place = column + (ptx.smaller(line, last_line) if masked else line) * pitch
-                    item = self.algebra.unpack(memory.load("shared", place, size))
-                    items.append(self.algebra.mask(line <= last_line, item) if masked else item)
+            def read(item: int) -> Accumulator:
+                exists = (Int32(1) << lines_log2) > item if received else None  # a cluster may be small
+                accumulator = self.algebra.unpack(memory.load("shared", first + item * step, size, exists))
+                return self.algebra.mask(exists, accumulator) if received else accumulator
+
+            def in_busy_warp() -> None:
+                if received:
+                    control.wait_until(lambda: ptx.mailbox_is_full(mailbox))
+                items = [read(item) for item in range(gather)]
                 (merged,) = self.algebra.fold_lanes([self.algebra.fold(items)], group_log2)
-                control.when((member == 0) & (output < outputs), lambda: sink(output, merged))
-                return unused
+                sink(output, merged, (member == 0) & (output < outputs))
 
-            beyond_this_warp = (outputs << group_log2) - (self.thread & -WARP)
-            control.loop(((beyond_this_warp - 1) >> threads_log2) + 1, Int32(0), one_pass)
+            control.when(ptx.whole_warp((self.thread & -WARP) < outputs << group_log2), in_busy_warp)
 
         words = [word for accumulator in accumulators for word in self.algebra.pack(accumulator)]
         memory.store("shared", by_lane + self.lane * pitch + self.across * (4 * len(words)), words, 4 * len(words))
         ptx.block_barrier()
-        if not config.clustered:
-            merge(by_lane, self.lanes_log2, config.gather, False, store)
-            return
-        ptx.cluster_wait()
-        merge(by_lane, self.lanes_log2, config.gather, False, send)
-        ptx.cluster_arrive(publish=True)
-        ptx.cluster_wait()
-        control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, CLUSTER_GATHER, True, store))
+        if config.clustered:
+            ptx.cluster_wait()  # for the first block to have started, and opened its mailbox
+        merge(by_lane, self.lanes_log2, config.gather, send if config.clustered else store)
+        if config.clustered:
+            control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, CLUSTER_GATHER, store, True))
 
     def store(self, position: Register, element: Register, accumulators: list[Accumulator], wanted: Register) -> None:
         """Projects and stores the accumulators of neighbouring outputs, from `element` of a kept position on."""

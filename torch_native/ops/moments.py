@@ -12,7 +12,8 @@ from torch import Tensor
 from torch_native.expressions.builtin import Norm, Variance
 from torch_native.expressions.formats import FLOATS
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
-from torch_native.ops.routing import Call, drop_in
+from torch_native.ops.routing import drop_in
+from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined
 
 _INEXACT = FLOATS | {torch.complex64, torch.complex128}

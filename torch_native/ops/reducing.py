@@ -16,7 +16,7 @@ from torch_native.drivers.tiling import Problem
 from torch_native.expressions.formats import READABLE, WRITABLE, Format
 from torch_native.expressions.reduction import Reduction, Tracer, parameter_words, signature
 from torch_native.kernels.programs import Program
-from torch_native.ops.routing import Call
+from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined, DimOutOfRange, Layout, allocation_for, as_index, caps_for, dense_strides, describe, describe_outs, overlaps
 from torch_native.plan import Plan
 from torch_native.runtime.executable import Allocation, Executable

@@ -6,27 +6,26 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
+from operator import attrgetter
 from typing import Any, ParamSpec
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.errors import StrictError
+from torch_native.ops.shortcuts import Shortcuts
 from torch_native.ops.tensors import PLAIN_TYPES, Declined, resize
 from torch_native.runtime import executable
-from torch_native.runtime.executable import Executable
-from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_any_autocast_enabled, is_observed
+from torch_native.runtime.executable import Call
+from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_observed
 
 Arguments = ParamSpec("Arguments")
-
-# A call that is ready to run: its executable, inputs, their addresses, outputs (None to allocate them) and scalars
-# (None for the executable's own). Preparing one changes nothing.
-Call = tuple[Executable, Sequence[Tensor], list[int], Sequence[Tensor] | None, Sequence[int] | None]
 
 # What preparing raises: a wrong signature is a TypeError, and a tensor with no strides or storage a RuntimeError.
 REFUSALS = (Declined, TypeError, RuntimeError)
 
+_requires_grad = attrgetter("requires_grad")
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 
 
@@ -47,7 +46,7 @@ class Op:
                 if output.shape != allocation.shape:
                     resize(output, allocation)
                     addresses = [tensor.data_ptr() for tensor in inputs]  # one may share the storage that has moved
-        outputs = executable(inputs, addresses, outputs, scalars)
+        outputs = executable.run(inputs, addresses, outputs, scalars)
         return outputs[0] if len(outputs) == 1 else self.pair(outputs)
 
     def spell_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +54,7 @@ class Op:
         if "axis" in kwargs or "keepdims" in kwargs or "x" in kwargs or "a" in kwargs:
             renamed = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
             kwargs = renamed if len(renamed) == len(kwargs) else kwargs
-        if self.autocasts and kwargs.get("dtype") is None and kwargs.get("out") is None and torch.is_autocast_enabled("cuda"):
+        if self.autocasts and is_autocast_enabled() and kwargs.get("dtype") is None and kwargs.get("out") is None:
             x = args[0] if args else kwargs.get("input")
             if isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64:
                 return {**kwargs, "dtype": torch.float32}
@@ -76,30 +75,35 @@ def drop_in(reference: Callable[..., Any], aten_name: str = "", **traits: Any) -
 
     def decorate(prepare: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
         op = OPS[prepare.__name__] = Op(prepare.__name__, aten_name or prepare.__name__, prepare, reference, **traits)
+        shortcuts = Shortcuts(op.pair, bumps_versions=True)
 
         @wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
         def public(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or is_observed():
                 return _through_dispatcher(op, args, kwargs)
-            try:
-                call = prepare(*args, **(op.spell_out(args, kwargs) if kwargs or is_any_autocast_enabled() else kwargs))
-            except REFUSALS as refusal:
-                reason = str(refusal)
-            else:
-                executable, inputs, addresses, outputs, scalars = call
-                for tensor in (*inputs, *outputs) if outputs else inputs:
-                    if tensor.requires_grad and torch.is_grad_enabled():
-                        return _through_dispatcher(op, args, kwargs)
-                if outputs:
-                    increment_versions(outputs)
-                    return op.run(call)
-                results = executable(inputs, addresses, None, scalars)
-                return results[0] if len(results) == 1 else op.pair(results)
-            return op.left_to_torch(reference(*args, **kwargs), reason)
+            result = shortcuts.take(args, kwargs)
+            return _long_way(op, shortcuts, args, kwargs) if result is None else result
 
         return public
 
     return decorate
+
+
+def _long_way(op: Op, shortcuts: Shortcuts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        call = op.prepare(*args, **op.spell_out(args, kwargs))
+    except REFUSALS as refusal:
+        reason = str(refusal)
+    else:
+        _, inputs, _, outputs, _ = call
+        if not any(map(_requires_grad, (*inputs, *outputs) if outputs else inputs)):
+            shortcuts.learn(args, kwargs, call)
+        elif torch.is_grad_enabled():
+            return _through_dispatcher(op, args, kwargs)
+        if outputs:
+            increment_versions(outputs)
+        return op.run(call)
+    return op.left_to_torch(op.reference(*args, **kwargs), reason)
 
 
 def _is_ours(tensor: Tensor) -> bool:

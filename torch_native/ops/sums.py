@@ -11,7 +11,8 @@ from torch import Tensor
 from torch_native.expressions.builtin import Mean, Sum
 from torch_native.expressions.formats import COMPLEX, FLOATS, SIGNED
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
-from torch_native.ops.routing import Call, drop_in
+from torch_native.ops.routing import drop_in
+from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined
 
 _INEXACT = FLOATS | COMPLEX

@@ -74,23 +74,25 @@ class Executable:
         self.plan, self.device, self.allocations, self.scalars = plan, device, allocations, scalars
         self.steps: list[tuple[Any, ...]] | None = None
 
-    def __call__(
+    def run(
         self,
         inputs: Sequence[torch.Tensor],
         addresses: list[int],
-        outputs: Sequence[torch.Tensor] | None = None,
-        scalars: Sequence[int] | None = None,
+        outputs: Sequence[torch.Tensor] | None,
+        scalars: Sequence[int] | None,
     ) -> Sequence[torch.Tensor]:
         """Runs the plan on `inputs`, whose `addresses` the caller has already read. That list is used up."""
         device = self.device
         if device != INTERPRETER and device != current_device():
             with torch.cuda.device(device):
-                return self(inputs, addresses, outputs, scalars)
+                return self.run(inputs, addresses, outputs, scalars)
         if self.warning:
-            warnings.warn(self.warning, stacklevel=3)
+            warnings.warn(self.warning, stacklevel=5)
         empty = empty_cpu if device == INTERPRETER else empty_cuda
         if outputs is None:
-            outputs = [empty(*allocation) for allocation in self.allocations]
+            outputs = []
+            for shape, strides, dtype in self.allocations:
+                outputs.append(empty(shape, strides, dtype))
         for output in outputs:
             addresses.append(output.data_ptr())
         addresses += scalars or self.scalars
@@ -111,23 +113,29 @@ class Executable:
 
     def _load(self) -> list[tuple[Any, ...]]:
         architecture = caps_of(self.device).architecture
-        self.steps = [(library.host_function(launch.config, architecture), *_template(launch)) for launch in self.plan.launches]
+        load = _parsed if self.device == INTERPRETER else library.host_function
+        self.steps = [(load(launch.config, architecture), *_template(launch)) for launch in self.plan.launches]
         return self.steps
 
     def _interpret(self, addresses: list[int], *tensors: Sequence[torch.Tensor]) -> None:
         from torch_native import interpreter
 
         memory = interpreter.GlobalMemory.of(*tensors)
-        for launch in self.plan.launches:
-            words, put_operands, pick = _template(launch)
+        for launch, (code, template, put_operands, pick) in zip(self.plan.launches, self._load(), strict=True):
+            words = template[:]
             put_operands(words, HEADER_BYTES, *pick(addresses))
             grid = interpreter.Grid(launch.grid, launch.block, launch.cluster, launch.shared_bytes)
-            interpreter.run(_parsed(launch.config), launch.kernel, grid, words.tobytes()[HEADER_BYTES:], memory)
+            interpreter.run(code, launch.kernel, grid, words.tobytes()[HEADER_BYTES:], memory)
         memory.check_outputs_written()
 
 
+# A call that is ready to run: its executable, inputs, their addresses, outputs (None to allocate them) and scalars
+# (None for the executable's own). Preparing one changes nothing.
+Call = tuple[Executable, Sequence[torch.Tensor], list[int], Sequence[torch.Tensor] | None, Sequence[int] | None]
+
+
 @lru_cache(maxsize=256)
-def _parsed(config: Config) -> Any:
+def _parsed(config: Config, architecture: str) -> Any:
     from torch_native import interpreter
 
-    return interpreter.parse(library.artifact(config, H100.architecture).ptx)
+    return interpreter.parse(library.artifact(config, architecture).ptx)

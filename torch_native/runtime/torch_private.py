@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +22,9 @@ current_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda device: torch.c
 empty_cuda = _C._dynamo.guards._empty_strided_cuda
 empty_cpu = _C._dynamo.guards._empty_strided_cpu
 increment_versions = _C._increment_version
-is_any_autocast_enabled = _C._is_any_autocast_enabled
 _dispatch_mode_count = _C._len_torch_dispatch_stack
 _is_transforming = _C._are_functorch_transforms_active
 _is_jit_tracing = _C._is_tracing
-below_autograd = _C._AutoDispatchBelowADInplaceOrView
 
 PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
 
@@ -38,6 +37,16 @@ def is_observed() -> bool:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether a tensor is batched or carries a tangent."""
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor)) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A check that as many distinct tensors differ from these only in their addresses. It keeps none alive."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
+def key_set(key: str) -> Any:
+    return _C.DispatchKeySet(getattr(_C.DispatchKey, key))
 
 
 def schema_of(overload: Any) -> Any:
