@@ -85,6 +85,7 @@ def main() -> None:
         warm_up(peer, cases, options.jobs)
     rates = clocks.H100_RATES if caps.name == H100.name else clocks.measure_rates([torch, torch_native])
     names = ["ours", "aten", *options.peers]
+    measure(cases[0], names, options.clocks, rates)  # the first graphs of a process replay 0.3 µs a call sooner
     results = [measure(case, names, options.clocks, rates) for case in tqdm(cases, "timing", disable=None)]
 
     print(*[] if options.brief else [case_table(results)], suite_table(results), caps.name, sep="\n\n")

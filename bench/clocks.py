@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -38,19 +39,19 @@ def _capture_site() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
 
 def _medians(actions: Sequence[Callable[[], object]], repeats: int, host_time: float) -> list[float]:
     """Times the actions in turn, each after L2 has been evicted, and queued behind a wait that hides the host."""
-    events = []
+    events: list[list[Any]] = [[] for _ in actions]
+    order = random.Random(0)  # a fixed order would let a cost that recurs every few launches fall on one action
     for _ in range(repeats):
-        for action in actions:
+        for turn in order.sample(range(len(actions)), len(actions)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
             _evictor().sum()
             torch.cuda._sleep(int(host_time * CYCLES_PER_MICROSECOND))  # type: ignore[no-untyped-call]
             start.record()
-            action()
+            actions[turn]()
             end.record()
-            events.append((start, end))
+            events[turn].append((start, end))
     torch.cuda.synchronize()
-    times = [1000 * start.elapsed_time(end) for start, end in events]
-    return [statistics.median(times[turn :: len(actions)]) for turn in range(len(actions))]
+    return [statistics.median(1000 * start.elapsed_time(end) for start, end in own) for own in events]
 
 
 def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats: int = 9) -> list[float]:
@@ -70,7 +71,7 @@ def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats
     return [each / len(arguments) for each in _medians([graph.replay for graph in graphs], repeats, 60)]
 
 
-def single_clock(functions: Sequence[Function], argument: Any, repeats: int = 15) -> list[float]:
+def single_clock(functions: Sequence[Function], argument: Any, repeats: int = 31) -> list[float]:
     """Each function's time for one eager call."""
     slowest = max(_host_time(function, argument, 2) for function in functions)
     return _medians([partial(function, argument) for function in functions], repeats, 100 + 2 * slowest)

@@ -27,7 +27,7 @@ from bench.suites import SUITES
 from torch_native.drivers import copy, reduce
 from torch_native.drivers.axes import ceil_div, ceil_power_of_two, volume
 from torch_native.drivers.cache import forget_plans
-from torch_native.drivers.tiling import MAX_CLUSTER, Problem, Tiling
+from torch_native.drivers.tiling import Problem, Tiling
 from torch_native.hw_caps import HWCaps
 from torch_native.kernels.configs import MAX_THREADS, WARP
 from torch_native.runtime.library import precompile
@@ -36,13 +36,11 @@ Choice = Tiling | dict[str, int] | None  # None is the policy's own
 
 BLOCKS = (32, 64, 128, 256, 512)
 COPY_CONSTANTS = {
-    "THREADS": (64, 128, 512),
+    "THREADS": (64, 256),
     "THREAD_BYTES": (16, 64),
-    "MAX_DEPTH": (4, 8),
-    "WOVEN_RUN_BYTES": (0, 256),
-    "WOVEN_NARROW_RUN_BYTES": (0, 4096),
-    "SHIFTED_BYTES": (0, 1 << 24),
-    "VARIANT": (1, 2, 8, 16, 32, 48),
+    "MAX_DEPTH": (8,),
+    "SMALL_BYTES": (1 << 18, 1 << 22),
+    "WOVEN_RUN_BYTES": (0, 4096),
     "SHIFTED_RUN_BYTES": (32, 1024),
 }
 _policy = reduce.choose_tiling
@@ -63,7 +61,7 @@ def _row_tilings(problem: Problem, chosen: Tiling) -> Iterator[Tiling]:
         if 1 <= lanes <= threads and (repeat == 1 or (lanes <= WARP and depth * repeat <= 8)) and (chunks == 1 or lanes == threads):
             tiling = Tiling(True, chosen.width, chosen.shifted, depth, repeat, lanes, threads // lanes, 1, chunks)
             yield tiling
-            if 1 < chunks <= MAX_CLUSTER and lanes > WARP and volume(problem.kept) * chunks < 2048:
+            if 1 < chunks <= 16 and lanes > WARP and volume(problem.kept) * chunks < 2048:
                 yield tiling._replace(cluster=ceil_power_of_two(chunks), chunks=1)
 
 
@@ -90,22 +88,20 @@ def _column_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[
 
 def choices_for(case: Case, caps: HWCaps, most: int) -> list[Choice]:
     if case.op in (*JOINS, "fill_"):
-        return [None, *({name: value} for name, values in COPY_CONSTANTS.items() for value in values), *({"THREAD_BYTES": b, "THREADS": t} for b in (16, 64) for t in (128, 512))]
+        return [None, *({name: value} for name, values in COPY_CONSTANTS.items() for value in values)]
     with mock.patch.object(reduce, "choose_tiling", wraps=_policy) as spy:
         forget_plans()
         list(configs_of(case))
     problem = spy.call_args_list[0].args[0]
     chosen = _policy(problem, caps)
     others = sorted(set(_row_tilings(problem, chosen) if chosen.rows else _column_tilings(problem, chosen, caps)) - {chosen})
-    return [chosen, *({"RVARIANT": v} for v in (1, 2) if case.op == "sum" and case.suite != "grid"), *random.Random(0).sample(others, min(most, len(others)))]
+    return [chosen, *random.Random(0).sample(others, min(most, len(others)))]
 
 
 def applying(choice: Choice) -> AbstractContextManager[Any]:
     forget_plans()
     if isinstance(choice, Tiling):
         return mock.patch.object(reduce, "choose_tiling", lambda problem, caps: _policy(problem, caps) if problem.partials else choice)
-    if choice and "RVARIANT" in choice:
-        return mock.patch.object(reduce, "VARIANT", choice["RVARIANT"])
     return mock.patch.multiple(copy, **choice) if choice else nullcontext()  # type: ignore[call-overload]
 
 

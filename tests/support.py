@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import unittest
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,10 +12,14 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_native
+from torch_native.drivers import columns, copy, rows
+from torch_native.drivers.cache import forget_plans
+from torch_native.hw_caps import H100
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 needs_gpu = unittest.skipUnless(HAS_GPU, "Hopper+ required")
+TINY_CARD = replace(H100, sm_count=4, l2_bytes=0)
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -46,8 +51,16 @@ class OpTest(unittest.TestCase):
     """Runs in strict mode, in the interpreter. `also_on_gpu` makes the twin that runs on the GPU."""
 
     device = "cpu"
+    as_if_large = False
 
     def setUp(self):
+        if self.as_if_large:
+            self.enterContext(mock.patch("torch_native.ops.tensors.caps_of", return_value=TINY_CARD))
+            self.enterContext(mock.patch.multiple(copy, SMALL_BYTES=0))
+            self.enterContext(mock.patch.multiple(rows, SMALL_VECTORS_PER_SM=-1))
+            self.enterContext(mock.patch.multiple(columns, SMALL_ELEMENTS=0, SMALL_UNALIGNED_ELEMENTS=0))
+            forget_plans()
+            self.addCleanup(forget_plans)
         torch.manual_seed(0)
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="1"))
         if self.device == "cpu":
@@ -112,7 +125,18 @@ class GpuTest(OpTest):
     device = "cuda"
 
 
+def _add_twin(case, suffix, **attributes):
+    twin = type(case.__name__ + suffix, (case,), {"__module__": case.__module__, **attributes})
+    setattr(sys.modules[case.__module__], twin.__name__, twin)
+    return twin
+
+
 def also_on_gpu(case):
-    twin = type(f"{case.__name__}OnGpu", (case,), {"device": "cuda", "__module__": case.__module__})
-    setattr(sys.modules[case.__module__], twin.__name__, needs_gpu(twin))
+    needs_gpu(_add_twin(case, "OnGpu", device="cuda"))
+    return case
+
+
+def also_as_if_large(case):
+    """Adds twins in which small tensors get the plans of large ones."""
+    also_on_gpu(_add_twin(case, "AsIfLarge", as_if_large=True))
     return case

@@ -85,6 +85,8 @@ class Streams(GpuTest):
     def test_autocast(self):
         for requires_grad in (False, True):
             x = self.random(4, 64, dtype=torch.bfloat16).requires_grad_(requires_grad)
+            for _ in range(3):  # leaves a shortcut that must not be taken
+                torch_native.sum(x, dim=1)
             with torch.autocast("cuda", torch.bfloat16):
                 for name in ("sum", "mean", "amax", "var", "vector_norm"):
                     self.assert_like_torch(name, x, dim=1)

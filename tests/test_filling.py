@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import BITS_ONLY, DTYPES, OpTest, also_on_gpu, seeded
+from tests.support import BITS_ONLY, DTYPES, OpTest, also_as_if_large, also_on_gpu, seeded
 from torch_native.runtime import library
 
 
+@also_as_if_large
 @also_on_gpu
 class Filling(OpTest):
     def check(self, whole, view, value):

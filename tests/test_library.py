@@ -60,7 +60,8 @@ class Library(OpTest):
         }
         for title, transform in transforms.items():
             for name, function in DIFFERENTIABLE.items():
-                if "vmap" not in title or not name.startswith("fill"):  # ATen batches those as copies
+                # ATen batches fills as copies, and has a functional zero of its own.
+                if not (name.startswith("fill") and "vmap" in title) and (title, name) != ("functionalize", "zero_"):
                     with self.subTest(title, op=name):
                         self.assert_served(lambda lib, f=function, transform=transform: transform(lambda x: f(lib, x))(x))
 
@@ -82,7 +83,7 @@ class Library(OpTest):
         for overload in overloads():
             schema, name = overload.aten._schema, overload.op.name
             x = self.random(2, 3).requires_grad_(not schema.is_mutable and name != "aminmax")
-            given = {"self": x, "tensors": [x, x * 2], "dim": 1, "value": self.tensor(2.0) if "Tensor" in overload.name else 2}
+            given = {"self": x, "tensors": [x, x.detach().clone().requires_grad_(x.requires_grad)], "dim": 1, "value": self.tensor(2.0) if "Tensor" in overload.name else 2}
             given["dim"] = [1] if any("List" in str(each.type) and each.name == "dim" for each in schema.arguments) else 1
             given["ord"] = 2
             args = [given[each.name] for each in schema.arguments if each.name in given and not each.kwarg_only]

@@ -46,6 +46,7 @@ class Policy(unittest.TestCase):
         for dtype in (torch.bfloat16, torch.float32):
             for dims in ((1, None), (0,)):
                 kernels = {config for x in random_matrices(1000, dtype) for dim in dims for config in configs("sum", x, dim)}
+                kernels = {config for config in kernels if 1 in dims or not config.rows}  # one column is a row
                 self.assertLessEqual(len(kernels), 40, (dtype, dims))
 
     def test_launches_are_legal_and_scratch_is_small(self):
@@ -91,7 +92,7 @@ class Policy(unittest.TestCase):
 class Compiled(unittest.TestCase):
     def test_wide_loads_no_local_memory_and_explicit_rounding(self):
         calls = [("sum", meta(*shape), dim) for shape, dim in (((64, 256), 1), ((64, 8191), 1), ((4096, 4096), None), ((4096, 4095), 0))]
-        calls += [("var", meta(4, 50000), 1), ("cat", [meta(3), *[meta(4096)] * 50])]
+        calls += [("var", meta(4, 50000), 1), ("cat", [meta(3), *[meta(40960)] * 50])]
         for architecture in ("sm_90a", "sm_100a"):
             for call in calls:
                 with self.subTest(architecture, call=call):

@@ -14,6 +14,7 @@ from torch_native import Reduction, ReductionError, reduce
 from torch_native import math as functions
 from torch_native.expressions import builtin
 from torch_native.expressions.reduction import from_signature, signature
+from torch_native.expressions.values import as_value
 from torch_native.runtime import library, store
 
 
@@ -91,6 +92,7 @@ class Custom(OpTest):
             class Padded(type(reduction)):
                 def combine(self, a, b):
                     combine, nothing = super().combine, self.identity()
+                    nothing = tuple(map(as_value, nothing, self.fields)) if isinstance(nothing, tuple) else nothing
                     return combine(combine(a, nothing), combine(nothing, b))
 
             with self.subTest(reduction):

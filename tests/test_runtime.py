@@ -45,7 +45,7 @@ class DiskCache(unittest.TestCase):
             self.assertEqual([self.compiles(), self.compiles()], [1, 0])
 
     def test_a_writer_that_is_killed_leaves_no_entry(self):
-        script = "import os, zipfile; zipfile.ZipFile.close = lambda self: os.kill(os.getpid(), 9)\n" + SUM.format(device="cpu")
+        script = "import os, zipfile; zipfile.ZipFile.writestr = lambda *_: os.kill(os.getpid(), 9)\n" + SUM.format(device="cpu")
         self.assertEqual(run_python("-c", script, check=False).returncode, -9)
         self.assertEqual([path.suffix for path in self.folder.iterdir()], [".draft"])
         self.assertEqual([self.compiles(), self.compiles()], [1, 0])

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import OpTest, also_on_gpu, seeded
+from tests.support import OpTest, also_as_if_large, also_on_gpu, seeded
 
 EXTREMES = ("amax", "amin", "aminmax", "argmax", "argmin")
 MOMENTS = ("var", "var_mean", "vector_norm")
 
 
+@also_as_if_large
 @also_on_gpu
 class Statistics(OpTest):
     def test_rows_columns_and_everything(self):

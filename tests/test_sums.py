@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import DTYPES, FLOATS, INTEGERS, OpTest, also_on_gpu, seeded
+from tests.support import DTYPES, FLOATS, INTEGERS, OpTest, also_as_if_large, also_on_gpu, seeded
 
 
+@also_as_if_large
 @also_on_gpu
 class Layouts(OpTest):
     def check_exactly(self, x, dim):
@@ -35,6 +36,8 @@ class Layouts(OpTest):
                 self.check_exactly(self.random(*shape, dtype=torch.bfloat16), 0)
 
     def test_split_paths_are_reached(self):
+        if self.as_if_large:
+            self.skipTest("these shapes are chosen for an H100")
         for shape, dim in (((1, 1 << 20), 1), ((60000, 16), 0)):
             x = self.random(*shape, dtype=torch.bfloat16)
             self.assertEqual(len(torch_native.explain("sum", x, dim).plan.launches), 2)
@@ -87,6 +90,7 @@ class Layouts(OpTest):
         check()
 
 
+@also_as_if_large
 @also_on_gpu
 class Dtypes(OpTest):
     def test_every_dtype(self):

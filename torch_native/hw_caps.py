@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 
@@ -40,16 +40,24 @@ class HWCaps:
     shared_bytes_per_sm: int = 228 * 1024
     shared_bytes_per_block: int = 227 * 1024
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # planning looks caps up, and hashing every field takes a microsecond
+
     @property
     def max_warps_per_sm(self) -> int:
         return self.max_threads_per_sm // self.warp
+
+    @property
+    def max_cluster(self) -> int:
+        """The most blocks in a cluster. Only data-centre cards go beyond the portable 8."""
+        return 16 if self.cc[0] in (9, 10) else 8
 
     @property
     def peak_bw_bytes(self) -> int:
         """The memory's datasheet rate, in bytes a second."""
         return self.memory_bus_bits // 8 * self.memory_clock_khz * 1000 * 2
 
-    @property
+    @cached_property
     def architecture(self) -> str:
         """The compiler's name for this device, such as ``sm_90a``."""
         return f"sm_{self.cc[0]}{self.cc[1]}{'a' if self.cc >= (9, 0) else ''}"

@@ -6,26 +6,33 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch_native.drivers.axes import NARROW_LIMIT, Axis, axis_fields, ceil_div, ceil_power_of_two, divisor
-from torch_native.drivers.axes import last_offset, stride_bits, volume
+from torch_native.drivers.axes import (
+    NARROW_LIMIT,
+    Axis,
+    axis_fields,
+    ceil_div,
+    ceil_power_of_two,
+    divisor,
+    last_offset,
+    stride_bits,
+    volume,
+)
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import TRANSPOSE_THREADS, VECTOR_BYTES, WARP, CopyArguments, CopyConfig, CopyEntry, Source
+from torch_native.kernels.configs import SECTOR_BYTES, VECTOR_BYTES, CopyConfig, CopyEntry, Source, Weave
 from torch_native.kernels.programs import Cast
 from torch_native.plan import Launch, Plan
 
 SOURCE, TARGET = 1, 2  # the items of an axis
 
-THREADS = 256
+THREADS = 128  # in a block: more shares the search for an entry wider, fewer spreads a small copy over more SMs
 THREAD_BYTES = 32  # what a thread moves: more keeps more in flight, less starts small copies sooner
+TRANSPOSE_THREADS = 256
 MAX_DEPTH = 16  # loads in flight in one thread, which bounds its registers
+SMALL_BYTES = 1 << 20  # up to here one launch that moves single elements is sooner than any cleverer ones
 SHIFTED_RUN_BYTES = 128  # in shorter unaligned runs, the two ends cost more than vectors save
-VARIANT = 0
-SHIFTED_BYTES = 1 << 20  # a smaller copy is over sooner element by element
-WOVEN_RUN_BYTES = 32  # shorter runs are woven, so that each line of the target is written at one time
-WOVEN_NARROW_RUN_BYTES = 256
-SMALL_BYTES = 64 << 10  # copying less than this in a slower pattern is cheaper than another launch
+WOVEN_RUN_BYTES = 1024  # shorter runs that share sectors are woven, if L2 could not hold them until they are whole
 TRANSPOSED_EXTENT = 8  # a tile would be mostly empty along a shorter axis
-CAPACITIES = (4, 32, 128, 512)  # entries in a table: each size is a kernel, and a larger table launches slower
+CAPACITIES = (4, 32, 128, 256, 512)  # entries in a table: each size is a kernel, and a larger table launches slower
 MAX_PARAMETER_BYTES = 32764
 
 
@@ -62,7 +69,7 @@ def plan_copy(problem: CopyProblem, caps: HWCaps) -> Plan:
         by_cast.setdefault(copy.cast, []).append(copy)
     launches: list[Launch] = []
     for copies in by_cast.values():
-        for pattern, group in _patterns(problem, copies):
+        for pattern, group in _patterns(problem, copies, caps):
             while group:
                 launch, group = _launch(problem, pattern, group, caps, dependent=bool(launches))
                 launches.append(launch)
@@ -95,7 +102,7 @@ def _aligned_elements(problem: CopyProblem, copy: Copy) -> int:
     return bits & -bits
 
 
-def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Pattern, list[Copy]]]:
+def _patterns(problem: CopyProblem, copies: list[Copy], caps: HWCaps) -> Iterator[tuple[_Pattern, list[Copy]]]:
     """Groups copies that have one cast. A copy is slowed for another's sake only where that saves more than it costs."""
     item, source_item, cast = problem.item, _source_item(problem, copies[0]), copies[0].cast
     full = VECTOR_BYTES // max(item, source_item if problem.source is Source.STRIDED else 1)
@@ -105,14 +112,16 @@ def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Patte
         unit, width = (item, elements) if cast or problem.source is Source.SCALAR else (item * elements, 1)
         return _Pattern(problem.source, unit, width, woven=woven), group
 
+    if _bytes(problem, copies) <= SMALL_BYTES:
+        yield aligned(copies)
+        return
+
     transposed, vectors, elements = [], [], []
-    large = _bytes(problem, copies) >= SHIFTED_BYTES
     for copy in copies:
-        run = copy.axes[0][0]
-        can_shift = large and full * source_item >= 4 and (run * item >= SHIFTED_RUN_BYTES or len(copy.axes) == 1)
+        can_shift = full * source_item >= 4 and (copy.axes[0][0] * item >= SHIFTED_RUN_BYTES or len(copy.axes) == 1)
         if _has_runs(problem, copy) and (can_shift or _aligned_elements(problem, copy) >= full):
             vectors.append(copy)
-        elif (turned := _source_axis_second(problem, copy)) is None:
+        elif (turned := _source_axis_second(copy)) is None:
             elements.append(copy)
         elif turned.axes[1][0] >= TRANSPOSED_EXTENT:
             transposed.append(turned)
@@ -122,14 +131,10 @@ def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Patte
     if transposed:
         yield _Pattern(Source.TRANSPOSED, item), transposed
     plain = sorted(vectors + elements, key=lambda copy: copy.target_offset)
-    if len(plain) > 1 and problem.rows > 1 and all(volume(copy.axes) % problem.rows == 0 for copy in plain):
-        pattern, _ = aligned(plain, woven=True)
-        runs = [volume(copy.axes) // problem.rows * item for copy in plain]
-        size = pattern.unit * pattern.width
-        if sum(runs) < len(runs) * (WOVEN_RUN_BYTES if size == VECTOR_BYTES else WOVEN_NARROW_RUN_BYTES) and not any(run % size for run in runs):
-            yield pattern, plain
-            return
-    if elements and _bytes(problem, vectors) < SMALL_BYTES:
+    if len(plain) > 1 and problem.rows > 1 and _is_woven(problem, *aligned(plain), caps):
+        yield aligned(plain, woven=True)
+        return
+    if elements and _bytes(problem, vectors) <= SMALL_BYTES // 4:
         vectors, elements = [], plain
     if vectors:
         shifted = any(_aligned_elements(problem, copy) < full for copy in vectors)
@@ -138,11 +143,21 @@ def _patterns(problem: CopyProblem, copies: list[Copy]) -> Iterator[tuple[_Patte
         yield aligned(elements)
 
 
-def _source_axis_second(problem: CopyProblem, copy: Copy) -> Copy | None:
+def _is_woven(problem: CopyProblem, pattern: _Pattern, copies: list[Copy], caps: HWCaps) -> bool:
+    """Whether one thread after another should write the target in order, whichever copy each piece belongs to."""
+    sizes = [problem.item * volume(copy.axes) for copy in copies]
+    if any(size % (problem.rows * pattern.unit * pattern.width) for size in sizes):
+        return False
+    run = sum(sizes) // (len(sizes) * problem.rows)
+    shares_sectors = any(size % (problem.rows * SECTOR_BYTES) for size in sizes)
+    return run < SECTOR_BYTES or (shares_sectors and run < WOVEN_RUN_BYTES and 3 * sum(sizes) > caps.l2_bytes)
+
+
+def _source_axis_second(copy: Copy) -> Copy | None:
     """The copy with the source's innermost axis second, if that is not the target's and it pays to read along it."""
     first, *others = copy.axes
     nearest = min((axis for axis in others if axis[SOURCE]), key=lambda axis: axis[SOURCE], default=first)
-    if nearest[SOURCE] >= first[SOURCE] or first[0] < TRANSPOSED_EXTENT or _bytes(problem, [copy]) < SMALL_BYTES:
+    if nearest[SOURCE] >= first[SOURCE] or first[0] < TRANSPOSED_EXTENT:
         return None
     others.remove(nearest)
     return copy._replace(axes=(first, nearest, *others))
@@ -159,7 +174,7 @@ def _entry(problem: CopyProblem, pattern: _Pattern, copy: Copy, depth: int) -> t
         across = min(max(across, depth), TRANSPOSE_THREADS)
         along = tile // across
         axes = [(ceil_div(run, along), source_stride, target_stride), (ceil_div(columns, across), *strides), *outer]
-        return CopyEntry(copy.target_offset, volume(axes), run, columns, along.bit_length() - 1), axes
+        return CopyEntry(0, volume(axes), copy.target_offset, run, columns, along.bit_length() - 1), axes
 
     elements = pattern.unit // problem.item
     run //= elements
@@ -169,23 +184,22 @@ def _entry(problem: CopyProblem, pattern: _Pattern, copy: Copy, depth: int) -> t
         ends = pattern.width - 1 if varies else (problem.misalignment + copy.target_offset) // pattern.unit % pattern.width
     axes = [(ceil_div(run + ends, pattern.width), source_stride * elements, target_stride * elements), *outer]
     span = last_offset(copy.axes, SOURCE) + _source_item(problem, copy)
-    return CopyEntry(copy.target_offset, volume(axes), run, volume(axes) // problem.rows, span), axes
+    return CopyEntry(0, volume(axes), copy.target_offset, run, volume(axes) // problem.rows, span), axes
 
 
 def _geometry(problem: CopyProblem, pattern: _Pattern, copies: list[Copy], caps: HWCaps) -> tuple[int, int]:
     """Threads in a block, and vectors for each."""
     size = pattern.unit * pattern.width
-    if pattern.source is Source.TRANSPOSED:
-        return TRANSPOSE_THREADS, min(MAX_DEPTH, 4 * THREAD_BYTES // size)
-    depth = min(MAX_DEPTH, THREAD_BYTES // size)
     vectors = _bytes(problem, copies) // size
+    if pattern.source is Source.TRANSPOSED:
+        largest = max(copies, key=lambda copy: volume(copy.axes))
+        plane = ceil_power_of_two(largest.axes[0][0]) * ceil_power_of_two(largest.axes[1][0])
+        wanted = min(4 * THREAD_BYTES // size, plane // TRANSPOSE_THREADS, vectors // (caps.sm_count * TRANSPOSE_THREADS))
+        return TRANSPOSE_THREADS, MAX_DEPTH if wanted >= MAX_DEPTH else 4 if wanted >= 4 else 2
+    threads = THREADS if len(copies) <= CAPACITIES[0] else 2 * THREADS
+    depth = min(MAX_DEPTH, THREAD_BYTES // size)
     # Whole vectors keep one depth at every size, so that a growing tensor keeps its kernel.
-    if size < VECTOR_BYTES and vectors < caps.fill_blocks(THREADS) * THREADS:
-        depth = 1
-    threads = THREADS
-    while threads > WARP and vectors < threads * depth * max(caps.sm_count, len(copies)):
-        threads //= 2
-    return threads, depth
+    return threads, min(depth, 4) if vectors < caps.sm_count * caps.max_threads_per_sm * 2 else depth
 
 
 def _launch(
@@ -196,7 +210,7 @@ def _launch(
     copies, rest = copies[: CAPACITIES[-1]], copies[CAPACITIES[-1] :]
     reach = max(max(last_offset(c.axes, SOURCE), c.target_offset + last_offset(c.axes, TARGET)) for c in copies)
     rank, wide = max(len(copy.axes) for copy in copies), reach >= NARROW_LIMIT
-    config = CopyConfig(pattern.source, copies[0].cast, pattern.unit, pattern.width, pattern.shifted, pattern.woven, depth, rank, 1, wide, VARIANT)
+    config = CopyConfig(pattern.source, copies[0].cast, pattern.unit, pattern.width, pattern.shifted, pattern.woven, threads, depth, rank, 1, wide)
     for capacity in CAPACITIES if problem.source is Source.STRIDED else ():
         larger = config._replace(capacity=capacity)
         if config.capacity < max(2, len(copies)) and larger.parameter_bytes <= MAX_PARAMETER_BYTES:
@@ -205,20 +219,21 @@ def _launch(
     unused = config.capacity - len(copies)
 
     entries = [_entry(problem, pattern, copy, depth) for copy in copies]
-    shared_bytes, arguments = 0, CopyArguments(0, *divisor(1, wide))
+    shared_bytes, weave = 0, Weave(0, *divisor(1, wide))
     if pattern.source is Source.TRANSPOSED:
         *starts, grid = accumulate((entry.positions for entry, _ in entries), initial=0)
         shared_bytes = (threads * depth + threads) * max(4, pattern.unit)
     elif pattern.woven:
         *starts, columns = accumulate((entry.columns for entry, _ in entries), initial=0)
-        arguments = CopyArguments(ceil_div(problem.rows, depth), *divisor(columns, wide))
-        grid = ceil_div(arguments.bands * columns, threads)
+        weave = Weave(ceil_div(problem.rows, depth), *divisor(columns, wide))
+        grid = ceil_div(weave.bands * columns, threads)
     else:
         *starts, grid = accumulate((ceil_div(entry.positions, threads * depth) for entry, _ in entries), initial=0)
 
-    fields = [*arguments, *starts, *[2 ** (63 if wide else 31) - 1] * unused]
-    for entry, axes in entries:
-        fields += [*entry, *axis_fields(axes + [(1, 0, 0)] * (rank - len(axes)), wide)]
-    fields += [0] * (unused * config.entry_fields)
-    operands = (problem.target, *(operand for copy in copies for operand in copy.operands), *[problem.target] * unused)
+    fields = [*starts, *[2 ** (63 if wide else 31) - 1] * unused][: config.leading_fields]
+    for start, (entry, axes) in zip(starts, entries, strict=True):
+        own = (*axis_fields(axes + [(1, 0, 0)] * (rank - len(axes)), wide), start, *entry[1:], 0)
+        fields += own[: config.entry_fields]
+    fields += [*[0] * (unused * config.entry_fields), *weave]
+    operands = (*(operand for copy in copies for operand in copy.operands), *[problem.target] * (unused + 1))
     return Launch(config, grid, threads, 1, shared_bytes, dependent, operands, tuple(fields)), rest

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from torch_native.drivers.axes import NARROW_LIMIT, Axis, axis_fields, ceil_div, divisor, last_offset, merge, volume
-from torch_native.drivers.axes import stride_bits
+from torch_native.drivers.axes import (
+    NARROW_LIMIT,
+    Axis,
+    axis_fields,
+    ceil_div,
+    divisor,
+    last_offset,
+    merge,
+    stride_bits,
+    volume,
+)
 from torch_native.drivers.columns import tile_columns
 from torch_native.drivers.rows import tile_rows
 from torch_native.drivers.tiling import Problem, Tiling
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import MAILBOX_BYTES, VECTOR_BYTES, WARP, ReduceConfig, shared_pitch
+from torch_native.kernels.configs import (
+    GATHER,
+    MAILBOX_BYTES,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    ReduceConfig,
+    shared_pitch,
+)
 from torch_native.kernels.programs import reading_partials, writing_partials
 from torch_native.plan import Launch, Plan
-
-VARIANT = 0
-GATHER = 8  # accumulators that a thread folds out of shared memory: more saves shuffles, fewer uses more threads
-SECTOR_BYTES = 32  # the least that a read from L2 fetches
 
 
 def is_contiguous_row(problem: Problem) -> bool:
@@ -35,18 +48,19 @@ def choose_tiling(problem: Problem, caps: HWCaps) -> Tiling:
 def plan_reduction(problem: Problem, caps: HWCaps) -> Plan:
     """The launches that solve a problem."""
     program, invariant = problem.program, problem.count <= 1 or is_contiguous_row(problem)
-    outputs = tuple(range(1, 1 + len(program.output_bytes)))
-    parameters = tuple(range(1 + len(outputs), 1 + len(outputs) + program.parameters))
+    first_parameter = 1 + len(program.output_bytes)
+    first_scratch = first_parameter + program.parameters
     launches: list[Launch] = []
     scratch: list[int] = []
     source = 0
     while (tiling := choose_tiling(problem, caps)).chunks > 1:
-        partials = 1 + len(outputs) + len(parameters) + len(scratch)
+        partials = first_scratch + len(scratch)
         scratch.append(volume(problem.kept) * tiling.chunks * program.partial_bytes)
         first, problem = _split(problem, tiling)
-        launches.append(_launch(first, tiling, (source, partials, *parameters), problem.reduced[0][1]))
+        operands = (source, partials, *range(first_parameter, first_scratch))
+        launches.append(_launch(first, tiling, operands, problem.reduced[0][1]))
         source = partials
-    launches.append(_launch(problem, tiling, (source, *outputs, *parameters), 0))
+    launches.append(_launch(problem, tiling, (source, *range(1, first_scratch)), 0))
     return Plan(tuple(launches), tuple(scratch), invariant)
 
 
@@ -80,8 +94,9 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
         reduced = _in_vectors(reduced, width, 1)
     else:
         vector_stores = width > 1 and lanes == 1 and not shifted and _outputs_take_vectors(problem, width)
-        # A tile that straddled two runs of the inner axis would share its sectors with another block.
-        kept = _in_vectors(kept, width, across if lanes > 1 and len(kept) > 1 else 1)
+        # A narrow tile that straddled two short runs of the inner axis would share its sectors with another block.
+        straddles = lanes > 1 and len(kept) > 1 and kept_inner <= across * width < 4 * kept_inner
+        kept = _in_vectors(kept, width, across if straddles and kept_inner * kept[0][1] < SECTOR_BYTES else 1)
     kept_positions = volume(kept)
     tiles = ceil_div(kept_positions, across * repeat)
     wide = max(reach, kept_positions * width) >= NARROW_LIMIT
@@ -92,14 +107,16 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
         lines = lanes + cluster if cluster > 1 else lanes
         shared_bytes = MAILBOX_BYTES + lines * shared_pitch(across if rows else across * width, program.field_words)
 
+    # Leaving out the loop makes another kernel. That pays only in problems small enough for the loop to show.
+    looped = rounds != 1 or (not rows and lanes > 1 and (width > 1 or chunks > 1))
     config = ReduceConfig(
-        program, rows, width, shifted, depth, repeat, gather or 1, rounds != 1, cluster > 1, partials, chunks > 1, vector_stores,
-        len(kept), len(reduced), wide, VARIANT,
+        program, rows, width, shifted, depth, repeat, gather or 1, looped, cluster > 1, partials, chunks > 1, vector_stores,
+        len(kept), len(reduced), wide,
     )  # fmt: skip
     fields = (
-        lanes.bit_length() - 1, across.bit_length() - 1, cluster.bit_length() - 1, rounds,
-        kept_positions, volume(reduced), kept_inner, reduced_inner, span, count, chunk_stride,
-        *divisor(chunks if rows else tiles, wide), *axis_fields(kept, wide), *axis_fields(reduced, wide),
+        *axis_fields(reduced, wide), *axis_fields(kept, wide),
+        lanes.bit_length() - 1, across.bit_length() - 1, kept_positions, volume(reduced), cluster.bit_length() - 1,
+        rounds, kept_inner, reduced_inner, span, count, chunk_stride, *divisor(chunks if rows else tiles, wide),
     )  # fmt: skip
     return Launch(config, tiles * chunks * cluster, lanes * across, cluster, shared_bytes, partials, operands, fields)
 

@@ -8,53 +8,56 @@ the batch and the device.
 from __future__ import annotations
 
 from torch_native.drivers.axes import ceil_div, ceil_power_of_two, floor_power_of_two, stride_bits, volume
-from torch_native.drivers.tiling import MAX_ACCUMULATOR_WORDS, MAX_CLUSTER, Problem, Tiling
+from torch_native.drivers.tiling import MAX_ACCUMULATOR_WORDS, Problem, Tiling
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import MAX_THREADS, VECTOR_BYTES, WARP
+from torch_native.kernels.configs import VECTOR_BYTES, WARP
 
-# These four decide a row's bits. Lengths are in vectors.
-SHORT_ROW = 4  # elements; up to here, loading them one by one costs less than cutting a vector out
-BLOCK_ROW = 2048  # one block takes a row up to this: more saves a merge, less spreads one row over more SMs
-SMALL_CHUNK = 512  # the least that a block takes of a longer row
-CHUNK = 1024  # the chunk of a row too long for a cluster: short-lived blocks reach the best bandwidth
+# These decide a row's bits. Lengths are in vectors.
+SHORT_ROW = 4  # elements: up to here, loading them one by one costs less than cutting a vector out
+CHUNK = 2048  # the most that a block takes of a row: more saves merging, less spreads a row over more SMs
+SMALL_CHUNK = 512  # the least that it takes of a longer row
+FEW_CHUNKS = 16  # a row is cut into no more than these if it can be, so that one cluster can take it
 
-THREADS = 128  # in a block of several rows
-SMALL_VECTORS_PER_SM = 512  # up to here the time is latency, and more threads beat more loads in each
-CLUSTER_BLOCKS_PER_SM = 1  # beyond this, waiting for a whole cluster to be free costs more than a second launch
-
-
-def _chunk(slots: int) -> int:
-    """The vectors that one block folds, of a row that is padded to `slots`."""
-    if slots <= BLOCK_ROW:
-        return slots
-    if slots <= MAX_CLUSTER * BLOCK_ROW:
-        return max(SMALL_CHUNK, slots // MAX_CLUSTER)
-    return CHUNK if slots <= CHUNK * BLOCK_ROW else BLOCK_ROW
+THREADS = 256  # in a block of several rows
+DEPTH = 4  # loads in flight in a thread: more saves shuffles, fewer saves registers
+SMALL_VECTORS_PER_SM = 1024  # up to here the time is latency, and more threads beat more work in each
+CLUSTER_VECTORS_PER_SM = 16384  # beyond this, waiting for room for whole clusters costs more than a second launch
 
 
 def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
     item, words = problem.program.element_bytes, problem.program.field_words
     (length, stride, _), *outer = problem.reduced
-    rows = volume(problem.kept)
     dense = stride == item and not problem.partials
-    width = max(1, VECTOR_BYTES // item) if dense and (length > SHORT_ROW or length * item >= VECTOR_BYTES) else 1
+    width = VECTOR_BYTES // item if dense and (length > SHORT_ROW or length * item >= VECTOR_BYTES) else 1
     edges = problem.misalignment | length * item | stride_bits(outer, 1) | stride_bits(problem.kept, 1)
     shifted = width > 1 and edges % VECTOR_BYTES != 0
 
     positions = ceil_div(length, width) * volume(outer)
-    chunk = _chunk(ceil_power_of_two(positions))
+    chunk = ceil_power_of_two(positions)
+    if chunk > CHUNK:
+        chunk = min(CHUNK, max(SMALL_CHUNK, chunk // FEW_CHUNKS))
     chunks = ceil_div(positions, chunk) or 1
 
-    if rows * positions <= caps.sm_count * SMALL_VECTORS_PER_SM:
-        loads = 1 if chunk <= WARP else 2
-    else:
-        loads = 8 if width == 1 or words > 1 else 4 if shifted or chunk <= 8 or chunk >= CHUNK else 2
-    depth = min(chunk, max(chunk // MAX_THREADS, loads if chunk > 8 else 1))
-    lanes = chunk // depth
-    repeat = floor_power_of_two(min(loads // depth, MAX_ACCUMULATOR_WORDS // words)) if lanes <= WARP else 1
+    load_per_sm = volume(problem.kept) * positions // caps.sm_count
+    small = load_per_sm <= SMALL_VECTORS_PER_SM
+    depth = 2 * DEPTH if chunk == CHUNK and not shifted else min(chunk, DEPTH // 2 if small and chunk <= WARP else DEPTH)
+    if problem.partials:  # few variants: this stage is short anyway
+        chunk = max(chunk, DEPTH)
+        depth = max(depth, DEPTH)
+    if shifted and not small and chunks == 1 and depth >= DEPTH:
+        # Cutting out a vector is too dear to do it for padding. A thread skips the last of every 4, or 3 of every 8.
+        if 8 * positions <= 5 * chunk:
+            depth = 5
+        elif 4 * positions <= 3 * chunk and chunk < CHUNK:
+            depth = 3
+    lanes = chunk // ceil_power_of_two(depth)
+    repeat = 1
+    if lanes == 1 and not problem.partials:
+        wanted = 2 * DEPTH if width * item < VECTOR_BYTES else DEPTH // 2
+        repeat = floor_power_of_two(min(wanted // depth, MAX_ACCUMULATOR_WORDS // words))
 
     cluster = 1
-    if 1 < chunks <= MAX_CLUSTER and rows * chunks <= caps.sm_count * CLUSTER_BLOCKS_PER_SM:
+    if 1 < chunks <= caps.max_cluster and load_per_sm <= CLUSTER_VECTORS_PER_SM:
         cluster, chunks = ceil_power_of_two(chunks), 1
-    across = max(1, THREADS // lanes)
+    across = 1 if lanes > WARP else THREADS // (lanes * (repeat if small else 1))
     return Tiling(True, width, shifted, depth, repeat, lanes, across, cluster, chunks, 1 if positions else 0)

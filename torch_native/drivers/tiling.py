@@ -21,7 +21,7 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """All but `chunks` and `rounds` are powers of two. `ReduceConfig` describes the first five."""
+    """All but `depth`, `chunks` and `rounds` are powers of two. `ReduceConfig` describes the first five."""
 
     rows: bool
     width: int
@@ -36,4 +36,3 @@ class Tiling(NamedTuple):
 
 
 MAX_ACCUMULATOR_WORDS = 32  # of one thread: more would spill registers and crowd shared memory
-MAX_CLUSTER = 16

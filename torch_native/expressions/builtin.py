@@ -74,31 +74,27 @@ class MinMax(Reduction):
 
 @dataclass
 class ArgExtreme(Reduction):
-    """Ranks elements by an integer key in which NaN is highest and the zeros are equal. Ties go to the first."""
+    """The extreme so far, and the first index that has its bits."""
 
     largest: bool
     outputs = (torch.int64,)
 
     @property
     def fields(self) -> Types:
-        return torch.int64 if self.compute_dtype.itemsize == 8 else torch.int32, self.index_dtype
+        return self.compute_dtype, self.index_dtype
 
     def identity(self) -> Any:
-        return _range_of(self.fields[0])[0], _range_of(self.index_dtype)[1]
+        return _range_of(self.compute_dtype)[not self.largest], _range_of(self.index_dtype)[1]
 
     def load(self, x: Value, index: Value) -> Any:
-        key_type = self.fields[0]
-        if not x.dtype.is_floating_point:
-            return x if self.largest else ~x.to(key_type), index
-        highest = _range_of(key_type)[1]
-        # Arithmetic turns -0.0 into 0.0, and in float32 every NaN into the one whose bits are `highest`.
-        bits = (0.0 + x if self.largest else 0.0 - x).view(key_type)
-        key = bits ^ (bits >> (8 * key_type.itemsize - 1) & highest)
-        return key if x.dtype == torch.float32 else where(isnan(x), highest, key), index
+        # Equal values must have equal bits. Adding turns -0.0 into 0.0, and in float32 every NaN into one.
+        return where(isnan(x), math.nan, x + 0) if x.dtype == torch.float64 else x + 0, index
 
     def combine(self, a: Any, b: Any) -> Any:
-        first = (a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1])
-        return maximum(a[0], b[0]), where(first, a[1], b[1])
+        best = (maximum if self.largest else minimum)(a[0], b[0])
+        bits = torch.int64 if best.dtype.itemsize == 8 else torch.int32
+        a_has_it, b_has_it = (value.view(bits) == best.view(bits) for value in (a[0], b[0]))
+        return best, where(a_has_it & (~b_has_it | (a[1] < b[1])), a[1], b[1])
 
     def project(self, best: Any) -> Any:
         return best[1]

@@ -6,7 +6,6 @@ formulas and checks apply; where that call is about to reach a kernel, a dispatc
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,19 +13,14 @@ from typing import Any
 import torch
 
 from torch_native.integration.overloads import Overload, kernel_for, overloads
-from torch_native.runtime.torch_private import TorchDispatchMode, schema_of
+from torch_native.ops.redirecting import REGISTERED, BackToOurs
+from torch_native.runtime.torch_private import schema_of
 
 _library = torch.library.Library("torch_native", "DEF")  # type: ignore[no-untyped-call]
-_ours: dict[Any, Any] = {}  # by ATen's overload
-
-
-class _BackToOurs(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _ours.get(func, func)(*args, **kwargs or {})
 
 
 def _with_aten_rules(overload: Overload, *args: Any, **kwargs: Any) -> Any:
-    with _BackToOurs():
+    with BackToOurs():
         return overload.aten(*args, **kwargs)
 
 
@@ -51,8 +45,8 @@ def register() -> None:
     for overload in overloads():
         schema = schema_of(overload.aten)
         _library.define(str(schema).removeprefix("aten::"), tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-        _ours[overload.aten] = getattr(getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default")
-        kernels = dict.fromkeys(("CUDA", "CPU"), kernel_for(overload.op, partial(_decline, overload), Counter()))
+        REGISTERED[overload.aten] = getattr(getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default")
+        kernels = dict.fromkeys(("CUDA", "CPU"), kernel_for(overload.op, partial(_decline, overload), [0]))
         kernels |= dict.fromkeys(("Autograd", "FuncTorchBatched"), partial(_with_aten_rules, overload))
         if schema.is_mutable:
             kernels["Functionalize"] = partial(_without_mutation, overload)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_native.ops.shortcuts import Shortcuts
 from torch_native.ops.routing import OPS, REFUSALS, Op
+from torch_native.ops.shortcuts import Learn, with_shortcuts
 
 _OVERLOADS = {
     "sum": ("dim_IntList", "default", "IntList_out", "out"),
@@ -20,7 +19,6 @@ _OVERLOADS = {
     "fill_": ("Scalar", "Tensor"),
     "zero_": ("default",),
 }
-_SHORTCUTS = {op.name: Shortcuts(op.pair, bumps_versions=False) for op in OPS.values()}
 
 
 class Overload(NamedTuple):
@@ -36,32 +34,24 @@ def overloads() -> Iterator[Overload]:
             yield Overload(op, f"{op.aten_name}.{variant}".removesuffix(".default"), aten)
 
 
-def kernel_for(op: Op, otherwise: Callable[..., Any], served: Counter[str]) -> Callable[..., Any]:
-    """A function for calls that the dispatcher has already taken past autocast and autograd.
+def kernel_for(op: Op, otherwise: Callable[..., Any], served: list[int]) -> Callable[..., Any]:
+    """A function for calls that the dispatcher has already taken past autocast and autograd. It counts in `served`.
 
     A call that is declined goes to `otherwise`, which gets the reason before the arguments.
     """
-    shortcuts, name = _SHORTCUTS[op.name], op.name
 
-    def long_way(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def long_way(args: tuple[Any, ...], kwargs: dict[str, Any], learn: Learn) -> Any:
         try:
             call = op.prepare(*args, **(_with_pair(**kwargs) if "min" in kwargs else kwargs))
         except REFUSALS as refusal:
             reason = str(refusal)
         else:
-            shortcuts.learn(args, kwargs, call)
-            served[name] += 1
+            learn(call)
+            served[0] += 1
             return op.run(call)
         return op.left_to_torch(otherwise(reason, *args, **kwargs), reason)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        result = shortcuts.take(args, kwargs)
-        if result is None:
-            return long_way(args, kwargs)
-        served[name] += 1
-        return result
-
-    return kernel
+    return with_shortcuts(f"aten::{op.name}", long_way, op.pair, bumps_versions=False, calls=served)
 
 
 def _with_pair(min: torch.Tensor, max: torch.Tensor, **kwargs: Any) -> dict[str, Any]:

@@ -42,15 +42,16 @@ class Report:
 _lock = threading.Lock()
 _selections: list[set[str]] = []  # the last is in force
 _library: torch.library.Library | None = None
-_served: Counter[str] = Counter()
+_served = {name: [0] for name in OPS}  # bare cells, since every call pays for its count
 _declined: Counter[tuple[str, str]] = Counter()
 
 
 def report(reset: bool = False) -> Report:
     """What was served and what was declined under `enable()`, since the start or the last reset."""
-    found = Report(_served.copy(), _declined.copy())
+    found = Report(Counter({name: count for name, (count,) in _served.items() if count}), _declined.copy())
     if reset:
-        _served.clear()
+        for cell in _served.values():
+            cell[0] = 0
         _declined.clear()
     return found
 
@@ -121,7 +122,7 @@ def _override(overload: Overload, key: str) -> Callable[..., Any]:
         _declined[overload.op.name, reason] += 1
         return original(*args, **kwargs)
 
-    kernel = kernel_for(overload.op, decline, _served)
+    kernel = kernel_for(overload.op, decline, _served[overload.op.name])
 
     def if_interpreting(*args: Any, **kwargs: Any) -> Any:
         return (kernel if executable.interpreting and not converting.get() else original)(*args, **kwargs)

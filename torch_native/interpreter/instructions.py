@@ -163,7 +163,6 @@ OPERAND_TYPES: dict[str, dict[int, str]] = {
 # What the scheduler carries out itself, by the name of its method.
 CONTROL = {
     **dict.fromkeys(("ld.param", "ld.param::entry", "ld.global", "ld.global.nc", "ld.shared"), "load"),
-    **dict.fromkeys(("ld.global.nc.L1::no_allocate", "ld.global.nc.L2::256B", "ld.global.nc.L2::128B"), "load"),
     **dict.fromkeys(("st.global", "st.shared"), "store"),
     **dict.fromkeys(("bra", "bra.uni"), "branch"),
     **dict.fromkeys(("griddepcontrol.wait", "griddepcontrol.launch_dependents"), "nothing"),  # launches run in turn

@@ -54,7 +54,6 @@ class _Machine:
         self.threads = np.arange(blocks * grid.threads)
         self.blocks = self.threads // grid.threads
         special = {"%tid.x": self.threads % grid.threads, "%ctaid.x": first_block + self.blocks}
-        special["%ntid.x"] = np.full_like(self.threads, grid.threads)
         self.registers = Registers(code, len(self.threads), {name: x.astype(np.uint32) for name, x in special.items()})
         self.clocks = Clocks(len(self.threads))
         self.shared = SharedMemory(blocks, grid.shared_bytes, grid.threads, self.clocks)

@@ -1,8 +1,8 @@
 """The contract between drivers and kernels: what is compiled in, and what is passed at run time.
 
-A kernel has one parameter, a block of bytes. It starts with the 64-bit operands of the call (addresses, then
-scalars) and goes on with the records below, which the plan fixes. Their fields are 32 bits wide, or 64 if the
-configuration is `wide`. Strides and offsets are in bytes.
+A kernel has one parameter, a block of bytes. It holds the 64-bit operands of the call (addresses, then scalars) and
+the records below, which the plan fixes. Their fields are 32 bits wide, or 64 if the configuration is `wide`. Strides
+and offsets are in bytes. Whatever the first load needs comes first: each further cache line of the block delays it.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from torch_native.kernels.programs import Cast, Program
 
 WARP = 32
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32  # the least that L2 fetches or writes back
 MAX_THREADS = 512  # leaves each thread 128 registers
-CLUSTER_GATHER = 8  # the blocks of a cluster whose accumulators one thread folds
-TRANSPOSE_THREADS = 256
+GATHER = 8  # accumulators that a thread folds out of shared memory: more saves shuffles, fewer uses more threads
 MAILBOX_BYTES = 16  # of shared memory, for the barrier that counts what the blocks of a cluster have sent
 
 Field = Any  # an int on the host, and a register in the kernel
@@ -58,7 +58,10 @@ class ReduceConfig(NamedTuple):
     kept_rank: int
     reduced_rank: int
     wide: bool
-    variant: int = 0
+
+    @property
+    def leading_fields(self) -> int:
+        return 0
 
     @property
     def operands(self) -> int:
@@ -73,7 +76,7 @@ class ReduceConfig(NamedTuple):
 
 
 class ReduceArguments(NamedTuple):
-    """Followed by the divisor of the grid's faster dim, the kept axes and the reduced axes.
+    """Preceded by the reduced axes and the kept axes, and followed by the divisor of the grid's faster dim.
 
     Axes are listed innermost first, each as its strides and, except for the last, the `Divisor` of its extent. A
     kept axis strides the input and each output, and a reduced axis the input and the index. A position counts
@@ -82,10 +85,10 @@ class ReduceArguments(NamedTuple):
 
     lanes_log2: Field  # threads of a block that share an output
     across_log2: Field  # threads of a block that have different outputs
-    cluster_log2: Field
-    rounds: Field
     kept_positions: Field
     reduced_positions: Field
+    cluster_log2: Field
+    rounds: Field
     kept_inner: Field  # elements along the innermost kept axis, whose extent in positions may be padded
     reduced_inner: Field
     span: Field  # from the input's first byte to the end of its last element
@@ -105,8 +108,8 @@ class Source(Enum):
 class CopyConfig(NamedTuple):
     """One compiled `TileCopy`.
 
-    Its operands are the target and `capacity` sources. Then come `CopyArguments`, `capacity` starts in rising
-    order, and `capacity` entries.
+    Its block has `capacity` starts in rising order, unless that is one. Then come the operands, which are as many
+    sources and the target, as many entries, and the `Weave`.
     """
 
     source: Source
@@ -115,11 +118,15 @@ class CopyConfig(NamedTuple):
     width: int  # units in a vector
     shifted: bool  # runs need not be aligned vectors: they are cut at the target's vector boundaries
     woven: bool  # entries start at columns of the target and share blocks; otherwise each has blocks of its own
+    threads: int
     depth: int  # vectors that a thread moves
     rank: int
     capacity: int
     wide: bool
-    variant: int = 0
+
+    @property
+    def leading_fields(self) -> int:
+        return self.capacity if self.capacity > 1 else 0
 
     @property
     def operands(self) -> int:
@@ -127,15 +134,16 @@ class CopyConfig(NamedTuple):
 
     @property
     def entry_fields(self) -> int:
-        return len(CopyEntry._fields) + self.rank * 5 - 3
+        """Padded to an even number, so that they can be read in pairs."""
+        return (len(CopyEntry._fields) + self.rank * 5 - 2) & -2
 
     @property
     def parameter_bytes(self) -> int:
-        fields = len(CopyArguments._fields) + self.capacity * (1 + self.entry_fields)
+        fields = self.leading_fields + self.capacity * self.entry_fields + len(Weave._fields)
         return 8 * self.operands + fields * (8 if self.wide else 4)
 
 
-class CopyArguments(NamedTuple):
+class Weave(NamedTuple):
     """How woven entries are shared out."""
 
     bands: Field  # rows that the grid moves at once
@@ -145,14 +153,15 @@ class CopyArguments(NamedTuple):
 
 
 class CopyEntry(NamedTuple):
-    """One strided copy. Its axes follow, as a reduction's do, with strides of the source and the target.
+    """One strided copy. Its axes precede it, as a reduction's do, with strides of the source and the target.
 
     If the source is transposed, a position is a tile, `run` and `columns` are the extents of the first two axes,
     and `span` is log2 of a tile's extent along the first.
     """
 
-    target_offset: Field
+    start: Field  # its first block, or its first column if entries are woven
     positions: Field
+    target_offset: Field
     run: Field  # units along the innermost axis
     columns: Field  # positions in one row of the target, if entries are woven
     span: Field  # from the source's first byte to the end of its last element

@@ -13,16 +13,6 @@ from torch_native.kernels.ptx import Register
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
-SELECTED_ITEMS = 4  # all of so short a table is read at once, which is sooner than one read that waits for its address
-
-
-class Item(NamedTuple):
-    """A run-time choice out of a table."""
-
-    number: Register
-    size: int
-    count: int
-
 
 class Block:
     """A block of 64-bit words passed by value. Nothing is uploaded, so a launch can be captured in a graph."""
@@ -36,24 +26,16 @@ class Block:
     def __new_from_mlir_values__(self, values: list[ir.Value]) -> "Block":
         return Block(values[0])
 
-    def read(self, kind: Any, offset: int, item: Item | None = None) -> Register:
-        """The integer at a byte offset, or at that offset from an item of a table."""
-        if item is None:
+    def read(self, kind: Any, offset: int, displacement: Register | None = None) -> Register:
+        """The integer at a byte offset, to which a run-time displacement may be added."""
+        if displacement is None:
             word = Int64(llvm.extractvalue(Int64.mlir_type, self.value, [offset // 8]))
             return kind(word >> (offset % 8 * 8))
-        if isinstance(item.number, int):
-            return self.read(kind, offset + item.number * item.size)
-        if item.count <= SELECTED_ITEMS:
-            value = self.read(kind, offset)
-            for number in range(1, item.count):  # spelled out, or the compiler selects the address instead
-                other = self.read(kind, offset + number * item.size)
-                value = ptx.instruction(f"selp.b{kind.width}", kind, other, value, item.number == number)
-            return value
         # The compiler would index the block by copying it to local memory. PTX can address it where it is, by
         # name; the unused operand stops the parameter from being dropped.
         kernel = ir.StringAttr(ir.BlockArgument(self.value).owner.owner.attributes["sym_name"]).value
         (start,) = ptx.emit(f"mov.u64 $0, {kernel}_param_0;", [Int64], self.read(Int64, 0), pure=True)
-        address = start + ptx.unsigned64(item.number * item.size)
+        address = start + ptx.unsigned64(displacement)
         return ptx.emit(f"ld.param.b{kind.width} $0, [$1+{offset}];", [kind], address, pure=True)[0]
 
 
@@ -82,15 +64,16 @@ def divide(value: Register, divisor: Divisor) -> tuple[Register, Register]:
 
 
 class Reader:
-    """Reads the records of a block in order."""
+    """Reads the records of a block in order, 64 bits at a time. A displacement must be a multiple of that."""
 
-    def __init__(self, block: Block, kind: Any, offset: int, item: Item | None = None) -> None:
-        self.block, self.kind, self.offset, self.item = block, kind, offset, item
+    def __init__(self, block: Block, kind: Any, offset: int, displacement: Register | None = None) -> None:
+        self.block, self.kind, self.offset, self.displacement = block, kind, offset, displacement
 
     def fields(self, count: int) -> list[Register]:
         size, first = self.kind.width // 8, self.offset
         self.offset += count * size
-        return [self.block.read(self.kind, first + field * size, self.item) for field in range(count)]
+        places = range(first, self.offset, size)
+        return [self.kind(self.block.read(Int64, at & -8, self.displacement) >> (at % 8 * 8)) for at in places]
 
     def record(self, kind: type[Record]) -> Record:
         return kind(*self.fields(len(kind._fields)))  # type: ignore[attr-defined]
@@ -126,7 +109,7 @@ class Kernel:
             smem=header.shared_bytes,
             use_pdl=header.dependent,
             max_number_threads=[MAX_THREADS, 1, 1],
-            min_blocks_per_mp=2 if getattr(getattr(self, "config", None), "variant", 0) & 4 else 1,  # or the assembler saves registers by waiting for one load before it issues the next
+            min_blocks_per_mp=1,  # or the assembler saves registers by waiting for one load before it issues the next
             stream=stream,
         )
 

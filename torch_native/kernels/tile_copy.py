@@ -8,14 +8,12 @@
 A transposed source changes hands in shared memory between load and store, so that both are coalesced.
 """
 
-from functools import partial
-
 from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.arithmetic import evaluate, registers
-from torch_native.kernels.configs import TRANSPOSE_THREADS, CopyArguments, CopyConfig, CopyEntry, Divisor, Source
-from torch_native.kernels.parameters import Block, Item, Kernel, Reader, divide
+from torch_native.kernels.configs import CopyConfig, CopyEntry, Divisor, Source, Weave
+from torch_native.kernels.parameters import Block, Kernel, Reader, divide
 from torch_native.kernels.ptx import Register, Words
 
 SOURCE, TARGET = 0, 1  # the strides of an axis
@@ -29,15 +27,14 @@ class TileCopy(Kernel):
     def run(self, block: Block) -> None:
         # The launches of one call write different bytes, so they may overlap. Each ends only after the one
         # before it, so that whatever follows the last has waited for them all.
-        several = self.config.capacity > 1 and not self.config.variant & 16
+        several = self.config.capacity > 1
         if several:
             ptx.allow_next_launch()
         thread = _Thread(self.config, block)
-        if self.config.variant & 32 and self.config.capacity == 4:
-            for number in range(4):
-                control.when(thread.number == number, partial(thread.move, number))
+        if self.config.source is Source.TRANSPOSED:
+            thread.move_tile()
         else:
-            thread.move(thread.number)
+            thread.move_vectors()
         if several:
             ptx.wait_for_previous_launch()
 
@@ -46,46 +43,37 @@ class _Thread:
     def __init__(self, config: CopyConfig, block: Block) -> None:
         self.config, self.block, self.index = config, block, Int64 if config.wide else Int32
         self.item = config.cast.source_bytes if config.cast else config.unit
-        index, field_bytes = self.index, self.index.width // 8
-        reader = Reader(block, index, 8 * config.operands)
-        arguments = reader.record(CopyArguments)
+        field_bytes = self.index.width // 8
+        self.operands, entry_bytes = config.leading_fields * field_bytes, config.entry_fields * field_bytes
+        entries = self.operands + 8 * config.operands
 
-        self.thread, threads = index(cute.arch.thread_idx()[0]), index(cute.arch.block_dim()[0])
-        key = index(cute.arch.block_idx()[0])
+        self.thread, key = self.index(cute.arch.thread_idx()[0]), self.index(cute.arch.block_idx()[0])
         if config.woven:
-            band, key = divide(key * threads + self.thread, Divisor(*arguments[1:]))
+            weave = Reader(block, self.index, entries + config.capacity * entry_bytes).record(Weave)
+            band, key = divide(key * config.threads + self.thread, Divisor(*weave[1:]))
 
-        self.number = self.search(key, reader.offset)
-        self.stash = (index, field_bytes, reader, key, band if config.woven else None, arguments, threads)
+        number = self.search(key)
+        reader = Reader(block, self.index, entries, None if number is None else number * entry_bytes)
+        self.axes, self.entry = reader.axes(config.rank, 2), reader.record(CopyEntry)
+        self.source = block.read(Int64, self.operands, None if number is None else number * 8)
+        self.target = block.read(Int64, entries - 8) + ptx.unsigned64(self.entry.target_offset)
 
-    def move(self, number):
-        config, block = self.config, self.block
-        index, field_bytes, reader, key, band, arguments, threads = self.stash
-        count = 99 if config.variant & 8 else config.capacity
-        start = block.read(index, reader.offset, Item(number, field_bytes, count))
-        entries = reader.offset + config.capacity * field_bytes
-        reader = Reader(block, index, entries, Item(number, config.entry_fields * field_bytes, count))
-        self.entry, self.axes = reader.record(CopyEntry), reader.axes(config.rank, 2)
-        self.source = block.read(Int64, 8, Item(number, 8, count))
-        self.target = block.read(Int64, 0) + ptx.unsigned64(self.entry.target_offset)
-
-        self.tile = key - start if config.capacity > 1 else key
+        self.tile = key if number is None else key - self.entry.start
         if config.woven:
-            self.first = ptx.select(band < arguments.bands, band * self.entry.columns + self.tile, self.entry.positions)
-            self.step = arguments.bands * self.entry.columns
+            self.first = ptx.select(band < weave.bands, band * self.entry.columns + self.tile, self.entry.positions)
+            self.step = weave.bands * self.entry.columns
         else:
-            self.first, self.step = self.tile * threads * config.depth + self.thread, threads
-        self.move_tile() if config.source is Source.TRANSPOSED else self.move_vectors()
+            self.first, self.step = self.tile * (config.threads * config.depth) + self.thread, config.threads
 
-    def search(self, key: Register, starts: int) -> Register:
+    def search(self, key: Register) -> Register | None:
         """The number of the last entry that starts at or before `key`. It splits four ways at a time."""
-        number, size, candidates = Int32(0), self.index.width // 8, self.config.capacity
+        number, size, candidates = None, self.index.width // 8, self.config.capacity
         while candidates > 1:
-            step, origin = max(1, candidates // 4), number
-            item = Item(origin, size, self.config.capacity) if candidates < self.config.capacity else None
-            for skip in range(step, candidates, step):
-                number = ptx.select(self.block.read(self.index, starts + skip * size, item) <= key, origin + skip, number)
-            candidates = step
+            step, base = max(1, candidates // 4), None if number is None else number * size
+            starts = [self.block.read(self.index, skip * size, base) for skip in range(step, candidates, step)]
+            # Signs instead of comparisons, which the assembler would not leave to the warp's uniform unit.
+            later = sum(Int32(key - start >> (8 * size - 1)) for start in starts)
+            number, candidates = (len(starts) + later) * step + (0 if number is None else number), step
         return number
 
     def cast(self, element: Words) -> Words:
@@ -117,7 +105,7 @@ class _Thread:
         """The vectors to store."""
         config, size = self.config, self.item * self.config.width
         if config.source is Source.CONSTANT:
-            return [Reader(self.block, Int32, 8).fields(4)] * config.depth
+            return [Reader(self.block, Int32, self.operands).fields(4)] * config.depth
         if config.source is Source.SCALAR:
             element = self.cast(memory.load("global", self.source, self.item))  # it may lie in the target
             return [memory.join([element] * config.width, config.unit)] * config.depth
@@ -125,7 +113,7 @@ class _Thread:
             vectors = memory.load_unaligned(self.source, self.entry.span, offsets, size, self.item)
         else:
             addresses = (self.source + ptx.unsigned64(offset) for offset in offsets)
-            vectors = [memory.load(memory.READ_ONLY + ["", ".L1::no_allocate", ".L2::256B"][config.variant & 3], at, size, wanted) for at, wanted in zip(addresses, exists, strict=True)]
+            vectors = [memory.load(memory.READ_ONLY, at, size, wanted) for at, wanted in zip(addresses, exists, strict=True)]
         if not config.cast:
             return vectors
         split = (memory.split(vector, self.item, config.width) for vector in vectors)
@@ -142,7 +130,7 @@ class _Thread:
     def move_tile(self) -> None:
         """Threads load a tile along its second axis and store it along its first."""
         config, entry, axes = self.config, self.entry, self.axes
-        threads_log2 = TRANSPOSE_THREADS.bit_length() - 1
+        threads_log2 = config.threads.bit_length() - 1
         sides_log2 = [entry.span, threads_log2 + config.depth.bit_length() - 1 - entry.span]
         corner = axes.coordinates(self.tile)
         corner[:2] = [tile << side for tile, side in zip(corner, sides_log2, strict=False)]
@@ -154,7 +142,7 @@ class _Thread:
             """The global address, shared address and existence of this thread's elements, with neighbours along `fast`."""
             slow = 1 - fast
             line = self.thread >> sides_log2[fast]
-            along, step = self.thread - (line << sides_log2[fast]), self.index(TRANSPOSE_THREADS) >> sides_log2[fast]
+            along, step = self.thread - (line << sides_log2[fast]), self.index(config.threads) >> sides_log2[fast]
             offset = axes.offset(corner, which) + along * axes.strides[fast][which] + line * axes.strides[slow][which]
             shared = memory.shared_base() + Int32(along * slot_strides[fast] + line * slot_strides[slow])
             lines_left = ptx.select(along < room[fast], room[slow] - line, 0)

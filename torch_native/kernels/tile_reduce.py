@@ -22,7 +22,15 @@ from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.arithmetic import Ramp, Scalar, choose, evaluate, registers
-from torch_native.kernels.configs import CLUSTER_GATHER, MAILBOX_BYTES, WARP, Divisor, ReduceArguments, ReduceConfig, shared_pitch
+from torch_native.kernels.configs import (
+    GATHER,
+    MAILBOX_BYTES,
+    WARP,
+    Divisor,
+    ReduceArguments,
+    ReduceConfig,
+    shared_pitch,
+)
 from torch_native.kernels.parameters import Block, Kernel, Reader, divide
 from torch_native.kernels.programs import Program
 from torch_native.kernels.ptx import Register, Words
@@ -70,8 +78,10 @@ class Algebra:
         return [choose(keep, field, nothing) for field, nothing in zip(accumulator, self.identity, strict=True)]
 
     def fold(self, items: Sequence[Accumulator]) -> Accumulator:
-        while half := len(items) // 2:
-            items = [self.combine(items[item], items[item + half]) for item in range(half)]
+        """Widest stride first, as if identities padded the items to a power of two."""
+        while len(items) > 1:
+            half = 1 << _log2(len(items) - 1)
+            items = [*map(self.combine, items[:half], items[half:]), *items[len(items) - half : half]]
         return items[0]
 
     def fold_vector(self, items: Sequence[Accumulator]) -> Accumulator:
@@ -111,9 +121,9 @@ class _Thread:
         self.source, *self.targets = Reader(block, Int64, 0).fields(1 + outputs)
         self.algebra = Algebra(program, Reader(block, Int32, 8 + 8 * outputs).fields(2 * program.parameters))
         reader = Reader(block, self.index, 8 * config.operands)
+        self.reduced, self.kept = reader.axes(config.reduced_rank, 2), reader.axes(config.kept_rank, 1 + outputs)
         self.arguments = arguments = reader.record(ReduceArguments)
         grid_minor = reader.record(Divisor)
-        self.kept, self.reduced = reader.axes(config.kept_rank, 1 + outputs), reader.axes(config.reduced_rank, 2)
 
         self.thread = Int32(cute.arch.thread_idx()[0])
         self.lanes_log2, self.across_log2 = Int32(arguments.lanes_log2), Int32(arguments.across_log2)
@@ -199,7 +209,7 @@ class _Thread:
         if config.shifted:
             vectors = memory.load_unaligned(self.source, self.arguments.span, offsets, size, item)
         else:
-            space = "global" if config.reads_partials else memory.READ_ONLY + ["", ".L1::no_allocate", ".L2::256B"][config.variant & 3]
+            space = "global" if config.reads_partials else memory.READ_ONLY
             vectors = [memory.load(space, self.source + ptx.unsigned64(offset), size) for offset in offsets]
         return [memory.split(vector, item, config.width) for vector in vectors]
 
@@ -286,7 +296,7 @@ class _Thread:
             ptx.cluster_wait()  # for the first block to have started, and opened its mailbox
         merge(by_lane, self.lanes_log2, config.gather, send if config.clustered else store)
         if config.clustered:
-            control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, CLUSTER_GATHER, store, True))
+            control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, GATHER, store, True))
 
     def store(self, position: Register, element: Register, accumulators: list[Accumulator], wanted: Register) -> None:
         """Projects and stores the accumulators of neighbouring outputs, from `element` of a kept position on."""

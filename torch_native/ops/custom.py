@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_native.expressions.reduction import Reduction, from_signature, parameter_words, signature
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
 from torch_native.ops.routing import Op
-from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined, DimOutOfRange
+from torch_native.runtime.executable import Call
 from torch_native.runtime.torch_private import is_observed, is_transformed
 
 

@@ -12,8 +12,8 @@ from torch_native.expressions.formats import FLOATS, SIGNED
 from torch_native.expressions.reduction import Reduction
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
 from torch_native.ops.routing import drop_in
-from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined, as_index
+from torch_native.runtime.executable import Call
 
 _ORDERED = FLOATS | SIGNED | {torch.uint8, torch.bool}
 

@@ -15,9 +15,8 @@ from torch_native.drivers.copy import TARGET, Copy, CopyProblem, plan_copy
 from torch_native.expressions.formats import READABLE, WRITABLE, Format
 from torch_native.kernels.configs import VECTOR_BYTES, Source
 from torch_native.ops.routing import drop_in
-from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined, Layout, caps_for, cast_for, describe, describe_target, shares_storage
-from torch_native.runtime.executable import INTERPRETER, Allocation, Executable
+from torch_native.runtime.executable import INTERPRETER, Allocation, Call, Executable
 
 Scalar = bool | int | float | complex
 

@@ -14,9 +14,19 @@ from torch_native.drivers.cache import planned
 from torch_native.drivers.copy import TARGET, Copy, CopyProblem, plan_copy
 from torch_native.expressions.formats import Format
 from torch_native.ops.routing import drop_in
-from torch_native.runtime.executable import Call
-from torch_native.ops.tensors import Declined, Layout, allocation_for, as_index, caps_for, cast_for, dense_strides, describe, describe_outs, overlaps
-from torch_native.runtime.executable import Executable
+from torch_native.ops.tensors import (
+    Declined,
+    Layout,
+    allocation_for,
+    as_index,
+    caps_for,
+    cast_for,
+    dense_strides,
+    describe,
+    describe_outs,
+    overlaps,
+)
+from torch_native.runtime.executable import Call, Executable
 
 Shape = tuple[int, ...]
 _CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}  # the dims, innermost first

@@ -13,8 +13,8 @@ from torch_native.expressions.builtin import Norm, Variance
 from torch_native.expressions.formats import FLOATS
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
 from torch_native.ops.routing import drop_in
-from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined
+from torch_native.runtime.executable import Call
 
 _INEXACT = FLOATS | {torch.complex64, torch.complex128}
 _ORDERS = {0: "0", 1: "1", 2: "2", math.inf: "inf", -math.inf: "-inf"}

@@ -16,10 +16,20 @@ from torch_native.drivers.tiling import Problem
 from torch_native.expressions.formats import READABLE, WRITABLE, Format
 from torch_native.expressions.reduction import Reduction, Tracer, parameter_words, signature
 from torch_native.kernels.programs import Program
-from torch_native.runtime.executable import Call
-from torch_native.ops.tensors import Declined, DimOutOfRange, Layout, allocation_for, as_index, caps_for, dense_strides, describe, describe_outs, overlaps
+from torch_native.ops.tensors import (
+    Declined,
+    DimOutOfRange,
+    Layout,
+    allocation_for,
+    as_index,
+    caps_for,
+    dense_strides,
+    describe,
+    describe_outs,
+    overlaps,
+)
 from torch_native.plan import Plan
-from torch_native.runtime.executable import Allocation, Executable
+from torch_native.runtime.executable import Call, Executable
 
 Dims = int | Sequence[int] | None
 MAX_DIMS = 64  # torch's own bound for reductions
@@ -48,17 +58,16 @@ def reduction_call(rule: Rule, input: Tensor, dim: Dims, keepdim: bool, outs: Se
     return planned(_plan, rule, layout, dim, keepdim, out_layouts, *options), (input,), addresses, outs, None
 
 
-def reduced_dims(dim: Dims, rank: int) -> Sequence[int]:
-    """No dim, or an empty list, means all of them. A 0-d tensor counts as having one."""
-    if dim is None or dim == ():
-        return range(rank)
-    bound, dims = rank or 1, (dim,) if isinstance(dim, int) else dim
+@lru_cache(maxsize=1024)
+def _split_dims(dim: int | tuple[int, ...] | None, rank: int) -> tuple[list[int], list[int]]:
+    """The kept dims, and the reduced ones from the last. No dim or none at all means all; a 0-d tensor has one."""
+    bound, dims = rank or 1, (dim,) if isinstance(dim, int) else dim or range(rank)
     wrapped = [each % bound for each in dims if -bound <= each < bound]
     if len(wrapped) < len(dims):
         raise DimOutOfRange(f"dim {dim} is out of range for a tensor of {rank} dims")
     if len(set(wrapped)) < len(dims):
         raise Declined(f"a dim is repeated in {dim}")
-    return wrapped
+    return [at for at in range(rank) if at not in wrapped], [at for at in reversed(range(rank)) if at in wrapped]
 
 
 @lru_cache(maxsize=1024)
@@ -74,51 +83,45 @@ def _program(
     return tracer.program(Format(*source), targets), tracer.outputs
 
 
-def state_problem(
+def _plan(
     rule: Rule, layout: Layout, dim: Dims, keepdim: bool, outs: Sequence[Layout] | None, *options: Hashable
-) -> tuple[Problem | None, list[Allocation], Recipe]:
-    """The problem, or None if there are no outputs to compute."""
-    shape, strides, source, _, misalignment = layout
+) -> Executable:
+    caps = caps_for(layout, *outs or ())
+    shape, strides, source, device, misalignment = layout
     if type(keepdim) is not bool or len(shape) > MAX_DIMS:
         raise Declined("keepdim is not a bool, or there are too many dims")
-    dims, item = reduced_dims(dim, len(shape)), source[0].itemsize
-    kept, reduced, count = [], [], 1
-    for at in range(len(shape) - 1, -1, -1):
-        if at in dims:
-            reduced.append((shape[at], strides[at] * item, count))
-            count *= shape[at]
-        else:
-            kept.append(at)
-    kept.reverse()
+    (kept_dims, reduced_dims), item = _split_dims(dim, len(shape)), source[0].itemsize
+    count = 1
+    for at in reduced_dims:
+        count *= shape[at]
 
-    recipe = rule(source[0], count, outs[0][2][0] if outs else None, *options)
+    reduction, dtype, warning = rule(source[0], count, outs[0][2][0] if outs else None, *options)
     out_formats = tuple([out[2] for out in outs]) if outs else None
-    program, dtypes = _program(signature(recipe.reduction), source, recipe.dtype, count >= 2**31, out_formats)
-    out_shape = tuple([1 if at in dims else extent for at, extent in enumerate(shape)] if keepdim else [shape[at] for at in kept])
-    out_strides = dense_strides(out_shape)
-    allocations = [allocation_for(outs[at] if outs else None, out_shape, out_strides, dtype) for at, dtype in enumerate(dtypes)]
-    if 0 in out_shape:
-        return None, allocations, recipe
+    program, dtypes = _program(signature(reduction), source, dtype, count >= 2**31, out_formats)
 
-    kept_axes = [(shape[at], strides[at] * item) for at in kept]
-    for _, out_strides, dtype in allocations:
-        for position, at in enumerate(kept):
-            kept_axes[position] += (out_strides[at if keepdim else position] * dtype.itemsize,)
-    if not program.indexed:
-        reduced = [(extent, stride, 0) for extent, stride, _ in reduced]
+    kept = [(shape[at], strides[at] * item) for at in kept_dims]
+    out_dims = range(len(shape)) if keepdim else kept_dims
+    out_shape = tuple([1 if at in reduced_dims else shape[at] for at in out_dims])
+    allocations = []
+    for number, out_dtype in enumerate(dtypes):
+        allocation = allocation_for(outs[number] if outs else None, out_shape, dense_strides(out_shape), out_dtype)
+        allocations.append(allocation)
+        for position, at in enumerate(kept_dims):
+            kept[position] += (allocation.strides[at if keepdim else position] * out_dtype.itemsize,)
+    if 0 in out_shape:
+        return Executable(Plan(()), device, allocations, (), warning)
+
+    reduced, index_stride = [], int(program.indexed)
+    for at in reduced_dims:
+        reduced.append((shape[at], strides[at] * item, index_stride))
+        index_stride *= shape[at]
     problem = Problem(
         program,
-        merge(kept_axes) or ((1, 0, *program.output_bytes),),
-        merge(reduced) if count > 1 else ((count, item, 0),),
+        merge(kept) or ((1, 0, *program.output_bytes),),
+        merge(reduced) if count > 1 else ((count, 0, 0),),
         misalignment,
         not outs or not any(out[4] for out in outs),
         count,
     )
-    return problem, allocations, recipe
-
-
-def _plan(rule: Rule, layout: Layout, dim: Dims, keepdim: bool, outs: Sequence[Layout] | None, *options: Hashable) -> Executable:
-    caps = caps_for(layout, *outs or ())
-    problem, allocations, (reduction, dtype, warning) = state_problem(rule, layout, dim, keepdim, outs, *options)
-    plan = plan_reduction(problem, caps) if problem else Plan(())
-    return Executable(plan, layout[3], allocations, parameter_words(reduction, dtype), warning)
+    scalars = parameter_words(reduction, dtype) if program.parameters else ()
+    return Executable(plan_reduction(problem, caps), device, allocations, scalars, warning)

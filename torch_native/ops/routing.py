@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, ParamSpec
 
@@ -14,11 +14,12 @@ from torch import Tensor, is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.errors import StrictError
-from torch_native.ops.shortcuts import Shortcuts
+from torch_native.ops.redirecting import BackToOurs
+from torch_native.ops.shortcuts import Learn, with_shortcuts
 from torch_native.ops.tensors import PLAIN_TYPES, Declined, resize
 from torch_native.runtime import executable
 from torch_native.runtime.executable import Call
-from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_observed
+from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_observed, is_transforming
 
 Arguments = ParamSpec("Arguments")
 
@@ -75,21 +76,20 @@ def drop_in(reference: Callable[..., Any], aten_name: str = "", **traits: Any) -
 
     def decorate(prepare: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
         op = OPS[prepare.__name__] = Op(prepare.__name__, aten_name or prepare.__name__, prepare, reference, **traits)
-        shortcuts = Shortcuts(op.pair, bumps_versions=True)
+        eager = with_shortcuts(op.name, partial(_long_way, op), op.pair, bumps_versions=True, calls=[0])
 
         @wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
         def public(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or is_observed():
                 return _through_dispatcher(op, args, kwargs)
-            result = shortcuts.take(args, kwargs)
-            return _long_way(op, shortcuts, args, kwargs) if result is None else result
+            return eager(*args, **kwargs)
 
         return public
 
     return decorate
 
 
-def _long_way(op: Op, shortcuts: Shortcuts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _long_way(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], learn: Learn) -> Any:
     try:
         call = op.prepare(*args, **op.spell_out(args, kwargs))
     except REFUSALS as refusal:
@@ -97,7 +97,7 @@ def _long_way(op: Op, shortcuts: Shortcuts, args: tuple[Any, ...], kwargs: dict[
     else:
         _, inputs, _, outputs, _ = call
         if not any(map(_requires_grad, (*inputs, *outputs) if outputs else inputs)):
-            shortcuts.learn(args, kwargs, call)
+            learn(call)
         elif torch.is_grad_enabled():
             return _through_dispatcher(op, args, kwargs)
         if outputs:
@@ -118,6 +118,10 @@ def _through_dispatcher(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if not tensors or not all(isinstance(tensor, Tensor) and _is_ours(tensor) for tensor in tensors):
         result = op.reference(*args, **kwargs)
         return result if is_dynamo_compiling() else op.left_to_torch(result, "an argument is not a plain CUDA tensor")
+
+    if not is_dynamo_compiling() and is_transforming():  # a transform drops any mode that is entered beneath it
+        with BackToOurs():
+            return op.reference(*args, **kwargs)
 
     keywords = {name: value for name, value in op.spell_out(args, kwargs).items() if name != "out" or value is not None}
     positional = args or (keywords.pop("input", None) if "input" in keywords else keywords.pop("tensors"),)

@@ -12,8 +12,8 @@ from torch_native.expressions.builtin import Mean, Sum
 from torch_native.expressions.formats import COMPLEX, FLOATS, SIGNED
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
 from torch_native.ops.routing import drop_in
-from torch_native.runtime.executable import Call
 from torch_native.ops.tensors import Declined
+from torch_native.runtime.executable import Call
 
 _INEXACT = FLOATS | COMPLEX
 _SUMMABLE = _INEXACT | SIGNED | {torch.uint8, torch.bool}

@@ -51,17 +51,18 @@ class Allocation(NamedTuple):
 
 
 @cache
-def _layout(config: Config) -> tuple[struct.Struct, Callable[..., None]]:
-    """How a kernel's header and block are packed, and how a call's operands are put into them."""
+def _layout(config: Config) -> tuple[struct.Struct, Callable[..., None], int]:
+    """How a kernel's header and block are packed, and how and where a call's operands are put into them."""
     field = "Q" if config.wide else "I"
-    fields = (config.parameter_bytes - 8 * config.operands) // struct.calcsize(field)
-    whole = struct.Struct(f"{len(Header._fields)}Q{8 * config.operands}x{fields}{field}0Q")
-    return whole, struct.Struct(f"{config.operands}Q").pack_into
+    leading = f"{len(Header._fields)}Q{config.leading_fields}{field}"
+    trailing = (config.parameter_bytes - 8 * config.operands) // struct.calcsize(field) - config.leading_fields
+    whole = struct.Struct(f"{leading}{8 * config.operands}x{trailing}{field}0Q")
+    return whole, struct.Struct(f"{config.operands}Q").pack_into, struct.calcsize(leading)
 
 
-def _template(launch: Launch) -> tuple[array[int], Callable[..., None], Callable[[list[int]], Any]]:
-    whole, put_operands = _layout(launch.config)
-    return array("Q", whole.pack(*launch[1:6], *launch.fields)), put_operands, itemgetter(*launch.operands)
+def _template(launch: Launch) -> tuple[array[int], Callable[..., None], int, Callable[[list[int]], Any]]:
+    whole, put_operands, place = _layout(launch.config)
+    return array("Q", whole.pack(*launch[1:6], *launch.fields)), put_operands, place, itemgetter(*launch.operands)
 
 
 class Executable:
@@ -105,11 +106,30 @@ class Executable:
             self._interpret(addresses, inputs, outputs, scratch)
             return outputs
         stream = current_stream(device)
-        for function, template, put_operands, pick in self.steps or self._load():
+        for function, template, put_operands, place, pick in self.steps or self._load():
             words = template[:]
-            put_operands(words, HEADER_BYTES, *pick(addresses))
+            put_operands(words, place, *pick(addresses))
             function(words.buffer_info()[0], stream)
         return outputs
+
+    def straight_line(self, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        """`run` for the commonest plan, with one launch and one new output, and with none of its loops."""
+        device, scalars = self.device, self.scalars
+        if device == INTERPRETER or self.warning or len(self.plan.launches) != 1 or len(self.allocations) != 1:
+            return otherwise
+        ((shape, strides, dtype),), ((function, template, put_operands, place, pick),) = self.allocations, self._load()
+
+        def run(inputs: Sequence[torch.Tensor], addresses: list[int]) -> Any:
+            if current_device() != device:
+                return otherwise(inputs, addresses)
+            output, words = empty_cuda(shape, strides, dtype), template[:]
+            addresses.append(output.data_ptr())
+            addresses += scalars
+            put_operands(words, place, *pick(addresses))
+            function(words.buffer_info()[0], current_stream(device))
+            return output
+
+        return run
 
     def _load(self) -> list[tuple[Any, ...]]:
         architecture = caps_of(self.device).architecture
@@ -121,9 +141,9 @@ class Executable:
         from torch_native import interpreter
 
         memory = interpreter.GlobalMemory.of(*tensors)
-        for launch, (code, template, put_operands, pick) in zip(self.plan.launches, self._load(), strict=True):
+        for launch, (code, template, put_operands, place, pick) in zip(self.plan.launches, self._load(), strict=True):
             words = template[:]
-            put_operands(words, HEADER_BYTES, *pick(addresses))
+            put_operands(words, place, *pick(addresses))
             grid = interpreter.Grid(launch.grid, launch.block, launch.cluster, launch.shared_bytes)
             interpreter.run(code, launch.kernel, grid, words.tobytes()[HEADER_BYTES:], memory)
         memory.check_outputs_written()

@@ -23,7 +23,7 @@ empty_cuda = _C._dynamo.guards._empty_strided_cuda
 empty_cpu = _C._dynamo.guards._empty_strided_cpu
 increment_versions = _C._increment_version
 _dispatch_mode_count = _C._len_torch_dispatch_stack
-_is_transforming = _C._are_functorch_transforms_active
+is_transforming = _C._are_functorch_transforms_active
 _is_jit_tracing = _C._is_tracing
 
 PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
@@ -31,7 +31,7 @@ PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
 
 def is_observed() -> bool:
     """Whether a dispatch mode, a `torch.func` transform, forward AD or a tracer expects to see every op."""
-    return bool(_dispatch_mode_count() or _is_transforming() or forward_ad._current_level >= 0 or _is_jit_tracing())
+    return bool(_dispatch_mode_count() or is_transforming() or forward_ad._current_level >= 0 or _is_jit_tracing())
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

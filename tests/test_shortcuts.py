@@ -1,0 +1,81 @@
+"""A call that is repeated takes a shortcut, which must never serve a call that only looks the same."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+
+import torch_native
+from tests.support import OpTest, also_on_gpu
+from torch_native.drivers.cache import forget_plans, shortcuts
+
+
+def thrice(function, *args, **kwargs):
+    return [function(*args, **kwargs) for _ in range(3)][-1]
+
+
+@also_on_gpu
+class Shortcuts(OpTest):
+    def setUp(self):
+        super().setUp()
+        forget_plans()
+
+    def test_a_repeated_call_is_not_prepared_again(self):
+        x, y = self.random(4, 64), self.random(4, 64)
+        for name, wrap, options in (
+            ("mean", lambda x: x, {"dim": [1], "dtype": torch.float64}),
+            ("aminmax", lambda x: x, {"dim": 1}),
+            ("cat", lambda x: [x, x + 1], {}),
+            ("fill", lambda x: x, {"value": 2}),
+        ):
+            thrice(getattr(torch_native, name), wrap(x), **options)
+            with self.subTest(name), mock.patch("torch_native.ops.routing.Op.spell_out", side_effect=AssertionError):
+                self.assert_like_torch(name, wrap(y), **options)
+
+    def test_tensors_that_look_the_same(self):
+        x = self.random(4, 64)
+        unaligned, nested = self.random(257)[1:].view(4, 64), torch.nested.nested_tensor([x, x])
+        for other in (x.half(), torch._neg_view(x), unaligned, torch.nn.Parameter(x), x.clone().requires_grad_()):
+            thrice(torch_native.sum, x, 1)
+            self.assert_like_torch("sum", other, 1)
+            self.assertEqual(torch_native.sum(other, 1).requires_grad, other.requires_grad)
+            thrice(torch_native.cat, [x, x + 1])
+            self.assert_like_torch("cat", [x, other])
+        self.assert_like_torch("sum", nested, 1)
+        self.assert_like_torch("sum", x.to_sparse_csr(), 1)
+
+    def test_options_that_compare_equal(self):
+        x = self.random(4, 64)
+        thrice(torch_native.sum, x, 1, True)
+        for options in ((True, True), (1, 1), (1.0, True)):
+            self.assert_like_torch("sum", x, *options)
+        for first, second in ((0.0, -0.0), (np.uint8(255), np.int8(-1))):
+            thrice(torch_native.fill, x, first)
+            self.assert_like_torch("fill", x, second)
+
+    def test_in_place_calls_keep_their_rules(self):
+        x = self.random(64)
+        version = x._version
+        self.assertIs(thrice(torch_native.fill_, x, 2), x)
+        self.assertEqual(x._version, version + 3)
+        with torch.inference_mode():
+            inference = self.random(64)
+            thrice(torch_native.fill_, x, 2), thrice(torch_native.fill_, inference, 2)
+        self.assertRaisesRegex(RuntimeError, "inference", torch_native.fill_, inference, 2)
+
+    def test_their_number_is_bounded(self):
+        x = self.random(16)
+        with mock.patch("torch_native.ops.shortcuts.PLAN_CACHE_SIZE", 4):
+            for value in range(9):
+                thrice(torch_native.fill_, x, value)
+                self.assertIn(len(shortcuts), range(1, 5))
+
+
+class Interpreter(OpTest):
+    device = None
+
+    def test_no_shortcut_outlives_it(self):
+        x = torch.ones(64)
+        with torch_native.interpret():
+            thrice(torch_native.sum, x)
+        self.assertRaises(torch_native.StrictError, torch_native.sum, x)
