@@ -53,7 +53,10 @@ def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates
         times["host"] = clocks.host_clock(contestants, first)
     result: Result = {"suite": case.suite, "name": case.name, "group": case.group, "op": case.op, "bytes": size}
     result["limit"] = round(rates.limit(case.read_bytes, written), 3)
-    return result | {clock: {name: round(time, 3) for name, time in zip(functions, each, strict=True)} for clock, each in times.items()}
+    return result | {
+        clock: {name: round(time, 3) for name, time in zip(functions, each, strict=True)}
+        for clock, each in times.items()
+    }
 
 
 def main() -> None:
@@ -61,9 +64,13 @@ def main() -> None:
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=["published", "models", "cliffs"])
     parser.add_argument("--filter", default="", help="a regular expression to find in suite/name")
     parser.add_argument("--op", choices=("sum", "mean", *BUILT_INS), help="run this reduction in place of sum and mean")
-    parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64"))
+    parser.add_argument(
+        "--dtype", choices=("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64")
+    )
     parser.add_argument("--peers", nargs="*", choices=("compile", "flaggems"), default=[], help="besides ATen")
-    parser.add_argument("--clocks", nargs="*", choices=("single", "host"), default=["single", "host"], help="besides the graph clock")
+    parser.add_argument(
+        "--clocks", nargs="*", choices=("single", "host"), default=["single", "host"], help="besides the graph clock"
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--commit", help="the commit to record, outside a git checkout")
     parser.add_argument("--json", type=Path, help="write the results here")

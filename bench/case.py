@@ -24,7 +24,9 @@ class Input(NamedTuple):
 
     @property
     def distinct_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(n if step else min(n, 1) for n, step in zip(self.shape, self.stride, strict=True))
+        return self.dtype.itemsize * math.prod(
+            n if step else min(n, 1) for n, step in zip(self.shape, self.stride, strict=True)
+        )
 
     def make(self, device: str) -> torch.Tensor:
         size = self.offset + 1 + sum(max(0, n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))

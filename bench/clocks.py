@@ -34,7 +34,7 @@ def _capture_site() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     anchor = torch.cuda.CUDAGraph()
     with torch.cuda.graph(anchor):
         torch.zeros(1, device="cuda")
-    return torch.cuda.Stream(), anchor  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(), anchor
 
 
 def _medians(actions: Sequence[Callable[[], object]], repeats: int, host_time: float) -> list[float]:
@@ -43,9 +43,9 @@ def _medians(actions: Sequence[Callable[[], object]], repeats: int, host_time: f
     order = random.Random(0)  # a fixed order would let a cost that recurs every few launches fall on one action
     for _ in range(repeats):
         for turn in order.sample(range(len(actions)), len(actions)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             _evictor().sum()
-            torch.cuda._sleep(int(host_time * CYCLES_PER_MICROSECOND))  # type: ignore[no-untyped-call]
+            torch.cuda._sleep(int(host_time * CYCLES_PER_MICROSECOND))
             start.record()
             actions[turn]()
             end.record()

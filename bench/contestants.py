@@ -52,7 +52,12 @@ def flag_gems(case: Case) -> Function | None:
     return function and _bind(function, Case(case.suite, case.name, case.op, case.inputs, options))
 
 
-CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {"ours": ours, "aten": aten, "compile": compiled, "flaggems": flag_gems}
+CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {
+    "ours": ours,
+    "aten": aten,
+    "compile": compiled,
+    "flaggems": flag_gems,
+}
 
 
 def configs_of(case: Case) -> Iterator[Config]:
@@ -83,7 +88,9 @@ def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
         if case.op in (*JOINS, "fill_") or not wanted.is_floating_point():
             correct = result.dtype == wanted.dtype and torch.equal(result, wanted)
         else:  # sums of random signs can cancel, so errors are held against the typical size of an output
-            spread = (case.read_bytes / wanted.nbytes) ** (-0.5 if "mean" in case.op else 0.5 if case.op == "sum" else 0)
+            spread = (case.read_bytes / wanted.nbytes) ** (
+                -0.5 if "mean" in case.op else 0.5 if case.op == "sum" else 0
+            )
             tolerance = 4 * torch.finfo(wanted.dtype).eps + 1e-4
             correct = result.shape == wanted.shape and torch.allclose(result, wanted, tolerance, tolerance * spread)
         if not correct:

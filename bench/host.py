@@ -47,12 +47,13 @@ def main() -> None:
         ours = partial(getattr(torch_native, op), *args)
         calls = 20 if "1000" in label else 300
         ours()
-        stock, direct = host_clock([lambda _, call=call: call() for call in (theirs, ours)], None, 9, calls)  # type: ignore[misc]
+        stock, direct = host_clock([lambda _, call=call: call() for call in (theirs, ours)], None, 9, calls)
         with torch_native.enabled("all"):
-            (overridden,) = host_clock([lambda _, call=theirs: call()], None, 9, calls)  # type: ignore[misc]
+            (overridden,) = host_clock([lambda _, call=theirs: call()], None, 9, calls)
         rows.append([label, stock, direct, direct / stock, overridden, overridden / stock])
     print(tabulate(rows, ["call", "ATen µs", "direct µs", "ratio", "enabled µs", "ratio"], floatfmt=".2f"))
-    print(f"a new shape: {new_shape_time(torch_native.sum, 1):.1f} µs over rows, {new_shape_time(torch_native.sum, 0):.1f} µs over columns")
+    for dim, name in enumerate(("columns", "rows")):
+        print(f"a new shape, over {name}: {new_shape_time(torch_native.sum, dim):.1f} µs")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,11 @@ def main() -> None:
     images = torch.randn(64, 3, 224, 224, device="cuda").bfloat16().contiguous(memory_format=torch.channels_last)
     decoding = partial(decode, language, tokens[:1, :128], 16)
     rows = []
-    for title, work in (("Qwen3 training step", partial(train, language, tokens)), ("ConvNet training step", partial(train_conv_net, vision, images)), ("Qwen3 eager decode", decoding)):
+    for title, work in (
+        ("Qwen3 training step", partial(train, language, tokens)),
+        ("ConvNet training step", partial(train_conv_net, vision, images)),
+        ("Qwen3 eager decode", decoding),
+    ):
         stock, ours = milliseconds(work, 7)
         before, _ = profile(work)
         with torch_native.enabled():
@@ -81,7 +85,16 @@ def main() -> None:
         rows.append([title, stock, ours, stock / ours, before, after, before / after if after else None, left])
     stock, ours = graph_milliseconds(decoding)
     rows.append(["Qwen3 decode in a CUDA graph", stock, ours, stock / ours])
-    headers = ["", "stock ms", "enabled ms", "speed-up", "stock op µs", "enabled op µs", "speed-up", "ATen kernels left"]
+    headers = [
+        "",
+        "stock ms",
+        "enabled ms",
+        "speed-up",
+        "stock op µs",
+        "enabled op µs",
+        "speed-up",
+        "ATen kernels left",
+    ]
     print(tabulate(rows, headers, floatfmt=".3f"), torch_native.report(), sep="\n")
 
 

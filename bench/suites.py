@@ -37,7 +37,9 @@ def _built_ins() -> Iterator[Case]:
     for rows, columns in ((4096, 4096), (8192, 8191)):
         for op in BUILT_INS:
             for group, options in (("row", {"dim": 1}), ("column", {"dim": 0}), ("full", {})):
-                yield Case("builtins", f"{op}_{group}_{rows}x{columns}", op, (Input.dense(rows, columns),), options, group)
+                yield Case(
+                    "builtins", f"{op}_{group}_{rows}x{columns}", op, (Input.dense(rows, columns),), options, group
+                )
     yield Case("builtins", "logsumexp_row_4096x32000", "logsumexp", (Input.dense(4096, 32000),), {"dim": 1}, "example")
 
 
@@ -70,7 +72,10 @@ def _random(count: int = 300, seed: int = 0) -> Iterator[Case]:
         dtype = generator.choice((torch.bfloat16, torch.float16, torch.float32))
         parts = generator.randint(2, 4) if op in ("cat", "stack") else 1
         elements = 2 ** generator.uniform(16, 28) / dtype.itemsize / parts
-        weights, multiple = [generator.uniform(0.2, 1) for _ in range(generator.randint(2, 4))], generator.choice((1, 8))
+        weights, multiple = (
+            [generator.uniform(0.2, 1) for _ in range(generator.randint(2, 4))],
+            generator.choice((1, 8)),
+        )
         shape: list[int] = []
         for position, weight in enumerate(weights):
             extent = (elements / math.prod(shape)) ** (weight / sum(weights[position:]))

@@ -63,5 +63,14 @@ def suite_table(results: Sequence[Result], style: str = "simple") -> str:
         for name, members in groups.items()
         if members
     ]
-    headers = ["suite", "cases", "over limit", "vs ATen", "vs compile", "vs best peer", "vs ATen, single", "worst vs ATen"]
-    return tabulate(rows, headers, style, floatfmt=".2f")
+    headers = [
+        "suite",
+        "cases",
+        "over limit",
+        "vs ATen",
+        "vs compile",
+        "vs best peer",
+        "vs ATen, single",
+        "worst vs ATen",
+    ]
+    return tabulate(rows, headers, style, floatfmt=".3f")

@@ -24,7 +24,9 @@ class ScaledSum(torch_native.Reduction):
 
 if __name__ == "__main__":
     with torch_native.interpret():  # lets this run without a GPU too
-        outputs = torch.randn(16, 8, 2048, device="cuda" if torch.cuda.is_available() else "cpu")  # token, expert, feature
+        outputs = torch.randn(
+            16, 8, 2048, device="cuda" if torch.cuda.is_available() else "cpu"
+        )  # token, expert, feature
         mixed = torch_native.reduce(outputs, ScaledSum(2.5), dim=1)
         print(torch_native.explain(torch_native.reduce, outputs, ScaledSum(2.5), dim=1))
         print(f"largest difference from torch: {(mixed - outputs.sum(1) * 2.5).abs().max():.1e}")

@@ -24,9 +24,9 @@ class LogSumExp(torch_native.Reduction):
         scale = where(peak_a == peak_b, 1.0, exp(-abs(peak_a - peak_b)))  # equal infinities have no difference
         return maximum(peak_a, peak_b), where(peak_a < peak_b, sum_a * scale + sum_b, sum_b * scale + sum_a)
 
-    def project(self, accumulator: Any) -> Value:
+    def project(self, accumulator: Any) -> Any:
         peak, total = accumulator
-        return log(total) + peak  # type: ignore[no-any-return]
+        return log(total) + peak
 
 
 def logsumexp(x: torch.Tensor, dim: int, keepdim: bool = False) -> Any:

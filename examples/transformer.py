@@ -48,8 +48,8 @@ def milliseconds(work: Callable[[], object], repeats: int) -> list[float]:
     """Median times without and with the override, taken in turn after one run that compiles."""
     times: list[list[float]] = [[], []]
     for _ in range(1 + repeats):
-        for own, context in zip(times, (nullcontext(), torch_native.enabled()), strict=True):
-            with context:
+        for own in times:
+            with nullcontext() if own is times[0] else torch_native.enabled():
                 start = time.perf_counter()
                 work()
                 if ON_GPU:
@@ -70,7 +70,10 @@ def main() -> None:
     model = build(options.layers, options.width, "cuda" if ON_GPU else "cpu")
     tokens = torch.randint(model.config.vocab_size, (2, options.tokens), device=model.device)
     steps = 16 if ON_GPU else 2
-    work = {"training step": lambda: train(model, tokens), f"decoding {steps} tokens": lambda: decode(model, tokens[:1, :128], steps)}
+    work = {
+        "training step": lambda: train(model, tokens),
+        f"decoding {steps} tokens": lambda: decode(model, tokens[:1, :128], steps),
+    }
     with nullcontext() if ON_GPU else torch_native.interpret():
         for title, run in work.items():
             stock, ours = milliseconds(run, 7 if ON_GPU else 1)

@@ -15,12 +15,15 @@ import torch_native
 from torch_native.drivers import columns, copy, rows
 from torch_native.drivers.cache import forget_plans
 from torch_native.hw_caps import H100
+from torch_native.ops import shortcuts
+from torch_native.runtime.executable import Executable
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 needs_gpu = unittest.skipUnless(HAS_GPU, "Hopper+ required")
 TINY_CARD = replace(H100, sm_count=4, l2_bytes=0)
 
+TORCH_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128)
@@ -28,11 +31,20 @@ BITS_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torc
 
 
 def seeded(examples):
-    return settings(max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
 
 
 def bits(tensor):
-    return tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).cpu()
+    return (
+        tensor.resolve_conj()
+        .resolve_neg()
+        .clone(memory_format=torch.contiguous_format)
+        .reshape(-1)
+        .view(torch.uint8)
+        .cpu()
+    )
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -42,7 +54,9 @@ def meta(*shape, dtype=torch.bfloat16):
 def run_python(*arguments, check=True, **environment):
     environment = {**os.environ, **environment}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -58,13 +72,26 @@ class OpTest(unittest.TestCase):
             self.enterContext(mock.patch("torch_native.ops.tensors.caps_of", return_value=TINY_CARD))
             self.enterContext(mock.patch.multiple(copy, SMALL_BYTES=0))
             self.enterContext(mock.patch.multiple(rows, SMALL_VECTORS_PER_SM=-1))
-            self.enterContext(mock.patch.multiple(columns, SMALL_ELEMENTS=0, SMALL_UNALIGNED_ELEMENTS=0))
+            self.enterContext(
+                mock.patch.multiple(columns, SMALL_ELEMENTS=0, SMALL_UNALIGNED_ELEMENTS=0, SHORT_COLUMN=16)
+            )
             forget_plans()
             self.addCleanup(forget_plans)
         torch.manual_seed(0)
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="1"))
         if self.device == "cpu":
             self.enterContext(torch_native.interpret())
+
+    def watch_runs(self):
+        """A mock that is called whenever one of our plans runs."""
+        runs = mock.Mock()
+
+        def watched(function):
+            return lambda *args: (runs(), function(*args))[1]
+
+        self.enterContext(mock.patch.object(Executable, "run", watched(Executable.run)))
+        self.enterContext(mock.patch.object(shortcuts, "current_stream", watched(shortcuts.current_stream)))
+        return runs
 
     def random(self, *shape, dtype=torch.float32):
         """The tensor is its whole storage, so a read past either end is caught."""
@@ -110,7 +137,9 @@ class OpTest(unittest.TestCase):
             self.assert_same_kind(ours, theirs)
             if name in ("cat", "stack", "fill"):
                 self.assert_same_bits(ours, theirs)
-            elif name in ("sum", "mean", "var", "var_mean", "vector_norm") and (ours.is_floating_point() or ours.is_complex()):
+            elif name in ("sum", "mean", "var", "var_mean", "vector_norm") and (
+                ours.is_floating_point() or ours.is_complex()
+            ):
                 count = max(1, args[0].numel() // max(1, theirs.numel()))
                 epsilon, inner = torch.finfo(theirs.dtype).eps, min(torch.finfo(theirs.dtype).eps, 2**-23)
                 tolerance = 2 * epsilon + 200 * inner

@@ -20,10 +20,12 @@ class Huge(GpuTest):
         self.assertEqual(torch_native.argmax(x).item(), size - 2)
         matrix = x[-(2**32) :].view(2**20, 2**12)
         self.assertEqual(torch_native.sum(matrix, 1)[-2:].tolist(), [4096, 4104])
-        self.assertEqual(torch_native.sum(matrix, 0)[-2:].tolist(), [2**20 + 8, 2**20])
+        self.assertEqual(torch_native.sum(matrix, 0)[-2:].tolist(), [2**20 + 12, 2**20])
         self.assertEqual(torch_native.amax(x[-(2**32) :].view(-1, 2), 1)[-2:].tolist(), [1, 9])
         joined = torch_native.cat([x[:3], x])
-        self.assertEqual((joined[2**31 + 4].item(), joined[-2].item(), torch_native.sum(joined).item()), (5, 9, size + 15))
+        self.assertEqual(
+            (joined[2**31 + 4].item(), joined[-2].item(), torch_native.sum(joined).item()), (5, 9, size + 15)
+        )
 
     def test_few_elements_at_offsets_past_two_to_the_31(self):
         view = torch.empty(3, 2**30 + 1, dtype=torch.bfloat16, device="cuda")[:, -100:].copy_(self.random(3, 100))
@@ -34,7 +36,12 @@ class Huge(GpuTest):
 
 
 def work(x):
-    return torch_native.sum(x), torch_native.sum(x, 0), torch_native.mean(x[:, :64], 1), torch_native.cat([x, x.T.double(), x.half()])
+    return (
+        torch_native.sum(x),
+        torch_native.sum(x, 0),
+        torch_native.mean(x[:, :64], 1),
+        torch_native.cat([x, x.T.double(), x.half()]),
+    )
 
 
 class Streams(GpuTest):

@@ -29,7 +29,14 @@ class Filling(OpTest):
                 self.check(self.random(64, dtype=dtype), lambda x: x, self.tensor(3.0))
 
     def test_views(self):
-        views = (lambda x: x[:, ::2], lambda x: x[:, 8:136], lambda x: x[1:, 3:-2].T, lambda x: x[:, 1:4], lambda x: x[2, 5], lambda x: x[:0])
+        views = (
+            lambda x: x[:, ::2],
+            lambda x: x[:, 8:136],
+            lambda x: x[1:, 3:-2].T,
+            lambda x: x[:, 1:4],
+            lambda x: x[2, 5],
+            lambda x: x[:0],
+        )
         for view in (*views, lambda x: x[:1].expand(3, 200), lambda x: x[0].unfold(0, 5, 3)):
             self.check(self.random(9, 200, dtype=torch.bfloat16), view, 1.5)
         self.check(self.random(9, dtype=torch.complex64), lambda x: x.conj(), 1 + 2j)
@@ -70,7 +77,12 @@ class Filling(OpTest):
             self.assert_same_bits(torch_native.fill_(x, value), expected)
 
     def test_out_of_place_has_the_strides_of_empty_like(self):
-        for x in (self.random(2, 3, 4).permute(2, 0, 1), self.random(6, 4)[::2].T, self.random(1, 4).expand(3, 4), self.random()):
+        for x in (
+            self.random(2, 3, 4).permute(2, 0, 1),
+            self.random(6, 4)[::2].T,
+            self.random(1, 4).expand(3, 4),
+            self.random(),
+        ):
             before = x.clone()
             self.assert_like_torch("fill", x, 2)
             self.assert_like_torch("fill", x, self.tensor(2))

@@ -11,7 +11,14 @@ from torch_native.runtime import library
 
 class Occupancy(unittest.TestCase):
     def test_each_limit(self):
-        for arguments, blocks in (((32,), 32), ((256,), 8), ((65,), 21), ((256, 33), 6), ((96, 100), 5), ((128, 0, 48 << 10), 4)):
+        for arguments, blocks in (
+            ((32,), 32),
+            ((256,), 8),
+            ((65,), 21),
+            ((256, 33), 6),
+            ((96, 100), 5),
+            ((128, 0, 48 << 10), 4),
+        ):
             self.assertEqual(H100.blocks_per_sm(*arguments), blocks, arguments)
 
     def test_an_oversized_block_counts_as_one(self):
@@ -19,13 +26,20 @@ class Occupancy(unittest.TestCase):
             self.assertEqual(H100.blocks_per_sm(*arguments), 1)
 
     def test_bad_sizes(self):
-        for call in (lambda: H100.blocks_per_sm(0), lambda: H100.waves(0, -1), lambda: H100.waves(-1, 32), lambda: H100.fill_blocks(32, -1)):
+        for call in (
+            lambda: H100.blocks_per_sm(0),
+            lambda: H100.waves(0, -1),
+            lambda: H100.waves(-1, 32),
+            lambda: H100.fill_blocks(32, -1),
+        ):
             self.assertRaises(ValueError, call)
 
     def test_waves_and_fill_blocks_are_inverses(self):
         self.assertEqual([H100.waves(blocks, 256) for blocks in (0, 528, 2112)], [0.0, 0.5, 2.0])
         self.assertEqual(H100.fill_blocks(256), 1056)
-        self.assertEqual(H100.waves(H100.fill_blocks(256, 2.5, registers_per_thread=64), 256, registers_per_thread=64), 2.5)
+        self.assertEqual(
+            H100.waves(H100.fill_blocks(256, 2.5, registers_per_thread=64), 256, registers_per_thread=64), 2.5
+        )
 
     def test_presets_have_the_datasheet_bandwidth(self):
         self.assertEqual([round(preset.peak_bw_bytes / 1e12, 1) for preset in PRESETS.values()], [3.4, 4.8, 7.7])
@@ -34,7 +48,9 @@ class Occupancy(unittest.TestCase):
         self.assertRaises(ValueError, caps, "cpu")
 
     def test_command(self):
-        self.assertEqual(json.loads(run_python("hw_caps.py", "--preset", "h200", "--json").stdout)["name"], "NVIDIA H200")
+        self.assertEqual(
+            json.loads(run_python("hw_caps.py", "--preset", "h200", "--json").stdout)["name"], "NVIDIA H200"
+        )
         failed = run_python("hw_caps.py", "--device", "99", check=False)
         self.assertEqual(failed.returncode, 1)
         self.assertNotIn("Traceback", failed.stderr)
@@ -60,8 +76,12 @@ class Device(unittest.TestCase):
             ptx = library.artifact(explain(op, meta(8192, 8191), dim).plan.launches[0].config, caps().architecture).ptx
             module = checked(*driver.cuModuleLoadData(ptx.encode() + b"\0"))
             function = checked(*driver.cuModuleGetFunction(module, ptx.split(".entry ")[1].split("(")[0].encode()))
-            registers = checked(*driver.cuFuncGetAttribute(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function))
+            registers = checked(
+                *driver.cuFuncGetAttribute(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
+            )
             for threads in (1, 32, 33, 96, 128, 200, 256, 384, 512):
                 for shared in (0, 1, 7000, 20000, 48 << 10):
                     expected = checked(*driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
-                    self.assertEqual(caps().blocks_per_sm(threads, registers, shared), expected, (threads, registers, shared))
+                    self.assertEqual(
+                        caps().blocks_per_sm(threads, registers, shared), expected, (threads, registers, shared)
+                    )

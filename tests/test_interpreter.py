@@ -37,7 +37,11 @@ BODY
 
 def run(body):
     """64 threads. %rd1 points to a thread's input, %rd2 to its output, %rd3 to scratch, and %r2 to its shared word."""
-    source, target, scratch = torch.arange(64, dtype=torch.int32), torch.zeros(128, dtype=torch.int32)[::2], torch.empty(64)
+    source, target, scratch = (
+        torch.arange(64, dtype=torch.int32),
+        torch.zeros(128, dtype=torch.int32)[::2],
+        torch.empty(64),
+    )
     parameter = struct.pack("3Q", source.data_ptr(), target.data_ptr(), scratch.data_ptr())
     memory = interpreter.GlobalMemory.of([source], [target], [scratch])
     code = interpreter.parse(KERNEL.replace("BODY", body.replace("; ", ";\n").replace(": ", ":\n")))
@@ -68,7 +72,8 @@ class Checker(unittest.TestCase):
         self.assert_fault(body, "shared memory that nothing wrote", 40, "ld.shared")
 
     def test_missing_barrier(self):
-        body = "st.shared.u32 [%r2], %r1; xor.b32 %r2, %r2, 128; BARRIER ld.shared.u32 %r3, [%r2]; st.global.u32 [%rd2], %r3;"
+        body = "st.shared.u32 [%r2], %r1; xor.b32 %r2, %r2, 128; BARRIER "
+        body += "ld.shared.u32 %r3, [%r2]; st.global.u32 [%rd2], %r3;"
         self.assert_fault(body.replace("BARRIER ", ""), "no barrier between", 0, "ld.shared")
         self.assertEqual(run(body.replace("BARRIER", "bar.sync 0;")), [thread ^ 32 for thread in range(64)])
 
@@ -85,7 +90,8 @@ class Checker(unittest.TestCase):
 
     def test_threads_diverge_and_meet_again(self):
         body = (
-            "mov.b32 %r3, 0; @%p1 bra $LATE; $JOIN: shfl.sync.bfly.b32 %r4, %r3, 8, 31, -1; st.global.u32 [%rd2], %r4; ret; "
+            "mov.b32 %r3, 0; @%p1 bra $LATE; $JOIN: shfl.sync.bfly.b32 %r4, %r3, 8, 31, -1; "
+            "st.global.u32 [%rd2], %r4; ret; "
             "$LATE: add.s32 %r3, %r3, 1; setp.lt.u32 %p0, %r3, %r1; @%p0 bra $LATE; bra.uni $JOIN;"
         )
         self.assertEqual(run(body), [max(1, thread ^ 8) if thread ^ 8 < 40 else 0 for thread in range(64)])

@@ -20,7 +20,9 @@ class Invariance(OpTest):
     def check(self, op, length, dtype, rows, **options):
         def results(x):
             found = op(x, dim=-1, **options)
-            return torch.cat([bits(each).view(x[..., 0].numel(), -1) for each in ([found] if torch.is_tensor(found) else found)], 1)
+            return torch.cat(
+                [bits(each).view(x[..., 0].numel(), -1) for each in ([found] if torch.is_tensor(found) else found)], 1
+            )
 
         row = (self.random(length) * 3).exp().mul(self.random(length).sign()).clamp(-6e4, 6e4).to(dtype)
         alone = results(row[None])[0]
@@ -80,5 +82,7 @@ class LargeBatches(GpuTest, Invariance):
                 for dim, shift in ((1, 0), (1, 0.1), (0, 0)):
                     x = (torch.randn((length, 1000) if dim == 0 else (1000, length), device="cuda") + shift).to(dtype)
                     exact = x.sum(dim, dtype=torch.float64)
-                    ours, theirs = ((each - exact).square().mean().sqrt() for each in (torch_native.sum(x, dim), x.sum(dim)))
+                    ours, theirs = (
+                        (each - exact).square().mean().sqrt() for each in (torch_native.sum(x, dim), x.sum(dim))
+                    )
                     self.assertLess(ours, 2 * theirs, (dtype, length, dim))

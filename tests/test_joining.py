@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import BITS_ONLY, DTYPES, OpTest, also_as_if_large, also_on_gpu, bits, seeded
+from tests.support import BITS_ONLY, DTYPES, TORCH_ERRORS, OpTest, also_as_if_large, also_on_gpu, bits, seeded
 
 
 @also_as_if_large
@@ -19,13 +19,16 @@ class Joining(OpTest):
         expected = getattr(torch, name)(tensors, dim)
         whole = self.random(expected.numel() + 34, dtype=expected.dtype)
         before = whole.clone()
-        self.assert_same_bits(getattr(torch_native, name)(tensors, dim, out=whole[17:-17].view(expected.shape)), expected)
+        self.assert_same_bits(
+            getattr(torch_native, name)(tensors, dim, out=whole[17:-17].view(expected.shape)), expected
+        )
         self.assert_same_bits(whole[:17], before[:17])
         self.assert_same_bits(whole[-17:], before[-17:])
 
     def test_basic_cases(self):
         cases = [
-            (((2, 3), (4, 3)), 0), (((3, 2), (3, 4)), 1), (((3, 2, 4), (3, 5, 4)), 1), (((2, 3, 4, 5), (2, 6, 4, 5)), 1),
+            (((2, 3), (4, 3)), 0), (((3, 2), (3, 4)), 1), (((3, 2, 4), (3, 5, 4)), 1),
+            (((2, 3, 4, 5), (2, 6, 4, 5)), 1),
             (((0, 3), (2, 3)), 0), (((0, 3), (0, 3)), 0), (((2, 3), (1, 3), (4, 3)), 0), (((5, 7),), 1),
         ]  # fmt: skip
         for shapes, dim in cases:
@@ -64,14 +67,17 @@ class Joining(OpTest):
     def test_every_dtype_moves_as_bits(self):
         for dtype in DTYPES + BITS_ONLY:
             with self.subTest(dtype=dtype):
-                raw = [torch.randint(0, 256, (2, size * dtype.itemsize), dtype=torch.uint8, device=self.device) for size in (3, 300)]
+                raw = [
+                    torch.randint(0, 256, (2, size * dtype.itemsize), dtype=torch.uint8, device=self.device)
+                    for size in (3, 300)
+                ]
                 actual = torch_native.cat([each.view(dtype) for each in raw], 1)
                 self.assertTrue(torch.equal(actual.view(torch.uint8), torch.cat(raw, 1)))
 
     def test_promotion(self):
         pairs = [
-            (torch.float16, torch.bfloat16), (torch.uint8, torch.int8), (torch.bool, torch.int64), (torch.int64, torch.float16),
-            (torch.float32, torch.complex128), (torch.float8_e5m2, torch.float32),
+            (torch.float16, torch.bfloat16), (torch.uint8, torch.int8), (torch.bool, torch.int64),
+            (torch.int64, torch.float16), (torch.float32, torch.complex128), (torch.float8_e5m2, torch.float32),
         ]  # fmt: skip
         for pair in pairs:
             with self.subTest(pair):
@@ -86,13 +92,24 @@ class Joining(OpTest):
 
     def test_only_shape_zero_skips_the_checks(self):
         x = self.half(1, 2, 3, 4)
-        for tensors, dim in (([self.half(0), x], -2), ([self.random(0), x], 1), ([self.half(0), self.half(0)], 0), ([self.half(0, 1), x], 0)):
+        for tensors, dim in (
+            ([self.half(0), x], -2),
+            ([self.random(0), x], 1),
+            ([self.half(0), self.half(0)], 0),
+            ([self.half(0, 1), x], 0),
+        ):
             self.assert_like_torch("cat", tensors, dim)
 
     def test_memory_format(self):
         last = self.half(2, 4, 5, 8).permute(0, 3, 1, 2)
         ambiguous = self.half(2, 1, 4, 5)
-        for tensors in ([last, last], [last, last.contiguous()], [last, ambiguous], [last, last[:, ::2]], [last, self.half(0)]):
+        for tensors in (
+            [last, last],
+            [last, last.contiguous()],
+            [last, ambiguous],
+            [last, last[:, ::2]],
+            [last, self.half(0)],
+        ):
             self.assert_like_torch("cat", tensors, 1)
         self.assert_like_torch("cat", [self.half(2, 3, 4, 5, 8).permute(0, 4, 1, 2, 3)] * 2, 2)
         for dim in range(5):
@@ -122,7 +139,7 @@ class Joining(OpTest):
                 (([x[:2], x[:2]],), {"out": x if name == "cat" else x.view(2, 2, 3)}), (([x],), {"out": x.int()}),
             ):  # fmt: skip
                 with self.subTest(name, args=args):
-                    self.assertRaises(Exception, getattr(torch, name), *args, **kwargs)
+                    self.assertRaises(TORCH_ERRORS, getattr(torch, name), *args, **kwargs)
                     self.assert_like_torch(name, *args, **kwargs)
         self.assert_like_torch("cat", [x[0, 0]])
         self.assertTrue(torch.equal(bits(x), before))

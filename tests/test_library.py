@@ -1,7 +1,5 @@
 """Direct calls under autograd, transforms and compilers."""
 
-from unittest import mock
-
 import torch
 from torch.autograd import forward_ad
 
@@ -9,7 +7,6 @@ import torch_native
 from examples.expert_sum import ScaledSum
 from tests.support import OpTest, also_on_gpu
 from torch_native.integration.overloads import overloads
-from torch_native.runtime.executable import Executable
 
 DIFFERENTIABLE = {
     "sum": lambda lib, x: lib.sum(x, 1),
@@ -32,7 +29,7 @@ DIFFERENTIABLE = {
 class Library(OpTest):
     def setUp(self):
         super().setUp()
-        self.runs = self.enterContext(mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run))
+        self.runs = self.watch_runs()
         self.addCleanup(torch.compiler.reset)
 
     def assert_served(self, compute, **tolerances):
@@ -63,7 +60,9 @@ class Library(OpTest):
                 # ATen batches fills as copies, and has a functional zero of its own.
                 if not (name.startswith("fill") and "vmap" in title) and (title, name) != ("functionalize", "zero_"):
                     with self.subTest(title, op=name):
-                        self.assert_served(lambda lib, f=function, transform=transform: transform(lambda x: f(lib, x))(x))
+                        self.assert_served(
+                            lambda lib, f=function, transform=transform: transform(lambda x: f(lib, x))(x)
+                        )
 
     def test_forward_ad_and_inference_mode(self):
         x = self.random(2, 3)
@@ -83,15 +82,24 @@ class Library(OpTest):
         for overload in overloads():
             schema, name = overload.aten._schema, overload.op.name
             x = self.random(2, 3).requires_grad_(not schema.is_mutable and name != "aminmax")
-            given = {"self": x, "tensors": [x, x.detach().clone().requires_grad_(x.requires_grad)], "dim": 1, "value": self.tensor(2.0) if "Tensor" in overload.name else 2}
-            given["dim"] = [1] if any("List" in str(each.type) and each.name == "dim" for each in schema.arguments) else 1
+            given = {
+                "self": x,
+                "tensors": [x, x.detach().clone().requires_grad_(x.requires_grad)],
+                "dim": 1,
+                "value": self.tensor(2.0) if "Tensor" in overload.name else 2,
+            }
+            given["dim"] = (
+                [1] if any("List" in str(each.type) and each.name == "dim" for each in schema.arguments) else 1
+            )
             given["ord"] = 2
             args = [given[each.name] for each in schema.arguments if each.name in given and not each.kwarg_only]
             outs = [each.name for each in schema.arguments if each.is_out]
             results = getattr(torch.ops.aten, overload.op.aten_name)(*args) if outs else ()
             kwargs = dict(zip(outs, map(torch.empty_like, [results] if len(outs) == 1 else results), strict=True))
             with self.subTest(overload.name):
-                ours = getattr(getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default")
+                ours = getattr(
+                    getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default"
+                )
                 self.assertEqual(str(ours._schema), str(schema).replace("aten::", "torch_native::"))
                 torch.library.opcheck(ours, tuple(args), kwargs)
 
@@ -128,7 +136,11 @@ class Library(OpTest):
                 return torch_native.mean(torch_native.cat([x, x * 2], 1), 1)
 
         for strict in (False, True):
-            program = torch.export.export(Model(), (self.random(4, 3),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=strict)
+            program = torch.export.export(
+                Model(), (self.random(4, 3),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=strict
+            )
             self.assertIn("torch_native.mean", str(program.graph))
             x = self.random(6, 3)
-            self.assert_served(lambda lib, x=x, program=program: x.mean(1) * 1.5 if lib is torch else program.module()(x))
+            self.assert_served(
+                lambda lib, x=x, program=program: x.mean(1) * 1.5 if lib is torch else program.module()(x)
+            )

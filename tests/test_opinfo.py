@@ -11,13 +11,16 @@ import torch
 import torch_native
 from tests.support import OpTest, also_on_gpu
 from torch_native.ops.routing import OPS
-from torch_native.runtime.executable import Executable
 
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
 
 
 def outcome(function, sample):
-    x = sample.input.clone() if isinstance(sample.input, torch.Tensor) and function.__name__.endswith("_") else sample.input
+    x = (
+        sample.input.clone()
+        if isinstance(sample.input, torch.Tensor) and function.__name__.endswith("_")
+        else sample.input
+    )
     try:
         return function(x, *sample.args, **sample.kwargs)
     except Exception as error:
@@ -34,15 +37,20 @@ class OpInfo(OpTest):
         for info in op_db:
             if info.name == OPINFO_NAMES.get(name, name):
                 samples += info.reference_inputs(self.device, torch.float32)
-                samples += [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
+                samples += (
+                    [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
+                )
         self.assertTrue(samples)
 
-        runs = self.enterContext(mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run))
+        runs = self.watch_runs()
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
         self.enterContext(warnings.catch_warnings(action="ignore"))
         reference, counts = OPS[name].reference, Counter()
         expected = [outcome(reference, sample) for sample in samples]
-        for route, function, context in (("direct", getattr(torch_native, name), nullcontext()), ("enabled", reference, torch_native.enabled(name))):
+        for route, function, context in (
+            ("direct", getattr(torch_native, name), nullcontext()),
+            ("enabled", reference, torch_native.enabled(name)),
+        ):
             results = []
             with context:
                 for sample in samples:
@@ -53,9 +61,13 @@ class OpInfo(OpTest):
                 if isinstance(wanted, type):
                     self.assertIs(actual, wanted, sample)
                     continue
-                torch.testing.assert_close(actual, wanted, equal_nan=True, rtol=1e-4, atol=1e-4, msg=lambda text, s=sample: f"{text}\n{s}")
+                torch.testing.assert_close(
+                    actual, wanted, equal_nan=True, rtol=1e-4, atol=1e-4, msg=lambda text, s=sample: f"{text}\n{s}"
+                )
                 if not ran:
-                    self.assertIn("orders", torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason)
+                    self.assertIn(
+                        "orders", torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
+                    )
         print("OpInfo", name, dict(counts))
 
 

@@ -26,10 +26,20 @@ class Override(OpTest):
     def test_functional_and_out_overloads_reach_our_kernels(self):
         x, out = self.random(4, 1000), self.random(4)
         with torch_native.enabled():
-            results = x.sum(1), torch.sum(x, 1, out=out), x.mean(), torch.cat([x, x]), x.norm(), x.var(1), x.aminmax(dim=1)
+            results = (
+                x.sum(1),
+                torch.sum(x, 1, out=out),
+                x.mean(),
+                torch.cat([x, x]),
+                x.norm(),
+                x.var(1),
+                x.aminmax(dim=1),
+            )
         self.assertEqual(served(), {"sum": 2, "mean": 1, "cat": 1, "vector_norm": 1, "var": 1, "aminmax": 1})
         self.assert_same_bits(results[0], torch_native.sum(x, 1))
-        torch.testing.assert_close(results, (x.sum(1), x.sum(1), x.mean(), torch.cat([x, x]), x.norm(), x.var(1), x.aminmax(dim=1)))
+        torch.testing.assert_close(
+            results, (x.sum(1), x.sum(1), x.mean(), torch.cat([x, x]), x.norm(), x.var(1), x.aminmax(dim=1))
+        )
 
     def test_selections_nest_and_aten_is_restored(self):
         def tables():
@@ -86,7 +96,10 @@ class Override(OpTest):
                 self.assertEqual(profile(step)[1], 0)
 
     def test_a_channels_last_conv_net_trains(self):
-        model, images = conv_net(8, 2).double().to(self.device), self.random(2, 12, 12, 3, dtype=torch.float64).permute(0, 3, 1, 2)
+        model, images = (
+            conv_net(8, 2).double().to(self.device),
+            self.random(2, 12, 12, 3, dtype=torch.float64).permute(0, 3, 1, 2),
+        )
         self.check_training(model, lambda: train_conv_net(model, images))
 
     def test_qwen3_trains_and_decodes(self):

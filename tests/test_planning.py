@@ -45,17 +45,26 @@ class Policy(unittest.TestCase):
     def test_a_thousand_shapes_share_forty_kernels(self):
         for dtype in (torch.bfloat16, torch.float32):
             for dims in ((1, None), (0,)):
-                kernels = {config for x in random_matrices(1000, dtype) for dim in dims for config in configs("sum", x, dim)}
+                kernels = {
+                    config for x in random_matrices(1000, dtype) for dim in dims for config in configs("sum", x, dim)
+                }
                 kernels = {config for config in kernels if 1 in dims or not config.rows}  # one column is a row
                 self.assertLessEqual(len(kernels), 40, (dtype, dims))
 
     def test_launches_are_legal_and_scratch_is_small(self):
-        for op, dtype in (("sum", torch.bfloat16), ("sum", torch.int8), ("var", torch.float16), ("var", torch.complex128)):
+        for op, dtype in (
+            ("sum", torch.bfloat16),
+            ("sum", torch.int8),
+            ("var", torch.float16),
+            ("var", torch.complex128),
+        ):
             for x in random_matrices(400, dtype):
                 for dim, share, least in ((1, 0.01, 1e6), (None, 0.01, 1e6), (0, 0.05, 4e6)):
                     plan = explain(op, x, dim).plan
                     self.assertLess(sum(plan.scratch), max(least, share * x.nbytes))
-                    self.assertEqual([launch.dependent for launch in plan.launches], [False] + [True] * len(plan.scratch))
+                    self.assertEqual(
+                        [launch.dependent for launch in plan.launches], [False] + [True] * len(plan.scratch)
+                    )
                     for launch in plan.launches:
                         self.assertTrue(launch.block % 32 == 0 and launch.block <= MAX_THREADS, launch)
                         self.assertTrue(0 < launch.grid < 2**31 and launch.grid % launch.cluster == 0, launch)
@@ -64,12 +73,22 @@ class Policy(unittest.TestCase):
     def test_index_width_follows_the_offsets_not_the_count(self):
         self.assertFalse(configs("sum", meta(4, 64), 1)[0].wide)
         far_apart = meta(4, 1 << 30)[:, :64]
-        for call in (("sum", far_apart, 1), ("sum", far_apart, 0), ("cat", [far_apart]), ("fill_", far_apart, 1), ("sum", meta(1).expand(1 << 33))):
+        for call in (
+            ("sum", far_apart, 1),
+            ("sum", far_apart, 0),
+            ("cat", [far_apart]),
+            ("fill_", far_apart, 1),
+            ("sum", meta(1).expand(1 << 33)),
+        ):
             self.assertTrue(configs(*call)[0].wide)
 
     def test_a_growing_cache_keeps_its_kernel_and_the_plan_cache_its_size(self):
         token = meta(1, 8, 1, 128)
-        kernels = {config for length in range(1, PLAN_CACHE_SIZE + 50) for config in configs("cat", [meta(1, 8, length, 128), token], -2)}
+        kernels = {
+            config
+            for length in range(1, PLAN_CACHE_SIZE + 50)
+            for config in configs("cat", [meta(1, 8, length, 128), token], -2)
+        }
         self.assertEqual(len(kernels), 1)
         self.assertEqual(planned.cache_info().currsize, PLAN_CACHE_SIZE)
 
@@ -82,7 +101,10 @@ class Policy(unittest.TestCase):
         self.assertEqual([launch.vector_bytes for launch in plan.launches], [16, 2])
 
     def test_explanations(self):
-        self.assertRegex(str(explain(torch.sum, meta(64, 4096), 1)), r"(?s)rows: grid \d+, block \d+, 16-byte.*waves.*batch-invariant")
+        self.assertRegex(
+            str(explain(torch.sum, meta(64, 4096), 1)),
+            r"(?s)rows: grid \d+, block \d+, 16-byte.*waves.*batch-invariant",
+        )
         self.assertIn("repeatable", str(explain("sum", meta(64, 4096), 0)))
         self.assertIn("cpu", explain("sum", torch.ones(3)).reason)
         self.assertIn("out of range", explain("sum", meta(3), 1).reason)
@@ -91,7 +113,10 @@ class Policy(unittest.TestCase):
 
 class Compiled(unittest.TestCase):
     def test_wide_loads_no_local_memory_and_explicit_rounding(self):
-        calls = [("sum", meta(*shape), dim) for shape, dim in (((64, 256), 1), ((64, 8191), 1), ((4096, 4096), None), ((4096, 4095), 0))]
+        calls = [
+            ("sum", meta(*shape), dim)
+            for shape, dim in (((64, 256), 1), ((64, 8191), 1), ((4096, 4096), None), ((4096, 4095), 0))
+        ]
         calls += [("var", meta(4, 50000), 1), ("cat", [meta(3), *[meta(40960)] * 50])]
         for architecture in ("sm_90a", "sm_100a"):
             for call in calls:

@@ -44,10 +44,20 @@ class Adding(Reduction):
 @also_on_gpu
 class Custom(OpTest):
     def test_two_fields_and_two_outputs_on_every_path(self):
-        for shape, dim in (((5, 9), 1), ((3, 5000), 1), ((40000,), 0), ((1 << 19,), 0), ((4, 64), 0), ((30000, 8), 0), ((2, 0), 1)):
+        for shape, dim in (
+            ((5, 9), 1),
+            ((3, 5000), 1),
+            ((40000,), 0),
+            ((1 << 19,), 0),
+            ((4, 64), 0),
+            ((30000, 8), 0),
+            ((2, 0), 1),
+        ):
             with self.subTest(shape):
                 x = self.random(*shape, dtype=torch.int8).float()
-                torch.testing.assert_close(reduce(x, SumAndCountAbove(3.5), dim), (x.sum(dim), (x > 3.5).sum(dim)), rtol=0, atol=0)
+                torch.testing.assert_close(
+                    reduce(x, SumAndCountAbove(3.5), dim), (x.sum(dim), (x > 3.5).sum(dim)), rtol=0, atol=0
+                )
 
     def test_index_and_count(self):
         class Weighted(Adding):
@@ -68,7 +78,9 @@ class Custom(OpTest):
         for scale in (2.5, -1e-3):
             torch.testing.assert_close(reduce(x, ScaledSum(scale), 1), x.sum(1) * scale)
         self.assertEqual(library.compiled_count, compiled)
-        torch.testing.assert_close(reduce(x.double(), ScaledSum(0.1), 1), x.double().sum(1) * 0.1, rtol=1e-12, atol=1e-14)
+        torch.testing.assert_close(
+            reduce(x.double(), ScaledSum(0.1), 1), x.double().sum(1) * 0.1, rtol=1e-12, atol=1e-14
+        )
         torch.testing.assert_close(reduce(x, ScaledSum(-3), 1), x.sum(1) * -3)
 
     def test_logsumexp_example(self):
@@ -79,15 +91,31 @@ class Custom(OpTest):
 
     def test_functions_over_their_range(self):
         special = [0, 1, -1, 5e-324, 1e-310, 709.7, 710, -745, -800, math.inf, -math.inf, math.nan]
-        x = torch.cat([self.tensor(special, torch.float64), (self.random(500, dtype=torch.float64) * 8).exp(), self.random(500) * 200])
+        x = torch.cat(
+            [
+                self.tensor(special, torch.float64),
+                (self.random(500, dtype=torch.float64) * 8).exp(),
+                self.random(500) * 200,
+            ]
+        )
         for name in ("exp", "log", "sqrt"):
             kind = type(name, (Adding,), {"load": staticmethod(getattr(functions, name))})
-            torch.testing.assert_close(reduce(x[:, None], kind(), 1), getattr(x, name)(), rtol=1e-15, atol=1e-320, equal_nan=True)
+            torch.testing.assert_close(
+                reduce(x[:, None], kind(), 1), getattr(x, name)(), rtol=1e-15, atol=1e-320, equal_nan=True
+            )
 
     def test_the_identity_of_each_built_in_changes_nothing(self):
         """This is what batch invariance asks of `combine`."""
         x = self.random(4, 64) * 1e15
-        for reduction in (builtin.Sum(), builtin.Max(), builtin.Min(), builtin.MinMax(), builtin.ArgExtreme(True), builtin.Variance(0.0, True), *map(builtin.Norm, ("2", "inf", "-inf"))):
+        for reduction in (
+            builtin.Sum(),
+            builtin.Max(),
+            builtin.Min(),
+            builtin.MinMax(),
+            builtin.ArgExtreme(True),
+            builtin.Variance(0.0, True),
+            *map(builtin.Norm, ("2", "inf", "-inf")),
+        ):
 
             class Padded(type(reduction)):
                 def combine(self, a, b):

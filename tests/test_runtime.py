@@ -45,7 +45,9 @@ class DiskCache(unittest.TestCase):
             self.assertEqual([self.compiles(), self.compiles()], [1, 0])
 
     def test_a_writer_that_is_killed_leaves_no_entry(self):
-        script = "import os, zipfile; zipfile.ZipFile.writestr = lambda *_: os.kill(os.getpid(), 9)\n" + SUM.format(device="cpu")
+        script = "import os, zipfile; zipfile.ZipFile.writestr = lambda *_: os.kill(os.getpid(), 9)\n" + SUM.format(
+            device="cpu"
+        )
         self.assertEqual(run_python("-c", script, check=False).returncode, -9)
         self.assertEqual([path.suffix for path in self.folder.iterdir()], [".draft"])
         self.assertEqual([self.compiles(), self.compiles()], [1, 0])
@@ -60,9 +62,16 @@ class DiskCache(unittest.TestCase):
             self.assertEqual(self.compiles(), 1)
 
     def test_the_key_covers_configuration_architecture_source_and_versions(self):
-        paths = {self.path, store.entry_path(self.config, "sm_100a"), store.entry_path(self.config._replace(wide=True), "sm_90a")}
+        paths = {
+            self.path,
+            store.entry_path(self.config, "sm_100a"),
+            store.entry_path(self.config._replace(wide=True), "sm_90a"),
+        }
         self.addCleanup(store._build_identity.cache_clear)
-        for patch in (mock.patch.object(Path, "read_bytes", return_value=b"edited"), mock.patch("importlib.metadata.distributions", return_value=[mock.Mock(version="9")])):
+        for patch in (
+            mock.patch.object(Path, "read_bytes", return_value=b"edited"),
+            mock.patch("importlib.metadata.distributions", return_value=[mock.Mock(version="9")]),
+        ):
             store._build_identity.cache_clear()
             with patch:
                 paths.add(store.entry_path(self.config, "sm_90a"))
@@ -84,7 +93,12 @@ class DiskCache(unittest.TestCase):
 
     def test_precompile_finds_the_kernels_of_shapes_that_it_has_not_seen(self):
         found = set(configs_for(["sum"], ["bfloat16"], "sm_90a"))
-        needed = {config for x in random_matrices(1000, torch.bfloat16, 1) for dim in (0, 1, None) for config in configs("sum", x, dim)}
+        needed = {
+            config
+            for x in random_matrices(1000, torch.bfloat16, 1)
+            for dim in (0, 1, None)
+            for config in configs("sum", x, dim)
+        }
         self.assertEqual(needed - found, set())
 
 
@@ -126,7 +140,12 @@ class Routing(OpTest):
             pass
 
         x = self.random(3, 4)
-        for tensor in (x.as_subclass(Subclass), x.to_sparse(), torch._efficientzerotensor(3, device=self.device), x.to("meta")):
+        for tensor in (
+            x.as_subclass(Subclass),
+            x.to_sparse(),
+            torch._efficientzerotensor(3, device=self.device),
+            x.to("meta"),
+        ):
             self.assertRaises(torch_native.StrictError, torch_native.sum, tensor)
             with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT=""):
                 torch.testing.assert_close(torch_native.sum(tensor), torch.sum(tensor))
@@ -140,7 +159,10 @@ class Routing(OpTest):
         self.addCleanup(torch_native.drivers.cache.forget_plans)
         torch_native.drivers.cache.forget_plans()
         x = self.random(9, 301, 21)
-        with mock.patch("torch_native.drivers.reduce.NARROW_LIMIT", 0), mock.patch("torch_native.drivers.copy.NARROW_LIMIT", 0):
+        with (
+            mock.patch("torch_native.drivers.reduce.NARROW_LIMIT", 0),
+            mock.patch("torch_native.drivers.copy.NARROW_LIMIT", 0),
+        ):
             self.assertTrue(configs("sum", x, 1)[0].wide)
             for dim in (1, 2, (0, 2), None):
                 self.assert_like_torch("sum", x, dim)

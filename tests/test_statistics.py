@@ -26,13 +26,29 @@ class Statistics(OpTest):
 
     def test_dtypes(self):
         for name in ("aminmax", "argmin", "var_mean", "vector_norm"):
-            for dtype in (torch.float16, torch.float64, torch.uint8, torch.int8, torch.int64, torch.bool, torch.complex64):
+            for dtype in (
+                torch.float16,
+                torch.float64,
+                torch.uint8,
+                torch.int8,
+                torch.int64,
+                torch.bool,
+                torch.complex64,
+            ):
                 with self.subTest(name, dtype=dtype):
                     self.assert_like_torch(name, self.random(4, 64, dtype=dtype), dim=1)
 
     def test_nans_ties_and_infinities(self):
         nan, inf = math.nan, math.inf
-        rows = [[1, nan, 3, -nan], [2, 5, 5, 2], [-inf] * 4, [inf] * 4, [-0.0, 0.0, -0.0, 0.0], [0.0, -0.0, 0, 0], [inf, -inf, -nan, 0]]
+        rows = [
+            [1, nan, 3, -nan],
+            [2, 5, 5, 2],
+            [-inf] * 4,
+            [inf] * 4,
+            [-0.0, 0.0, -0.0, 0.0],
+            [0.0, -0.0, 0, 0],
+            [inf, -inf, -nan, 0],
+        ]
         for dtype in (torch.float32, torch.float64):
             for name in EXTREMES:
                 with self.subTest(name, dtype=dtype):
@@ -57,7 +73,13 @@ class Statistics(OpTest):
     def test_variance_signatures(self):
         x = self.random(4, 64)
         for name in ("var", "var_mean"):
-            for args, kwargs in (((False,), {}), ((), {"unbiased": False}), ((1, False, True), {}), ((1,), {"correction": 2.5}), ((1, True), {"correction": 1})):
+            for args, kwargs in (
+                ((False,), {}),
+                ((), {"unbiased": False}),
+                ((1, False, True), {}),
+                ((1,), {"correction": 2.5}),
+                ((1, True), {"correction": 1}),
+            ):
                 self.assert_like_torch(name, x, *args, **kwargs)
 
     def test_variance_of_one_element_or_an_infinity_is_nan(self):
@@ -94,6 +116,11 @@ class Statistics(OpTest):
             x = self.strided(*data.draw(strategies.layouts(shape)), torch.float32)
             name, dim = data.draw(st.sampled_from(["argmax", "var_mean"])), data.draw(strategies.dims(len(shape)))
             with warnings.catch_warnings(action="ignore"):
-                self.assert_like_torch(name, x.round_() if name == "argmax" and 0 not in x.stride() else x, dim=dim, keepdim=data.draw(st.booleans()))
+                self.assert_like_torch(
+                    name,
+                    x.round_() if name == "argmax" and 0 not in x.stride() else x,
+                    dim=dim,
+                    keepdim=data.draw(st.booleans()),
+                )
 
         check()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import DTYPES, FLOATS, INTEGERS, OpTest, also_as_if_large, also_on_gpu, seeded
+from tests.support import DTYPES, FLOATS, INTEGERS, TORCH_ERRORS, OpTest, also_as_if_large, also_on_gpu, seeded
 
 
 @also_as_if_large
@@ -16,7 +16,11 @@ from tests.support import DTYPES, FLOATS, INTEGERS, OpTest, also_as_if_large, al
 class Layouts(OpTest):
     def check_exactly(self, x, dim):
         """Small integers add up exactly in any order, so one lost or repeated element shows."""
-        x.untyped_storage().copy_(self.random(x.untyped_storage().nbytes() // x.element_size(), dtype=torch.int8).to(x.dtype).untyped_storage())
+        x.untyped_storage().copy_(
+            self.random(x.untyped_storage().nbytes() // x.element_size(), dtype=torch.int8)
+            .to(x.dtype)
+            .untyped_storage()
+        )
         self.assert_same_bits(torch_native.sum(x, dim, dtype=torch.float32), x.double().sum(dim).float() + 0)
 
     def test_rows_of_every_class_at_both_alignments(self):
@@ -31,7 +35,17 @@ class Layouts(OpTest):
                 self.check_exactly(self.random(3_000_001 // length // 2, length, dtype=torch.bfloat16), 1)
 
     def test_columns(self):
-        for shape in ((2, 64), (8, 1001), (33, 8), (100, 3), (512, 512), (1025, 129), (40001, 3), (30000, 16), (3, 300000)):
+        for shape in (
+            (2, 64),
+            (8, 1001),
+            (33, 8),
+            (100, 3),
+            (512, 512),
+            (1025, 129),
+            (40001, 3),
+            (30000, 16),
+            (3, 300000),
+        ):
             with self.subTest(shape=shape):
                 self.check_exactly(self.random(*shape, dtype=torch.bfloat16), 0)
 
@@ -102,7 +116,12 @@ class Dtypes(OpTest):
 
     def test_each_element_is_cast_first(self):
         pairs = [(torch.float32, dtype) for dtype in DTYPES] + [(dtype, torch.float32) for dtype in DTYPES]
-        pairs += [(torch.int64, torch.int8), (torch.float64, torch.bfloat16), (torch.complex128, torch.bool), (torch.uint8, torch.int8)]
+        pairs += [
+            (torch.int64, torch.int8),
+            (torch.float64, torch.bfloat16),
+            (torch.complex128, torch.bool),
+            (torch.uint8, torch.int8),
+        ]
         for source, target in pairs:
             with self.subTest(source=source, target=target), warnings.catch_warnings(action="ignore"):
                 x = self.random(4, 32, dtype=source)
@@ -111,10 +130,18 @@ class Dtypes(OpTest):
 
     def test_dtypes_that_can_only_be_read(self):
         codes = torch.arange(256, dtype=torch.uint8, device=self.device)[:, None]
-        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu):
+        for dtype in (
+            torch.float8_e4m3fn,
+            torch.float8_e5m2,
+            torch.float8_e4m3fnuz,
+            torch.float8_e5m2fnuz,
+            torch.float8_e8m0fnu,
+        ):
             with self.subTest(dtype=dtype):
                 actual = torch_native.sum(codes.view(dtype), 1, dtype=torch.float32).cpu()
-                torch.testing.assert_close(actual, codes.cpu().view(dtype).float()[:, 0], rtol=0, atol=0, equal_nan=True)
+                torch.testing.assert_close(
+                    actual, codes.cpu().view(dtype).float()[:, 0], rtol=0, atol=0, equal_nan=True
+                )
         for dtype in (torch.uint16, torch.uint32, torch.uint64):
             top = torch.iinfo(dtype).max
             x = self.tensor([top, 2], dtype)
@@ -132,7 +159,9 @@ class Dtypes(OpTest):
 
     def test_halves_accumulate_in_float32(self):
         self.assertEqual(torch_native.mean(self.tensor([60000, 60000], torch.float16)).item(), 60000)
-        self.assertEqual(torch_native.mean(torch.full((1 << 20,), 60000, dtype=torch.float16, device=self.device)).item(), 60000)
+        self.assertEqual(
+            torch_native.mean(torch.full((1 << 20,), 60000, dtype=torch.float16, device=self.device)).item(), 60000
+        )
 
     def test_special_values(self):
         self.assert_same_bits(torch_native.sum(self.tensor([-0.0, -0.0])), self.tensor(0.0))
@@ -155,7 +184,15 @@ class Dtypes(OpTest):
 class Arguments(OpTest):
     def test_spellings_of_dim(self):
         x = self.random(3, 8)
-        for keywords in ({}, {"dim": None}, {"dim": []}, {"dim": ()}, {"axis": 1}, {"axis": -1, "keepdims": True}, {"dim": np.int64(1)}):
+        for keywords in (
+            {},
+            {"dim": None},
+            {"dim": []},
+            {"dim": ()},
+            {"axis": 1},
+            {"axis": -1, "keepdims": True},
+            {"dim": np.int64(1)},
+        ):
             self.assert_like_torch("sum", x, **keywords)
         self.assert_like_torch("sum", x, 1, dtype=float)
         torch.testing.assert_close(torch_native.sum(input=x, dim=1), x.sum(1))
@@ -170,7 +207,7 @@ class Arguments(OpTest):
         torch_native.sum(x, 1), torch_native.sum(x, (1,))  # a cached plan must not answer for an equal key
         for arguments in ((2,), (-3,), ((0, 0),), ((1, -1),), (1.0,), (True,), ((1.0,),), (1, 1), ("a",)):
             with self.subTest(arguments):
-                self.assertRaises(Exception, torch.sum, x, *arguments)
+                self.assertRaises(TORCH_ERRORS, torch.sum, x, *arguments)
                 self.assert_like_torch("sum", x, *arguments)
         self.assert_like_torch("mean", x.int())
         self.assert_like_torch("mean", x, dtype=torch.int32)

@@ -13,8 +13,17 @@ from torch_native.ops.routing import OPS
 def main() -> None:
     parser = argparse.ArgumentParser("python -m torch_native", description=__doc__)
     command = parser.add_subparsers(dest="command").add_parser("precompile", help="fill the disk cache; needs no GPU")
-    command.add_argument("--ops", nargs="+", choices=OPS, default=["sum", "mean", "cat"], metavar="OP", help=f"out of {', '.join(OPS)}")
-    command.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16", "float32"], metavar="DTYPE", help=f"out of {', '.join(DTYPES)}")
+    command.add_argument(
+        "--ops", nargs="+", choices=OPS, default=["sum", "mean", "cat"], metavar="OP", help=f"out of {', '.join(OPS)}"
+    )
+    command.add_argument(
+        "--dtypes",
+        nargs="+",
+        choices=DTYPES,
+        default=["bfloat16", "float32"],
+        metavar="DTYPE",
+        help=f"out of {', '.join(DTYPES)}",
+    )
     command.add_argument("--arch", default="sm_90a", help="such as sm_90a (the default) or sm_100a")
     command.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     options = parser.parse_args()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 
@@ -118,7 +119,7 @@ def device_caps(index: int) -> HWCaps:
     """The caps of the CUDA device with this index."""
     if not 0 <= index < torch.cuda.device_count():
         raise ValueError(f"there is no CUDA device {index}: found {torch.cuda.device_count()}")
-    device = torch.cuda.get_device_properties(index)
+    device: Any = torch.cuda.get_device_properties(index)
     return HWCaps(
         name=device.name,
         cc=(device.major, device.minor),

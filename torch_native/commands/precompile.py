@@ -17,10 +17,23 @@ from torch_native.ops.tensors import planning_for
 from torch_native.runtime import store
 from torch_native.runtime.library import precompile
 
-DTYPES = ("bfloat16", "float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128")
-MAX_BYTES = 1 << 30  # larger tensors need 64-bit kernels, and take so long that compiling on first use matters less
-# Powers of two, the points between them, and odd neighbours: policies change only at such scales.
-EXTENTS = sorted({extent for power in range(29) for extent in (1 << power, 3 << power, (1 << power) + 1)})
+DTYPES = (
+    "bfloat16",
+    "float16",
+    "float32",
+    "float64",
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "complex64",
+    "complex128",
+)
+MAX_BYTES = 16 << 30  # no larger tensor needs a kernel of its own
+# Policies change at powers of two and at a few points between, and with alignment.
+EXTENTS = sorted({(factor << power) + odd for power in range(31) for factor in (1, 3, 7, 11) for odd in (0, 1)})
 
 
 def _calls(op: str, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -31,9 +44,11 @@ def _calls(op: str, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[
         return torch.Size(shape).numel() * dtype.itemsize < MAX_BYTES
 
     matrices = [meta(*shape) for shape in product(EXTENTS, repeat=2) if fits(*shape)]
-    batches = [meta(*shape) for shape in product((2, 32, 1024), EXTENTS[:40:2], (3, 49, 64, 768, 4096)) if fits(*shape)]
+    batches = [
+        meta(*shape) for shape in product((2, 32, 1024), EXTENTS[:100:3], (3, 49, 64, 768, 4096)) if fits(*shape)
+    ]
     if op in ("cat", "stack"):
-        for x, dim in product(matrices[::5] + batches, (0, -1)):
+        for x, dim in product(matrices[::11] + batches, (0, -1)):
             yield ([x, x], dim), {}
         for x in batches:  # a cache that grows, and the halves of attention heads
             yield ([x, x[:, :1]], 1), {}
@@ -41,12 +56,12 @@ def _calls(op: str, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[
         for count, dim, length in product((8, 100, 300), (0, -1), (1, 16, 1001, 4096)):
             yield ([meta(64, length)] * count, dim), {}
     elif op in ("fill", "fill_", "zero_"):
-        for x in matrices[::5]:
+        for x in matrices[::11]:
             for view in (x, x[:, 1:], x[:, : x.shape[1] // 2]):
                 yield (view,) if op == "zero_" else (view, 1), {}
     else:
-        for x, dim in (*product(matrices, (0, 1)), *product(batches, (1, (0, 2)))):
-            yield (x,), {"dim": dim}
+        for x, dims in (*product(matrices, (0, 1)), *product(batches, (1, (0, 2)))):
+            yield (x,), {"dim": dims}
 
 
 def configs_for(ops: Sequence[str], dtypes: Sequence[str], architecture: str) -> list[Config]:

@@ -13,22 +13,22 @@ from torch_native.drivers.axes import (
     ceil_div,
     ceil_power_of_two,
     divisor,
+    floor_power_of_two,
     last_offset,
     stride_bits,
     volume,
 )
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import SECTOR_BYTES, VECTOR_BYTES, CopyConfig, CopyEntry, Source, Weave
+from torch_native.kernels.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, CopyEntry, Source, Weave, log2
 from torch_native.kernels.programs import Cast
 from torch_native.plan import Launch, Plan
 
 SOURCE, TARGET = 1, 2  # the items of an axis
 
-THREADS = 128  # in a block: more shares the search for an entry wider, fewer spreads a small copy over more SMs
+THREADS = 256  # in a block: more shares the search for an entry wider, fewer spreads a small copy over more SMs
 THREAD_BYTES = 32  # what a thread moves: more keeps more in flight, less starts small copies sooner
-TRANSPOSE_THREADS = 256
 MAX_DEPTH = 16  # loads in flight in one thread, which bounds its registers
-SMALL_BYTES = 1 << 20  # up to here one launch that moves single elements is sooner than any cleverer ones
+SMALL_BYTES = 2 << 20  # up to here one launch that moves single elements is sooner than any cleverer ones
 SHIFTED_RUN_BYTES = 128  # in shorter unaligned runs, the two ends cost more than vectors save
 WOVEN_RUN_BYTES = 1024  # shorter runs that share sectors are woven, if L2 could not hold them until they are whole
 TRANSPOSED_EXTENT = 8  # a tile would be mostly empty along a shorter axis
@@ -103,7 +103,7 @@ def _aligned_elements(problem: CopyProblem, copy: Copy) -> int:
 
 
 def _patterns(problem: CopyProblem, copies: list[Copy], caps: HWCaps) -> Iterator[tuple[_Pattern, list[Copy]]]:
-    """Groups copies that have one cast. A copy is slowed for another's sake only where that saves more than it costs."""
+    """Groups copies that have one cast. One is slowed for another's sake only where that saves time overall."""
     item, source_item, cast = problem.item, _source_item(problem, copies[0]), copies[0].cast
     full = VECTOR_BYTES // max(item, source_item if problem.source is Source.STRIDED else 1)
 
@@ -134,7 +134,7 @@ def _patterns(problem: CopyProblem, copies: list[Copy], caps: HWCaps) -> Iterato
     if len(plain) > 1 and problem.rows > 1 and _is_woven(problem, *aligned(plain), caps):
         yield aligned(plain, woven=True)
         return
-    if elements and _bytes(problem, vectors) <= SMALL_BYTES // 4:
+    if elements and _bytes(problem, vectors) <= SMALL_BYTES // 8:
         vectors, elements = [], plain
     if vectors:
         shifted = any(_aligned_elements(problem, copy) < full for copy in vectors)
@@ -168,20 +168,22 @@ def _entry(problem: CopyProblem, pattern: _Pattern, copy: Copy, depth: int) -> t
     (run, source_stride, target_stride), *outer = copy.axes
     if pattern.source is Source.TRANSPOSED:
         (columns, *strides), *outer = outer
-        tile = TRANSPOSE_THREADS * depth
+        tile = THREADS * depth
         # Square if both axes are long. A side is at most the block, so that a thread keeps to one line.
-        across = min(ceil_power_of_two(columns), max(1 << (tile.bit_length() - 1) // 2, tile // ceil_power_of_two(run)))
-        across = min(max(across, depth), TRANSPOSE_THREADS)
+        across = min(ceil_power_of_two(columns), max(1 << log2(tile) // 2, tile // ceil_power_of_two(run)))
+        across = min(max(across, depth), THREADS)
         along = tile // across
         axes = [(ceil_div(run, along), source_stride, target_stride), (ceil_div(columns, across), *strides), *outer]
-        return CopyEntry(0, volume(axes), copy.target_offset, run, columns, along.bit_length() - 1), axes
+        return CopyEntry(0, volume(axes), copy.target_offset, run, columns, log2(along)), axes
 
     elements = pattern.unit // problem.item
     run //= elements
     ends = 0
     if pattern.shifted:  # the units before a run's start, in its first vector
         varies = stride_bits(outer, TARGET) % (pattern.unit * pattern.width)
-        ends = pattern.width - 1 if varies else (problem.misalignment + copy.target_offset) // pattern.unit % pattern.width
+        ends = (
+            pattern.width - 1 if varies else (problem.misalignment + copy.target_offset) // pattern.unit % pattern.width
+        )
     axes = [(ceil_div(run + ends, pattern.width), source_stride * elements, target_stride * elements), *outer]
     span = last_offset(copy.axes, SOURCE) + _source_item(problem, copy)
     return CopyEntry(0, volume(axes), copy.target_offset, run, volume(axes) // problem.rows, span), axes
@@ -194,12 +196,17 @@ def _geometry(problem: CopyProblem, pattern: _Pattern, copies: list[Copy], caps:
     if pattern.source is Source.TRANSPOSED:
         largest = max(copies, key=lambda copy: volume(copy.axes))
         plane = ceil_power_of_two(largest.axes[0][0]) * ceil_power_of_two(largest.axes[1][0])
-        wanted = min(4 * THREAD_BYTES // size, plane // TRANSPOSE_THREADS, vectors // (caps.sm_count * TRANSPOSE_THREADS))
-        return TRANSPOSE_THREADS, MAX_DEPTH if wanted >= MAX_DEPTH else 4 if wanted >= 4 else 2
-    threads = THREADS if len(copies) <= CAPACITIES[0] else 2 * THREADS
-    depth = min(MAX_DEPTH, THREAD_BYTES // size)
+        wanted = min(4 * THREAD_BYTES // size, plane // THREADS, 2 * vectors // caps.fill_blocks(THREADS) // THREADS)
+        return THREADS, min(MAX_DEPTH, max(2, floor_power_of_two(wanted)))
+    threads = THREADS
+    if len(copies) > CAPACITIES[0] and vectors <= WARP * len(copies):
+        threads = WARP
+    elif len(copies) > CAPACITIES[2]:
+        threads = 2 * THREADS
+    scattered = pattern.woven or (problem.rows > 1 and vectors * size <= SECTOR_BYTES * problem.rows * len(copies))
+    depth = min(MAX_DEPTH, THREAD_BYTES // (2 * size if scattered else size)) or 1
     # Whole vectors keep one depth at every size, so that a growing tensor keeps its kernel.
-    return threads, min(depth, 4) if vectors < caps.sm_count * caps.max_threads_per_sm * 2 else depth
+    return threads, min(depth, 4) if vectors < 2 * caps.sm_count * caps.max_threads_per_sm else depth
 
 
 def _launch(
@@ -210,7 +217,19 @@ def _launch(
     copies, rest = copies[: CAPACITIES[-1]], copies[CAPACITIES[-1] :]
     reach = max(max(last_offset(c.axes, SOURCE), c.target_offset + last_offset(c.axes, TARGET)) for c in copies)
     rank, wide = max(len(copy.axes) for copy in copies), reach >= NARROW_LIMIT
-    config = CopyConfig(pattern.source, copies[0].cast, pattern.unit, pattern.width, pattern.shifted, pattern.woven, threads, depth, rank, 1, wide)
+    config = CopyConfig(
+        pattern.source,
+        copies[0].cast,
+        pattern.unit,
+        pattern.width,
+        pattern.shifted,
+        pattern.woven,
+        threads,
+        depth,
+        rank,
+        1,
+        wide,
+    )
     for capacity in CAPACITIES if problem.source is Source.STRIDED else ():
         larger = config._replace(capacity=capacity)
         if config.capacity < max(2, len(copies)) and larger.parameter_bytes <= MAX_PARAMETER_BYTES:

@@ -24,6 +24,7 @@ from torch_native.kernels.configs import (
     VECTOR_BYTES,
     WARP,
     ReduceConfig,
+    log2,
     shared_pitch,
 )
 from torch_native.kernels.programs import reading_partials, writing_partials
@@ -110,12 +111,12 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
     # Leaving out the loop makes another kernel. That pays only in problems small enough for the loop to show.
     looped = rounds != 1 or (not rows and lanes > 1 and (width > 1 or chunks > 1))
     config = ReduceConfig(
-        program, rows, width, shifted, depth, repeat, gather or 1, looped, cluster > 1, partials, chunks > 1, vector_stores,
-        len(kept), len(reduced), wide,
+        program, rows, width, shifted, depth, repeat, gather or 1, looped, cluster > 1, partials, chunks > 1,
+        vector_stores, len(kept), len(reduced), wide,
     )  # fmt: skip
     fields = (
         *axis_fields(reduced, wide), *axis_fields(kept, wide),
-        lanes.bit_length() - 1, across.bit_length() - 1, kept_positions, volume(reduced), cluster.bit_length() - 1,
+        log2(lanes), log2(across), kept_positions, volume(reduced), log2(cluster),
         rounds, kept_inner, reduced_inner, span, count, chunk_stride, *divisor(chunks if rows else tiles, wide),
     )  # fmt: skip
     return Launch(config, tiles * chunks * cluster, lanes * across, cluster, shared_bytes, partials, operands, fields)

@@ -17,6 +17,7 @@ SHORT_ROW = 4  # elements: up to here, loading them one by one costs less than c
 CHUNK = 2048  # the most that a block takes of a row: more saves merging, less spreads a row over more SMs
 SMALL_CHUNK = 512  # the least that it takes of a longer row
 FEW_CHUNKS = 16  # a row is cut into no more than these if it can be, so that one cluster can take it
+MANY_CHUNKS = 256  # a longer one into this many, to reach every SM
 
 THREADS = 256  # in a block of several rows
 DEPTH = 4  # loads in flight in a thread: more saves shuffles, fewer saves registers
@@ -35,15 +36,18 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
     positions = ceil_div(length, width) * volume(outer)
     chunk = ceil_power_of_two(positions)
     if chunk > CHUNK:
-        chunk = min(CHUNK, max(SMALL_CHUNK, chunk // FEW_CHUNKS))
+        pieces = FEW_CHUNKS if chunk <= FEW_CHUNKS * CHUNK else MANY_CHUNKS
+        chunk = min(CHUNK, max(SMALL_CHUNK, chunk // pieces))
     chunks = ceil_div(positions, chunk) or 1
 
     load_per_sm = volume(problem.kept) * positions // caps.sm_count
     small = load_per_sm <= SMALL_VECTORS_PER_SM
-    depth = 2 * DEPTH if chunk == CHUNK and not shifted else min(chunk, DEPTH // 2 if small and chunk <= WARP else DEPTH)
-    if problem.partials:  # few variants: this stage is short anyway
-        chunk = max(chunk, DEPTH)
-        depth = max(depth, DEPTH)
+    if small or problem.partials:  # padding the shortest rows saves kernels, and costs these no time
+        chunk = max(chunk, DEPTH if width == 1 else DEPTH // 2)
+    depth = (
+        2 * DEPTH if chunk == CHUNK and not shifted else DEPTH // 2 if small and width > 1 and chunk <= WARP else DEPTH
+    )
+    depth = min(depth, chunk)
     if shifted and not small and chunks == 1 and depth >= DEPTH:
         # Cutting out a vector is too dear to do it for padding. A thread skips the last of every 4, or 3 of every 8.
         if 8 * positions <= 5 * chunk:
@@ -52,12 +56,12 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
             depth = 3
     lanes = chunk // ceil_power_of_two(depth)
     repeat = 1
-    if lanes == 1 and not problem.partials:
+    if lanes == 1 and not small and not problem.partials:
         wanted = 2 * DEPTH if width * item < VECTOR_BYTES else DEPTH // 2
         repeat = floor_power_of_two(min(wanted // depth, MAX_ACCUMULATOR_WORDS // words))
 
     cluster = 1
     if 1 < chunks <= caps.max_cluster and load_per_sm <= CLUSTER_VECTORS_PER_SM:
         cluster, chunks = ceil_power_of_two(chunks), 1
-    across = 1 if lanes > WARP else THREADS // (lanes * (repeat if small else 1))
+    across = 1 if lanes > WARP else min(THREADS // lanes, THREADS // 2)
     return Tiling(True, width, shifted, depth, repeat, lanes, across, cluster, chunks, 1 if positions else 0)

@@ -16,7 +16,7 @@ class Problem(NamedTuple):
     reduced: tuple[Axis, ...]  # extent, input stride, index stride
     misalignment: int  # of the input's address, from 16 bytes
     outputs_aligned: bool
-    count: int  # elements behind each output
+    count: int  # type: ignore[assignment]  # elements behind each output
     partials: bool = False  # the input is what an earlier stage wrote
 
 

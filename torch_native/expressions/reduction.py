@@ -51,7 +51,7 @@ class Reduction:
         raise NotImplementedError("it must be defined")
 
     def load(self, x: Any, /, *index: Any) -> Any:
-        """The accumulator of one element. Add a parameter to get the element's row-major `index` in the reduced dims."""
+        """The accumulator of one element. Add a parameter to get its row-major `index` in the reduced dims."""
         return x
 
     def combine(self, a: Any, b: Any, /) -> Any:
@@ -111,7 +111,9 @@ class Tracer:
         self.reduction = from_signature(signature)
         self.parameters = 0
         state = vars(self.reduction)
-        state.update({name: self._parameter(type(value), dtype) for name, value in state.items() if _is_parameter(value)})
+        state.update(
+            {name: self._parameter(type(value), dtype) for name, value in state.items() if _is_parameter(value)}
+        )
         state.update(dtype=dtype, compute_dtype=formats.compute_type(dtype))
         state.update(index_dtype=torch.int64 if long_index else torch.int32)
 
@@ -129,7 +131,9 @@ class Tracer:
         index = argument("index", 0, torch.int64).to(self.reduction.index_dtype)
         load = self._accumulator_from("load", element, optional=index)
         with self._blame("project"):
-            results = self._call(self.reduction.project, [self._accumulator("fields")], argument("count", 0, torch.int64))
+            results = self._call(
+                self.reduction.project, [self._accumulator("fields")], argument("count", 0, torch.int64)
+            )
             outputs = zip(_several(results, len(targets), "output"), targets, strict=True)
             project = record(word for output, target in outputs for word in formats.write(output, target))
         scalars = _scalars(self._fields("fields"))
@@ -191,7 +195,9 @@ class Tracer:
     def _accumulator_from(self, method: str, *arguments: Any, optional: Value | None = None) -> Function:
         with self._blame(method):
             results = self._call(getattr(self.reduction, method), arguments, optional)
-            return record(_scalars(list(map(formats.coerce, _several(results, len(self.fields), "field"), self.fields))))
+            return record(
+                _scalars(list(map(formats.coerce, _several(results, len(self.fields), "field"), self.fields)))
+            )
 
     @staticmethod
     def _call(method: Callable[..., Any], arguments: Sequence[Any], optional: Value | None) -> Any:
@@ -203,7 +209,7 @@ def _several(results: Any, count: int, noun: str) -> Sequence[Any]:
     results = results if isinstance(results, tuple | list) else (results,)
     if len(results) != count:
         raise TypeError(f"it must return one value for each {noun}, which makes {count}, but returned {len(results)}")
-    return results  # type: ignore[no-any-return]
+    return list(results)
 
 
 def _scalars(numbers: Sequence[Number]) -> list[Value]:

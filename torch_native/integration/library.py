@@ -16,7 +16,7 @@ from torch_native.integration.overloads import Overload, kernel_for, overloads
 from torch_native.ops.redirecting import REGISTERED, BackToOurs
 from torch_native.runtime.torch_private import schema_of
 
-_library = torch.library.Library("torch_native", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("torch_native", "DEF")
 
 
 def _with_aten_rules(overload: Overload, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +31,9 @@ def _decline(overload: Overload, reason: str, /, *args: Any, **kwargs: Any) -> A
 def _without_mutation(overload: Overload, *args: Any, **kwargs: Any) -> Any:
     """What compilers see of an op that writes to its arguments: the op that does not, and a copy."""
     name = overload.op.aten_name
-    targets = [kwargs.pop(argument.name) for argument in schema_of(overload.aten).arguments if argument.is_out] or [args[0]]
+    targets = [kwargs.pop(argument.name) for argument in schema_of(overload.aten).arguments if argument.is_out] or [
+        args[0]
+    ]
     if name in ("sum", "mean") and kwargs.get("dtype") is None:
         kwargs["dtype"] = targets[0].dtype
     functional: Callable[..., Any] = getattr(torch.ops.torch_native, "fill" if name.endswith("_") else name)
@@ -44,8 +46,10 @@ def _without_mutation(overload: Overload, *args: Any, **kwargs: Any) -> Any:
 def register() -> None:
     for overload in overloads():
         schema = schema_of(overload.aten)
-        _library.define(str(schema).removeprefix("aten::"), tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-        REGISTERED[overload.aten] = getattr(getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default")
+        _library.define(str(schema).removeprefix("aten::"), tags=[torch.Tag.pt2_compliant_tag])
+        REGISTERED[overload.aten] = getattr(
+            getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default"
+        )
         kernels = dict.fromkeys(("CUDA", "CPU"), kernel_for(overload.op, partial(_decline, overload), [0]))
         kernels |= dict.fromkeys(("Autograd", "FuncTorchBatched"), partial(_with_aten_rules, overload))
         if schema.is_mutable:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_native.ops.routing import OPS, REFUSALS, Op
-from torch_native.ops.shortcuts import Learn, with_shortcuts
+from torch_native.ops.shortcuts import with_shortcuts
 
 _OVERLOADS = {
     "sum": ("dim_IntList", "default", "IntList_out", "out"),
@@ -40,7 +40,7 @@ def kernel_for(op: Op, otherwise: Callable[..., Any], served: list[int]) -> Call
     A call that is declined goes to `otherwise`, which gets the reason before the arguments.
     """
 
-    def long_way(args: tuple[Any, ...], kwargs: dict[str, Any], learn: Learn) -> Any:
+    def long_way(args: tuple[Any, ...], kwargs: dict[str, Any], learn: Any) -> Any:
         try:
             call = op.prepare(*args, **(_with_pair(**kwargs) if "min" in kwargs else kwargs))
         except REFUSALS as refusal:
@@ -51,7 +51,7 @@ def kernel_for(op: Op, otherwise: Callable[..., Any], served: list[int]) -> Call
             return op.run(call)
         return op.left_to_torch(otherwise(reason, *args, **kwargs), reason)
 
-    return with_shortcuts(f"aten::{op.name}", long_way, op.pair, bumps_versions=False, calls=served)
+    return with_shortcuts(long_way, op.pair, served)
 
 
 def _with_pair(min: torch.Tensor, max: torch.Tensor, **kwargs: Any) -> dict[str, Any]:

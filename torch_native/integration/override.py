@@ -105,13 +105,13 @@ def _install() -> None:
         _library = None
     if not _selections:
         return
-    _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    keys = ["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * bool(executable.interpreting)  # type: ignore[no-untyped-call]
+    _library = torch.library.Library("aten", "IMPL")
+    keys = ["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * bool(executable.interpreting)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for overload in overloads():
             for key in keys if overload.op.name in _selections[-1] else ():
-                _library.impl(overload.name, _override(overload, key), key, allow_override=True)  # type: ignore[no-untyped-call]
+                _library.impl(overload.name, _override(overload, key), key, allow_override=True)
 
 
 def _override(overload: Overload, key: str) -> Callable[..., Any]:

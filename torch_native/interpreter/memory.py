@@ -18,7 +18,7 @@ SENT = -1  # in place of the thread that wrote a byte of shared memory
 class Fault(Exception):
     """What one thread did wrong. The scheduler adds the kernel and the PTX line."""
 
-    def __init__(self, thread: int, message: str) -> None:
+    def __init__(self, thread: Array, message: str) -> None:
         self.thread, self.message = int(thread), message
 
 
@@ -32,12 +32,12 @@ def require(holds: Array, threads: Array, message: str, addresses: Array = None)
 class Region:
     start: int
     data: Array  # the process's own bytes
-    defined: Array | None = None  # which bytes have been written, if they start out undefined
-    writable: Array | None = None
+    defined: Array = None  # which bytes have been written, if they start out undefined
+    writable: Array = None
 
     @classmethod
     def at(cls, start: int, size: int) -> Region:
-        return cls(start, np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8))
+        return cls(start, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start)))
 
     @classmethod
     def to_write(cls, tensor: torch.Tensor) -> Region:
@@ -48,7 +48,8 @@ class Region:
         region = cls.at(tensor.data_ptr(), size)
         region.defined, region.writable = np.zeros(size, bool), np.zeros(size, bool)
         axes = [(extent, stride) for extent, stride in zip(tensor.shape, strides, strict=True) if extent > 1 and stride]
-        np.lib.stride_tricks.as_strided(region.writable, *zip(*axes, (item, 1), strict=True))[...] = True
+        extents, steps = zip(*axes, (item, 1), strict=True)
+        np.lib.stride_tricks.as_strided(region.writable, extents, steps)[...] = True
         return region
 
 
@@ -59,8 +60,12 @@ class GlobalMemory:
         self.readable, self.writable, self.outputs = inputs + scratch, outputs + scratch, outputs
 
     @classmethod
-    def of(cls, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor]) -> GlobalMemory:
-        storages = {(storage.data_ptr(), storage.nbytes()) for storage in (tensor.untyped_storage() for tensor in inputs)}
+    def of(
+        cls, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor]
+    ) -> GlobalMemory:
+        storages = {
+            (storage.data_ptr(), storage.nbytes()) for storage in (tensor.untyped_storage() for tensor in inputs)
+        }
         return cls(
             [Region.at(*storage) for storage in storages if storage[1]],
             [Region.to_write(tensor) for tensor in outputs if tensor.numel()],
@@ -69,9 +74,16 @@ class GlobalMemory:
 
     def load(self, threads: Array, addresses: Array, size: int) -> Array:
         data = np.empty((len(threads), size), np.uint8)
-        for region, chosen, places in _locate(self.readable, threads, addresses, size, "read outside an input's storage"):
+        for region, chosen, places in _locate(
+            self.readable, threads, addresses, size, "read outside an input's storage"
+        ):
             if region.defined is not None:
-                require(region.defined[places].all(1), threads[chosen], "read of scratch memory that nothing wrote", addresses[chosen])
+                require(
+                    region.defined[places].all(1),
+                    threads[chosen],
+                    "read of scratch memory that nothing wrote",
+                    addresses[chosen],
+                )
             data[chosen] = region.data[places]
         return data
 
@@ -79,7 +91,7 @@ class GlobalMemory:
         message, size = "write outside an output", data.shape[1]
         for region, chosen, places in _locate(self.writable, threads, addresses, size, message):
             region.data[places] = data[chosen]
-            region.defined[places] = True  # type: ignore[index]
+            region.defined[places] = True
 
     def check_outputs_written(self) -> None:
         for number, region in enumerate(self.outputs):
@@ -88,7 +100,9 @@ class GlobalMemory:
                 raise KernelFault(f"no thread wrote byte {missing[0]} of output {number}")
 
 
-def _locate(regions: list[Region], threads: Array, addresses: Array, size: int, message: str) -> Iterator[tuple[Region, Array, Array]]:
+def _locate(
+    regions: list[Region], threads: Array, addresses: Array, size: int, message: str
+) -> Iterator[tuple[Region, Array, Array]]:
     """Each region that is accessed, which accesses fall in it, and the places of their bytes."""
     left = np.ones(len(addresses), bool)
     lowest, highest = int(addresses.min()), int(addresses.max())
@@ -133,7 +147,12 @@ class SharedMemory:
         require((writers != 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
         local = (writers == readers + 1) | (self.clocks.block[readers] > self.block_clock[places])
         ordered = np.where(writers == SENT, self.clocks.mailbox[readers] > 0, local)
-        require(ordered.all(1), threads, "read of shared memory that another thread wrote, with no barrier between", addresses)
+        require(
+            ordered.all(1),
+            threads,
+            "read of shared memory that another thread wrote, with no barrier between",
+            addresses,
+        )
         return self.data[places]
 
     def store(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:

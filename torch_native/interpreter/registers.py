@@ -39,8 +39,14 @@ class Registers:
             parts = names(operand)
             columns = [self.read(part, f"u{8 * dtype.itemsize // len(parts)}") for part in parts]
             return np.stack(columns, axis=1).view(dtype)[:, 0]
-        bits = self._register(operand) if operand[0] == "%" else np.full(self.threads, self._literal(operand), np.uint64)
-        return bits.astype(bool, copy=False) if kind == "pred" else bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
+        bits = (
+            self._register(operand) if operand[0] == "%" else np.full(self.threads, self._literal(operand), np.uint64)
+        )
+        return (
+            bits.astype(bool, copy=False)
+            if kind == "pred"
+            else bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
+        )
 
     def _literal(self, operand: str) -> int:
         if operand in self.code.symbols:

@@ -49,7 +49,9 @@ def _everyone(holds: Array, group: int) -> Array:
 class _Machine:
     """A batch of whole clusters. A `CONTROL` method returns the threads that do not go on to the next instruction."""
 
-    def __init__(self, code: Code, grid: Grid, first_block: int, blocks: int, parameter: bytes, memory: GlobalMemory) -> None:
+    def __init__(
+        self, code: Code, grid: Grid, first_block: int, blocks: int, parameter: bytes, memory: GlobalMemory
+    ) -> None:
         self.code, self.grid, self.memory, self.parameter = code, grid, memory, np.frombuffer(parameter, np.uint8)
         self.threads = np.arange(blocks * grid.threads)
         self.blocks = self.threads // grid.threads
@@ -70,7 +72,9 @@ class _Machine:
                     break
             else:
                 self.counter = min(self.waiting)
-                raise Fault(self.waiting[self.counter].argmax(), "a barrier cannot complete: some threads never reach it")
+                raise Fault(
+                    self.waiting[self.counter].argmax(), "a barrier cannot complete: some threads never reach it"
+                )
 
     def advance(self, counter: int, here: Array) -> None:
         """Runs threads until they branch, wait, end, or catch up with others."""
@@ -80,7 +84,9 @@ class _Machine:
             active = here & self.registers.read(instruction.guard, "pred") if instruction.guard else here
             if instruction.name in VALUES:
                 self.compute(instruction, active)
-            elif active.any() and (stopped := getattr(self, CONTROL[instruction.name])(instruction, active)) is not None:
+            elif (
+                active.any() and (stopped := getattr(self, CONTROL[instruction.name])(instruction, active)) is not None
+            ):
                 going_on = here & ~stopped
                 self.progressed |= going_on.any()
                 self.park(counter + 1, going_on)
@@ -101,7 +107,9 @@ class _Machine:
         kinds = [exceptions.get(position, kind) for position in range(len(sources))]
         kinds = [f"{kind[0]}{2 * int(kind[1:])}" if each == "wide" else each for each in kinds]
         extra = instruction.types[:1] if instruction.name.startswith("cvt") else ()
-        self.registers.write(target, VALUES[instruction.name](*map(self.registers.read, sources, kinds), *extra), active)
+        self.registers.write(
+            target, VALUES[instruction.name](*map(self.registers.read, sources, kinds), *extra), active
+        )
 
     def nothing(self, instruction: Instruction, active: Array) -> None:
         pass
@@ -129,7 +137,12 @@ class _Machine:
         elif "shared" in instruction.name:
             data = self.shared.load(threads, self.blocks[threads], addresses, size)
         else:
-            require((addresses >= 0) & (addresses + size <= len(self.parameter)), threads, "read outside the parameter", addresses)
+            require(
+                (addresses >= 0) & (addresses + size <= len(self.parameter)),
+                threads,
+                "read outside the parameter",
+                addresses,
+            )
             data = self.parameter[addresses[:, None] + np.arange(size)]
         values = np.zeros((len(targets), len(active)), dtype)
         values[:, threads] = data.view(dtype).T
@@ -161,7 +174,9 @@ class _Machine:
 
     def expect_bytes(self, instruction: Instruction, active: Array) -> None:
         np.subtract.at(self.shared.arrivals_due, self.blocks[active], 1)
-        np.add.at(self.shared.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active])
+        np.add.at(
+            self.shared.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active]
+        )
 
     def wait_for_mail(self, instruction: Instruction, active: Array) -> Array | None:
         """On a GPU the wait may time out, to be tried again. Here it lasts until the mailbox is full."""
@@ -182,7 +197,9 @@ class _Machine:
         return held if held.any() else None
 
     def _whole_warps(self, instruction: Instruction, active: Array) -> Array:
-        require(self.registers.read(instruction.operands[-1], "s32") == -1, self.threads, "only whole warps are modelled")
+        require(
+            self.registers.read(instruction.operands[-1], "s32") == -1, self.threads, "only whole warps are modelled"
+        )
         return _everyone(active, WARP)
 
     def shuffle(self, instruction: Instruction, active: Array) -> Array | None:
@@ -194,7 +211,9 @@ class _Machine:
 
     def vote(self, instruction: Instruction, active: Array) -> Array | None:
         ready = self._whole_warps(instruction, active)
-        self.registers.write(instruction.operands[0], _everyone(self.registers.read(instruction.operands[1], "pred"), WARP), ready)
+        self.registers.write(
+            instruction.operands[0], _everyone(self.registers.read(instruction.operands[1], "pred"), WARP), ready
+        )
         return self._hold(active, ready)
 
     def block_barrier(self, instruction: Instruction, active: Array) -> Array | None:

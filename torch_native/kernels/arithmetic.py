@@ -64,17 +64,22 @@ class Narrow(NamedTuple):
 
 
 class Ramp(NamedTuple):
-    """`base + offset`, with the offset known to lie in `bounds`. Indices within one vector compare for free."""
+    """An index, `base + offset * step`, whose offset lies in `bounds`. Two that cannot overlap compare for free."""
 
     base: Register
+    step: Register | int  # positive
     offset: Scalar
     bounds: tuple[int, int]
     type: str = "int64"
 
+    @classmethod
+    def steps(cls, base: Register, step: Register | int, count: int) -> "list[Ramp]":
+        return [cls(base, step, np.int32(offset), (offset, offset)) for offset in range(count)]
+
 
 def register(scalar: Scalar) -> Register:
     if isinstance(scalar, Ramp):
-        return _TYPES[scalar.type](scalar.base + register(scalar.offset))
+        return _TYPES[scalar.type](scalar.base + register(scalar.offset) * scalar.step)
     if isinstance(scalar, Narrow):
         return Int64(scalar.value)
     if isinstance(scalar, np.generic):

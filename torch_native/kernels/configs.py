@@ -170,6 +170,11 @@ class CopyEntry(NamedTuple):
 Config = ReduceConfig | CopyConfig
 
 
+def log2(value: int) -> int:
+    """Rounded down."""
+    return value.bit_length() - 1
+
+
 def shared_pitch(outputs: Field, field_words: int) -> Field:
     """Bytes between the accumulators that two lanes hold for an output. The padding spreads them over the banks."""
     return (outputs * (4 * field_words) + 2 * VECTOR_BYTES - 1) & -VECTOR_BYTES

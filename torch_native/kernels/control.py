@@ -25,7 +25,9 @@ def update_if(condition: Register, state: State, change: Callable[[State], State
 
 
 @cute.jit
-def either(condition: Register, state: State, then: Callable[[State], State], otherwise: Callable[[State], State]) -> State:
+def either(
+    condition: Register, state: State, then: Callable[[State], State], otherwise: Callable[[State], State]
+) -> State:
     if condition:  # noqa: SIM108  (the DSL compiles only the statement to a branch)
         state = then(state)
     else:

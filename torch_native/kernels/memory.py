@@ -73,9 +73,9 @@ def join(elements: Sequence[Words], size: int) -> Words:
 def load_unaligned(base: Register, span: Register, offsets: Sequence[Register], size: int, item: int) -> list[Words]:
     """Loads `size` bytes at each offset into a tensor of `span` bytes, whose addresses are multiples of `item`.
 
-    Each vector is cut out of the two aligned chunks that it lies in. A neighbouring thread loads one of the two
-    as well, so L1 absorbs the second load. Where a chunk would reach outside the tensor, the vector is loaded element by
-    element instead, and those of its bytes that are outside are undefined.
+    Each vector is cut out of the two aligned chunks that it lies in. A neighbouring thread loads one of the two as
+    well, so L1 absorbs the second load. Where a chunk would reach outside the tensor, the vector is loaded element
+    by element instead, and those of its bytes that are outside are undefined.
     """
     skew = type(span)(base) & (size - 1)
     origin, end = base - ptx.unsigned64(skew), skew + span
@@ -95,14 +95,16 @@ def load_unaligned(base: Register, span: Register, offsets: Sequence[Register], 
 
         def shift_in(trip: Register, vectors: list[Words]) -> list[Words]:
             places = [[start + trip * step + byte for byte in range(0, step, item)] for start in starts]
-            addresses = [[origin + ptx.unsigned64(ptx.smaller(ptx.larger(at, skew), end - item)) for at in row] for row in places]
+            addresses = [
+                [origin + ptx.unsigned64(ptx.smaller(ptx.larger(at, skew), end - item)) for at in row] for row in places
+            ]
             loaded = [join([load(READ_ONLY, address, item) for address in row], item) for row in addresses]
             return [vector[step // 4 :] + words for vector, words in zip(vectors, loaded, strict=True)]
 
-        return control.loop(Int32(size // step), vectors, shift_in)  # type: ignore[no-any-return]
+        return control.loop(Int32(size // step), vectors, shift_in)
 
     inside = (reduce(ptx.smaller, starts) >= first_chunk) & (reduce(ptx.larger, starts) <= last_start)
-    return control.either(inside, [[Int32(0)] * (size // 4) for _ in starts], by_chunk, by_element)  # type: ignore[no-any-return]
+    return control.either(inside, [[Int32(0)] * (size // 4) for _ in starts], by_chunk, by_element)
 
 
 def _cut(words: Words, start: Register, item: int) -> Words:

@@ -11,7 +11,7 @@ from torch_native.kernels import ptx
 from torch_native.kernels.configs import MAX_THREADS, Divisor, Header
 from torch_native.kernels.ptx import Register
 
-Record = TypeVar("Record", bound=tuple[Any, ...])
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 class Block:
@@ -76,7 +76,7 @@ class Reader:
         return [self.kind(self.block.read(Int64, at & -8, self.displacement) >> (at % 8 * 8)) for at in places]
 
     def record(self, kind: type[Record]) -> Record:
-        return kind(*self.fields(len(kind._fields)))  # type: ignore[attr-defined]
+        return kind._make(self.fields(len(kind._fields)))
 
     def axes(self, rank: int, strides: int) -> Axes:
         axes = Axes([self.fields(strides)], [])

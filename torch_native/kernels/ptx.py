@@ -12,10 +12,10 @@ Words = list[Register]
 _CONSTRAINTS = {Boolean: "b", Int16: "h", Int32: "r", Int64: "l", Float32: "f", Float64: "d"}
 
 
-def emit(text: str, results: Sequence[type], *operands: Register, pure: bool = False) -> list[Register]:
+def emit(text: str, results: Sequence[Any], *operands: Register, pure: bool = False) -> list[Register]:
     """Inlines PTX in which $0, $1, ... are the results and then the operands. Impure ones keep their order."""
     constraints = ["=" + _CONSTRAINTS[kind] for kind in results] + [_CONSTRAINTS[type(x)] for x in operands]
-    types = [kind.mlir_type for kind in results]  # type: ignore[attr-defined]
+    types = [kind.mlir_type for kind in results]
     packed = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
     values = [operand.ir_value() for operand in operands]
     clobbers = [] if pure else ["~{memory}"]

@@ -12,7 +12,7 @@ from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.arithmetic import evaluate, registers
-from torch_native.kernels.configs import CopyConfig, CopyEntry, Divisor, Source, Weave
+from torch_native.kernels.configs import CopyConfig, CopyEntry, Divisor, Source, Weave, log2
 from torch_native.kernels.parameters import Block, Kernel, Reader, divide
 from torch_native.kernels.ptx import Register, Words
 
@@ -89,7 +89,7 @@ class _Thread:
             first = inner * config.width
             if config.shifted:
                 run_start = self.index(self.target) + axes.offset([0, *outer], TARGET)
-                first -= (run_start & (size - 1)) >> (config.unit.bit_length() - 1)
+                first -= (run_start & (size - 1)) >> log2(config.unit)
             firsts.append(first)
             sources.append(axes.offset([first, *outer], SOURCE))
             target = axes.offset([first, *outer], TARGET)
@@ -113,7 +113,9 @@ class _Thread:
             vectors = memory.load_unaligned(self.source, self.entry.span, offsets, size, self.item)
         else:
             addresses = (self.source + ptx.unsigned64(offset) for offset in offsets)
-            vectors = [memory.load(memory.READ_ONLY, at, size, wanted) for at, wanted in zip(addresses, exists, strict=True)]
+            vectors = [
+                memory.load(memory.READ_ONLY, at, size, wanted) for at, wanted in zip(addresses, exists, strict=True)
+            ]
         if not config.cast:
             return vectors
         split = (memory.split(vector, self.item, config.width) for vector in vectors)
@@ -123,15 +125,17 @@ class _Thread:
         def by_unit() -> None:
             unit = self.config.unit
             for at, words in enumerate(memory.split(vector, unit, self.config.width)):
-                memory.store("global", target + at * unit, words, unit, (first + at >= 0) & (first + at < self.entry.run))
+                memory.store(
+                    "global", target + at * unit, words, unit, (first + at >= 0) & (first + at < self.entry.run)
+                )
 
         control.when(condition, by_unit)
 
     def move_tile(self) -> None:
         """Threads load a tile along its second axis and store it along its first."""
         config, entry, axes = self.config, self.entry, self.axes
-        threads_log2 = config.threads.bit_length() - 1
-        sides_log2 = [entry.span, threads_log2 + config.depth.bit_length() - 1 - entry.span]
+        threads_log2 = log2(config.threads)
+        sides_log2 = [entry.span, threads_log2 + log2(config.depth) - entry.span]
         corner = axes.coordinates(self.tile)
         corner[:2] = [tile << side for tile, side in zip(corner, sides_log2, strict=False)]
         room = [entry.run - corner[0], entry.columns - corner[1]]
@@ -139,7 +143,7 @@ class _Thread:
         slot_strides = [((self.index(1) << sides_log2[1]) + 1) * slot, slot]  # the odd pitch avoids bank conflicts
 
         def walk(fast: int, base: Register, which: int) -> list[tuple[Register, Register, Register]]:
-            """The global address, shared address and existence of this thread's elements, with neighbours along `fast`."""
+            """Each element's global address, shared address and existence. Neighbouring threads lie along `fast`."""
             slow = 1 - fast
             line = self.thread >> sides_log2[fast]
             along, step = self.thread - (line << sides_log2[fast]), self.index(config.threads) >> sides_log2[fast]
@@ -148,7 +152,9 @@ class _Thread:
             lines_left = ptx.select(along < room[fast], room[slow] - line, 0)
             stride, shared_stride = ptx.unsigned64(step * axes.strides[slow][which]), Int32(step * slot_strides[slow])
             start = base + ptx.unsigned64(offset)
-            return [(start + at * stride, shared + at * shared_stride, at * step < lines_left) for at in range(config.depth)]
+            return [
+                (start + at * stride, shared + at * shared_stride, at * step < lines_left) for at in range(config.depth)
+            ]
 
         inward = walk(1, self.source, SOURCE)
         elements = [memory.load(memory.READ_ONLY, address, self.item, exists) for address, _, exists in inward]

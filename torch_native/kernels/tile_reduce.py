@@ -8,20 +8,20 @@
 Rows and columns differ in where vectors and neighbouring threads lie: along the reduced dims, so that a vector
 folds into one accumulator, or along the kept dims, so that each of its elements has its own.
 
-Every fold is the same tree: item i with item i + n/2, then n/4, and so on. Vector `v` of a round goes to load
-`v // lanes` of lane `v % lanes`, so loads, shared memory and shuffles are consecutive levels of one such tree over
-the round's vectors. Its bits depend neither on how the levels are shared out, nor on the address of the data.
+A row's vectors are each folded first, and then together in one tree: item i with item i + n/2, then n/4, and so on.
+Vector `v` goes to load `v // lanes` of lane `v % lanes`, so loads, shared memory and shuffles are consecutive levels
+of that tree. Its bits depend neither on how the levels are shared out, nor on the address of the data.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
-from torch_native.kernels.arithmetic import Ramp, Scalar, choose, evaluate, registers
+from torch_native.kernels.algebra import Accumulator, Algebra
+from torch_native.kernels.arithmetic import Ramp, registers
 from torch_native.kernels.configs import (
     GATHER,
     MAILBOX_BYTES,
@@ -29,13 +29,12 @@ from torch_native.kernels.configs import (
     Divisor,
     ReduceArguments,
     ReduceConfig,
+    log2,
     shared_pitch,
 )
 from torch_native.kernels.parameters import Block, Kernel, Reader, divide
-from torch_native.kernels.programs import Program
 from torch_native.kernels.ptx import Register, Words
 
-Accumulator = list[Scalar]
 Sink = Callable[[Register, Accumulator, Register], None]  # takes an output of the block, its accumulator, and a guard
 
 
@@ -46,61 +45,6 @@ class TileReduce(Kernel):
 
     def run(self, block: Block) -> None:
         _Thread(self.config, block).run()
-
-
-class Algebra:
-    """The operations of a `Program` on the accumulators of one thread, and of one warp."""
-
-    def __init__(self, program: Program, parameters: Words) -> None:
-        self.program, self.parameters = program, parameters
-        self.identity = evaluate(program.identity, parameters=parameters)
-
-    def load(self, element: Words, index: Register, later: int = 0) -> Accumulator:
-        """The accumulator of the element that comes so much later than `index`."""
-        ramp = Ramp(index, np.int32(later), (later, later))
-        return evaluate(self.program.load, element=element, index=[ramp], parameters=self.parameters)
-
-    def combine(self, left: Accumulator, right: Accumulator) -> Accumulator:
-        return evaluate(self.program.combine, left=left, right=right, parameters=self.parameters)
-
-    def project(self, accumulator: Accumulator, count: Register) -> list[Words]:
-        words = evaluate(self.program.project, fields=accumulator, count=[Int64(count)], parameters=self.parameters)
-        rest = iter(registers(words))  # a partial is padded
-        return [[next(rest, Int32(0)) for _ in range(0, size, 4)] for size in self.program.output_bytes]
-
-    def pack(self, accumulator: Accumulator) -> Words:
-        return registers(evaluate(self.program.pack, fields=accumulator))
-
-    def unpack(self, words: Words) -> Accumulator:
-        return evaluate(self.program.unpack, element=words)
-
-    def mask(self, keep: Register, accumulator: Accumulator) -> Accumulator:
-        return [choose(keep, field, nothing) for field, nothing in zip(accumulator, self.identity, strict=True)]
-
-    def fold(self, items: Sequence[Accumulator]) -> Accumulator:
-        """Widest stride first, as if identities padded the items to a power of two."""
-        while len(items) > 1:
-            half = 1 << _log2(len(items) - 1)
-            items = [*map(self.combine, items[:half], items[half:]), *items[len(items) - half : half]]
-        return items[0]
-
-    def fold_vector(self, items: Sequence[Accumulator]) -> Accumulator:
-        """Neighbours first, so that of any two accumulators the earlier is known when compiling."""
-        while len(items) > 1:
-            items = list(map(self.combine, items[::2], items[1::2]))
-        return items[0]
-
-    def fold_lanes(self, items: list[Accumulator], lanes_log2: Register) -> list[Accumulator]:
-        """Folds each item over groups of neighbouring lanes. The first lane of a group gets the result."""
-
-        def step(distance: int, items: list[Accumulator]) -> list[Accumulator]:
-            others = [self.unpack([ptx.shuffle_xor(word, distance) for word in self.pack(item)]) for item in items]
-            return [registers(self.combine(item, other)) for item, other in zip(items, others, strict=True)]
-
-        items = [registers(item) for item in items]
-        for level in reversed(range(_log2(WARP))):
-            items = control.update_if(lanes_log2 > level, items, partial(step, 1 << level))
-        return items
 
 
 class _Load(NamedTuple):
@@ -149,7 +93,9 @@ class _Thread:
             sent = Int32(4 * config.program.field_words * self.kept_width) << self.across_log2 + self.cluster_log2
             control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
             ptx.cluster_arrive()
-        positions = [self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)]
+        positions = [
+            self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)
+        ]
         accumulators = self.accumulate(positions)
 
         if config.gather > 1:
@@ -178,7 +124,9 @@ class _Thread:
 
             if config.rows and (config.shifted or config.program.field_words == 1):
                 return fold(True, accumulators)  # the masks cost less than a branch around them
-            return control.either(ptx.whole_warp(loads[-1].exists), accumulators, partial(fold, False), partial(fold, True))
+            return control.either(
+                ptx.whole_warp(loads[-1].exists), accumulators, partial(fold, False), partial(fold, True)
+            )
 
         nothing = [self.algebra.identity] * (config.repeat * self.kept_width)
         start = [registers(accumulator) for accumulator in nothing]
@@ -188,7 +136,7 @@ class _Thread:
         """A thread beyond the last output works on that one, and stores nothing."""
         coordinates = self.kept.coordinates(ptx.smaller(position, self.arguments.kept_positions - 1))
         if not self.config.rows and self.config.kept_rank > 1:
-            last = (self.arguments.kept_inner - 1) >> _log2(self.kept_width)
+            last = (self.arguments.kept_inner - 1) >> log2(self.kept_width)
             coordinates[0] = ptx.smaller(coordinates[0], last)
         return self.kept.offset(coordinates, 0)
 
@@ -214,43 +162,46 @@ class _Thread:
         return [memory.split(vector, item, config.width) for vector in vectors]
 
     def fold(self, vectors: list[list[Words]], loads: list[_Load], masked: bool) -> list[Accumulator]:
-        """Folds the vectors of one round, first within each if they lie along a row."""
-        config, algebra = self.config, self.algebra
+        """Folds the vectors of one round into one accumulator for each output."""
+        depth, fold = self.config.depth, self.fold_row if self.config.rows else self.fold_columns
+        by_position = (vectors[first : first + depth] for first in range(0, len(vectors), depth))
+        return [accumulator for own in by_position for accumulator in fold(own, loads, masked)]
 
-        def accumulators_of(vector: list[Words], load: _Load) -> list[Accumulator]:
-            if config.rows and config.shifted:
-                return [self.fold_ragged_vector(vector, load)]
-            if config.rows:
-                items = [algebra.fold_vector(self.along_row(vector, load))]
-            else:
-                items = [algebra.load(element, load.index) for element in vector]
-            return [algebra.mask(load.exists, item) for item in items] if masked else items
-
+    def fold_columns(self, vectors: list[list[Words]], loads: list[_Load], masked: bool) -> list[Accumulator]:
+        algebra, indices = self.algebra, [Ramp.steps(load.index, 1, 1)[0] for load in loads]
+        if self.config.reduced_rank == 1:
+            indices = Ramp.steps(loads[0].index, self.index(1) << self.lanes_log2, len(loads))
         folded = []
-        for copy in range(config.repeat):
-            by_load = map(accumulators_of, vectors[copy * config.depth : (copy + 1) * config.depth], loads)
-            folded += [algebra.fold(items) for items in zip(*by_load, strict=True)]
+        for column in zip(*vectors, strict=True):
+            items = list(map(algebra.load, column, indices))
+            if masked:
+                items = [algebra.mask(load.exists, item) for load, item in zip(loads, items, strict=True)]
+            folded.append(algebra.fold_in_order(items))
         return folded
 
-    def along_row(self, vector: list[Words], load: _Load) -> list[Accumulator]:
-        if self.config.reduced_rank == 1:
-            return [self.algebra.load(element, load.index, at) for at, element in enumerate(vector)]
-        index_step = self.reduced.strides[0][1]
-        return [self.algebra.load(element, load.index + at * index_step) for at, element in enumerate(vector)]
+    def fold_row(self, vectors: list[list[Words]], loads: list[_Load], masked: bool) -> list[Accumulator]:
+        config, algebra = self.config, self.algebra
+        index_step = self.reduced.strides[0][1] if config.reduced_rank > 1 else 1
 
-    def fold_ragged_vector(self, vector: list[Words], load: _Load) -> Accumulator:
-        """Only a warp that holds the end of a row masks single elements."""
-        algebra = self.algebra
-
-        def fold(masked: bool, unused: Accumulator) -> Accumulator:
-            items = self.along_row(vector, load)
-            if masked:
+        def fold_vector(vector: list[Words], load: _Load, ragged: bool) -> Accumulator:
+            items = list(map(algebra.load, vector, Ramp.steps(load.index, index_step, config.width)))
+            if ragged:
                 items = [algebra.mask(load.elements_left > at, item) for at, item in enumerate(items)]
-            return registers(algebra.fold_vector(items))
+            return algebra.fold_in_order(items)
 
-        whole = ptx.whole_warp(~load.exists | (load.elements_left >= self.config.width))
-        either = partial(control.either, whole, then=partial(fold, False), otherwise=partial(fold, True))
-        return control.update_if(load.exists, registers(algebra.identity), either)
+        def aligned(vector: list[Words], load: _Load) -> Accumulator:
+            item = fold_vector(vector, load, ragged=False)
+            return algebra.mask(load.exists, item) if masked else item
+
+        def shifted(vector: list[Words], load: _Load) -> Accumulator:
+            """Only a warp that holds the end of a row masks single elements."""
+            whole = ptx.whole_warp(~load.exists | (load.elements_left >= config.width))
+            ways = [lambda _, ragged=ragged: registers(fold_vector(vector, load, ragged)) for ragged in (False, True)]
+            return control.update_if(
+                load.exists, registers(algebra.identity), lambda old: control.either(whole, old, *ways)
+            )
+
+        return [algebra.fold(list(map(shifted if config.shifted else aligned, vectors, loads)))]
 
     def merge_through_shared_memory(self, accumulators: list[Accumulator]) -> None:
         """Shared memory holds the mailbox, a table with a line for each lane, and one with a line for each block."""
@@ -262,7 +213,7 @@ class _Thread:
         by_block = by_lane + (pitch << self.lanes_log2)
 
         def store(output: Register, accumulator: Accumulator, wanted: Register) -> None:
-            across, element = _split_bits(output, _log2(self.kept_width))
+            across, element = _split_bits(output, log2(self.kept_width))
             self.store(self.tile_start + across, self.index(element), [accumulator], wanted)
 
         def send(output: Register, accumulator: Accumulator, wanted: Register) -> None:
@@ -271,7 +222,7 @@ class _Thread:
 
         def merge(table: Register, lines_log2: Register, gather: int, sink: Sink, received: bool = False) -> None:
             """Deals the threads out again, a group to an output. Each folds `gather` lines, then the group folds."""
-            group_log2 = ptx.larger(lines_log2 - _log2(gather), 0)
+            group_log2 = ptx.larger(lines_log2 - log2(gather), 0)
             output, member = _split_bits(self.thread, group_log2)
             first, step = table + ptx.smaller(output, outputs - 1) * size + member * pitch, pitch << group_log2
 
@@ -313,10 +264,6 @@ class _Thread:
             for at, words in enumerate(values):
                 inside = wanted if config.rows else wanted & (coordinates[0] + at < arguments.kept_inner)
                 memory.store("global", self.targets[output] + ptx.unsigned64(offset + at * step), words, size, inside)
-
-
-def _log2(power_of_two: int) -> int:
-    return power_of_two.bit_length() - 1
 
 
 def _split_bits(value: Register, low_bits: Register) -> tuple[Register, Register]:

@@ -31,7 +31,9 @@ def reduce(x: Tensor, reduction: Reduction, dim: Dims = None, keepdim: bool = Fa
     if not isinstance(x, Tensor):
         raise TypeError(f"reduce() takes a tensor, not {type(x).__name__}")
     if (x.requires_grad and torch.is_grad_enabled()) or (is_observed() and is_transformed(x)):
-        raise RuntimeError("reduce() has no derivative or batching rule: detach the input, or wrap the call in an autograd.Function")
+        raise RuntimeError(
+            "reduce() has no derivative or batching rule: detach the input, or wrap the call in an autograd.Function"
+        )
     try:
         call = _prepare(x, reduction, dim, keepdim)
     except DimOutOfRange as refusal:

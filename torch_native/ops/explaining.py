@@ -40,7 +40,9 @@ class Explanation:
             lines.append(f"  scratch: {sum(self.plan.scratch):,} bytes")
         if any(isinstance(launch.config, ReduceConfig) for launch in self.plan.launches):
             invariant = "batch-invariant: a row has the same bits in any batch, at any address"
-            lines.append(f"  {invariant if self.plan.batch_invariant else 'repeatable from run to run, but not across batches'}")
+            lines.append(
+                f"  {invariant if self.plan.batch_invariant else 'repeatable from run to run, but not across batches'}"
+            )
         return "\n".join(lines)
 
     __repr__ = __str__

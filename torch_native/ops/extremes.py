@@ -47,7 +47,9 @@ def amin(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | 
 
 
 @drop_in(torch.aminmax, pair=torch.return_types.aminmax, to_schema=_aminmax_schema)
-def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False, out: tuple[Tensor, Tensor] | None = None) -> Call:
+def aminmax(
+    input: Tensor, *, dim: int | None = None, keepdim: bool = False, out: tuple[Tensor, Tensor] | None = None
+) -> Call:
     """`torch.aminmax`, in one pass."""
     if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
         raise Declined("`out` is not a pair")

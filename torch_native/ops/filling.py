@@ -27,7 +27,9 @@ converting: ContextVar[bool] = ContextVar("converting", default=False)  # the CP
 def fill(input: Tensor, value: Scalar | Tensor) -> Call:
     """`torch.fill`: a new tensor like `input`, full of a number or of a 0-d tensor's value."""
     layout = describe(input, [])
-    executable, inputs, addresses, _, scalars = _call((*layout[:2], (input.dtype, False, False), layout[3], 0), value, None)
+    executable, inputs, addresses, _, scalars = _call(
+        (*layout[:2], (input.dtype, False, False), layout[3], 0), value, None
+    )
     return executable, (*inputs, input), addresses, None, scalars  # `input` is listed for autograd's sake
 
 
@@ -50,7 +52,8 @@ def _call(layout: Layout, value: Scalar | Tensor, target: Tensor | None) -> Call
         if value.dim():
             raise Declined("the value is not 0-d")
         if value.is_cpu and layout[3] != INTERPRETER:
-            value, watched = value.item(), (value,)
+            watched = (value,)
+            value = value.item()
         else:
             # Two rare cases get the value into the right format first: a cast to 8-bit floats, which no kernel
             # has, and a cast out of memory that the fill overwrites.
@@ -58,8 +61,20 @@ def _call(layout: Layout, value: Scalar | Tensor, target: Tensor | None) -> Call
             if differs and (dtype not in WRITABLE or (target is not None and shares_storage(value, target))):
                 value = value.to(dtype, copy=True)
             addresses: list[int] = []
-            return planned(_plan, layout, describe(value, addresses), target is not None), (value,), addresses, outputs, None
-    return planned(_plan, layout, None, target is not None), watched, [], outputs, _pattern(value, repr(value), *layout[2])
+            return (
+                planned(_plan, layout, describe(value, addresses), target is not None),
+                (value,),
+                addresses,
+                outputs,
+                None,
+            )
+    return (
+        planned(_plan, layout, None, target is not None),
+        watched,
+        [],
+        outputs,
+        _pattern(value, repr(value), *layout[2]),
+    )
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -83,7 +98,9 @@ def _plan(layout: Layout, value: Layout | None, in_place: bool) -> Executable:
     if not in_place:
         strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
     item = dtype.itemsize
-    axes = merge(((extent, 0, stride * item) for extent, stride in zip(shape, strides, strict=True) if stride), by=TARGET)
+    axes = merge(
+        ((extent, 0, stride * item) for extent, stride in zip(shape, strides, strict=True) if stride), by=TARGET
+    )
     if value:
         source, target_operand, operands, cast = Source.SCALAR, 1, [0], cast_for(Format(*value[2]), Format(*target))
     else:

@@ -40,7 +40,13 @@ def _call(planner: Callable[..., Executable], tensors: Sequence[Tensor], dim: in
     outs, out_layout = (None, None) if out is None else ((out,), describe_outs((out,))[0])
     if outs and overlaps(outs, tensors):
         raise Declined("`out` may overlap an input")
-    return planned(planner, dim if type(dim) is int else as_index(dim), out_layout, *layouts), tensors, addresses, outs, None
+    return (
+        planned(planner, dim if type(dim) is int else as_index(dim), out_layout, *layouts),
+        tensors,
+        addresses,
+        outs,
+        None,
+    )
 
 
 @drop_in(torch.cat)
@@ -80,7 +86,10 @@ def _joined(dim: int, layouts: Sequence[Layout]) -> tuple[int, Shape, Shape]:
         return 0, (0,), (1,)
     first = shapes[0]
     dim = _wrap(dim, len(first))
-    if any(len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :] for shape in shapes):
+    if any(
+        len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]
+        for shape in shapes
+    ):
         raise Declined("the shapes do not match")
     shape = (*first[:dim], sum(shape[dim] for shape in shapes), *first[dim + 1 :])
     channels_last = all(_suggests_channels_last(*layout[:2]) for layout in layouts)
@@ -97,13 +106,16 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
         raise Declined("the shapes differ")
     dim = _wrap(dim, len(each) + 1)
     parts: list[Layout] = []
-    for shape, strides, *rest in layouts:
+    for shape, strides, source, device, misalignment in layouts:
         stride = shape[dim] * strides[dim] if dim < len(shape) else 1
-        parts.append(((*shape[:dim], 1, *shape[dim:]), (*strides[:dim], stride, *strides[dim:]), *rest))  # type: ignore[arg-type]
+        shape, strides = (*shape[:dim], 1, *shape[dim:]), (*strides[:dim], stride, *strides[dim:])
+        parts.append((shape, strides, source, device, misalignment))
     _, shape, strides = _joined(dim, parts)
     if dim < len(each):  # torch joins the inputs as they are and splits that dim, which decides the memory format
         strides = _joined(dim, layouts)[2]
-        strides = dense_strides(shape) if out or 0 in shape else (*strides[:dim], strides[dim] * each[dim], *strides[dim:])
+        strides = (
+            dense_strides(shape) if out or 0 in shape else (*strides[:dim], strides[dim] * each[dim], *strides[dim:])
+        )
     return _plan(parts, out, dim, shape, strides)
 
 
@@ -120,9 +132,15 @@ def _plan(layouts: Sequence[Layout], out: Layout | None, dim: int, shape: Shape,
     for position, (extents, source_strides, source, _, misalignment) in enumerate(layouts):
         cast, size = cast_for(Format(*source), target), source[0].itemsize
         if 0 not in extents:
-            axes = merge(zip(extents, [stride * size for stride in source_strides], target_strides, strict=True), by=TARGET)
-            copies.append(Copy((position,), cast, axes or ((1, size, item),), misalignment, start * target_strides[dim]))
+            axes = merge(
+                zip(extents, [stride * size for stride in source_strides], target_strides, strict=True), by=TARGET
+            )
+            copies.append(
+                Copy((position,), cast, axes or ((1, size, item),), misalignment, start * target_strides[dim])
+            )
             start += extents[dim]
-    rows = math.prod(extent for extent, stride in zip(shape, target_strides, strict=True) if stride > target_strides[dim])
+    rows = math.prod(
+        extent for extent, stride in zip(shape, target_strides, strict=True) if stride > target_strides[dim]
+    )
     problem = CopyProblem(tuple(copies), len(layouts), item, out[4] if out else 0, rows=rows)
     return Executable(plan_copy(problem, caps), layouts[0][3], [allocation])

@@ -39,7 +39,13 @@ def _dim_and_correction(dim: Any, unbiased: bool | None, correction: float | Non
 
 
 def _variance_schema(
-    input: Tensor, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None, **out: Tensor
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
+    **out: Tensor,
 ) -> tuple[Any, ...]:
     dim, correction = _dim_and_correction(dim, unbiased, correction)
     return (input, dim), {"correction": correction, "keepdim": keepdim, **out}
@@ -47,7 +53,13 @@ def _variance_schema(
 
 @drop_in(torch.var, to_schema=_variance_schema)
 def var(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
 ) -> Call:
     """`torch.var`, in one pass, and as precise for data with a large mean as for any other."""
     dim, correction = _dim_and_correction(dim, unbiased, correction)
@@ -56,7 +68,12 @@ def var(
 
 @drop_in(torch.var_mean, to_schema=_variance_schema)
 def var_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Call:
     """`torch.var_mean`, in one pass."""
     dim, correction = _dim_and_correction(dim, unbiased, correction)
@@ -65,7 +82,11 @@ def var_mean(
 
 def _norm(source: torch.dtype, count: int, out: torch.dtype | None, order: float, dtype: torch.dtype | None) -> Recipe:
     dtype = source if dtype is None else dtype
-    if not {source, dtype} <= _INEXACT or dtype.is_complex != source.is_complex or torch.promote_types(source, dtype) != dtype:
+    if (
+        not {source, dtype} <= _INEXACT
+        or dtype.is_complex != source.is_complex
+        or torch.promote_types(source, dtype) != dtype
+    ):
         raise Declined(f"there is no norm of {source} as {dtype}")
     if not isinstance(order, Real) or order not in _ORDERS:
         raise Declined(f"the kernels have orders {', '.join(_ORDERS.values())}, not {order}")
@@ -76,7 +97,13 @@ def _norm(source: torch.dtype, count: int, out: torch.dtype | None, order: float
 
 @drop_in(torch.linalg.vector_norm, "linalg_vector_norm", autocasts=True)
 def vector_norm(
-    input: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None
+    input: Tensor,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Call:
     """`torch.linalg.vector_norm`. Orders other than 0, 1, 2 and the two infinities go to torch."""
     return reduction_call(_norm, input, dim, keepdim, None if out is None else (out,), ord, dtype)

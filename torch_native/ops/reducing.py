@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_native.drivers.axes import merge
+from torch_native.drivers.axes import Axis, merge
 from torch_native.drivers.cache import planned
 from torch_native.drivers.reduce import plan_reduction
 from torch_native.drivers.tiling import Problem
@@ -47,7 +47,9 @@ class Recipe(NamedTuple):
 Rule = Callable[..., Recipe]
 
 
-def reduction_call(rule: Rule, input: Tensor, dim: Dims, keepdim: bool, outs: Sequence[Tensor] | None, *options: Hashable) -> Call:
+def reduction_call(
+    rule: Rule, input: Tensor, dim: Dims, keepdim: bool, outs: Sequence[Tensor] | None, *options: Hashable
+) -> Call:
     if type(dim) is not int and dim is not None:
         dim = tuple(map(as_index, dim)) if isinstance(dim, list | tuple) else as_index(dim)
     addresses: list[int] = []
@@ -72,7 +74,11 @@ def _split_dims(dim: int | tuple[int, ...] | None, rank: int) -> tuple[list[int]
 
 @lru_cache(maxsize=1024)
 def _program(
-    reduction: tuple[Hashable, ...], source: tuple[Any, ...], dtype: torch.dtype, long_index: bool, outs: tuple[Any, ...] | None
+    reduction: tuple[Hashable, ...],
+    source: tuple[Any, ...],
+    dtype: torch.dtype,
+    long_index: bool,
+    outs: tuple[Any, ...] | None,
 ) -> tuple[Program, tuple[torch.dtype, ...]]:
     if source[0] not in READABLE or (dtype != source[0] and dtype not in WRITABLE):
         raise Declined(f"there is no kernel that reads {source[0]} as {dtype}")
@@ -99,7 +105,7 @@ def _plan(
     out_formats = tuple([out[2] for out in outs]) if outs else None
     program, dtypes = _program(signature(reduction), source, dtype, count >= 2**31, out_formats)
 
-    kept = [(shape[at], strides[at] * item) for at in kept_dims]
+    kept: list[Axis] = [(shape[at], strides[at] * item) for at in kept_dims]
     out_dims = range(len(shape)) if keepdim else kept_dims
     out_shape = tuple([1 if at in reduced_dims else shape[at] for at in out_dims])
     allocations = []

@@ -19,7 +19,7 @@ from torch_native.ops.shortcuts import Learn, with_shortcuts
 from torch_native.ops.tensors import PLAIN_TYPES, Declined, resize
 from torch_native.runtime import executable
 from torch_native.runtime.executable import Call
-from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_observed, is_transforming
+from torch_native.runtime.torch_private import PLACEHOLDER_TYPES, increment_versions, is_transforming
 
 Arguments = ParamSpec("Arguments")
 
@@ -71,25 +71,22 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-def drop_in(reference: Callable[..., Any], aten_name: str = "", **traits: Any) -> Callable[[Callable[Arguments, Call]], Callable[Arguments, Any]]:
+def drop_in(
+    reference: Callable[..., Any], aten_name: str = "", **traits: Any
+) -> Callable[[Callable[Arguments, Call]], Callable[Arguments, Any]]:
     """Makes a public function out of one that prepares a call, or raises `Declined`."""
 
     def decorate(prepare: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
         op = OPS[prepare.__name__] = Op(prepare.__name__, aten_name or prepare.__name__, prepare, reference, **traits)
-        eager = with_shortcuts(op.name, partial(_long_way, op), op.pair, bumps_versions=True, calls=[0])
-
-        @wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
-        def public(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or is_observed():
-                return _through_dispatcher(op, args, kwargs)
-            return eager(*args, **kwargs)
-
-        return public
+        public = with_shortcuts(partial(_long_way, op), op.pair)
+        return wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))(public)
 
     return decorate
 
 
-def _long_way(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], learn: Learn) -> Any:
+def _long_way(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], learn: Learn | None) -> Any:
+    if learn is None:
+        return _through_dispatcher(op, args, kwargs)
     try:
         call = op.prepare(*args, **op.spell_out(args, kwargs))
     except REFUSALS as refusal:
@@ -108,7 +105,9 @@ def _long_way(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], learn: Lear
 
 def _is_ours(tensor: Tensor) -> bool:
     plain = type(tensor) in PLAIN_TYPES or isinstance(tensor, PLACEHOLDER_TYPES)
-    return plain and tensor.layout == torch.strided and (tensor.is_cuda or (tensor.is_cpu and executable.interpreting > 0))
+    return (
+        plain and tensor.layout == torch.strided and (tensor.is_cuda or (tensor.is_cpu and executable.interpreting > 0))
+    )
 
 
 def _through_dispatcher(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,62 +14,80 @@ from math import gcd
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_native.drivers.cache import PLAN_CACHE_SIZE, shortcuts
 from torch_native.runtime import executable
 from torch_native.runtime.executable import INTERPRETER, Call
-from torch_native.runtime.torch_private import guard_for, increment_versions
+from torch_native.runtime.torch_private import (
+    current_device,
+    current_stream,
+    empty_cuda,
+    guard_for,
+    increment_versions,
+    is_observed,
+)
 
 CANDIDATES = 4  # for one key: calls that differ only in dtype, device or the like
 _MARSHAL_VERSION = 2  # later ones depend on reference counts
+_SEQUENCES = frozenset((list, tuple))
 _strides, _size, _address = Tensor.stride, Tensor.numel, Tensor.data_ptr
 
 Pair = Callable[[Sequence[Tensor]], Any]
-Repeat = Callable[[Sequence[Tensor], list[int]], Any]  # takes the tensors and their addresses; None if it cannot run
 Learn = Callable[[Call], None]
-LongWay = Callable[[tuple[Any, ...], dict[str, Any], Learn], Any]
+LongWay = Callable[[tuple[Any, ...], dict[str, Any], Learn | None], Any]  # None if the call is observed
 
 
-def with_shortcuts(owner: str, long_way: LongWay, pair: Pair, bumps_versions: bool, calls: list[int]) -> Callable[..., Any]:
-    """A function that takes a shortcut if there is one, and counts it in `calls`.
+def with_shortcuts(long_way: LongWay, pair: Pair, counter: list[int] | None = None) -> Callable[..., Any]:
+    """A function that takes a shortcut where it has one. The long way shows it each call that may be repeated.
 
-    The long way gets a function to show its call to, just before running it, if that call may be repeated.
+    With a `counter` of its shortcuts, it is a kernel for the dispatcher. Without, it is a public function, which
+    bumps versions itself and must not hide a call from whatever observes the ops.
     """
+    owner, public = object(), counter is None
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if public and (is_dynamo_compiling() or is_observed()):
+            return long_way(args, kwargs, None)
         key: tuple[Any, ...]
         try:
             # Marshal tells 1 from True, and 0.0 from -0.0. A tensor with no strides raises, before it crashes a guard.
             options = _spell(args, kwargs) if kwargs else dumps(args[1:], _MARSHAL_VERSION)
-            first = args[0]
-            if type(first) is list or type(first) is tuple:
-                tensors, key = first, (owner, options, *map(_strides, first), *map(_size, first))
+            tensors = args[0]
+            if type(tensors) in _SEQUENCES:
+                key = (owner, options, *map(_strides, tensors), *map(_size, tensors))
             else:
-                tensors, key = (first,), (owner, _size(first), _strides(first), options)
+                key, tensors = (owner, _size(tensors), _strides(tensors), options), (tensors,)
             candidates = shortcuts.get(key, ())
         except (IndexError, TypeError, ValueError, RuntimeError):
             return long_way(args, kwargs, lambda call: None)
 
         for guard, repeat in candidates:
-            if guard(*tensors):
-                addresses = [*map(_address, first)] if tensors is first else [_address(first)]
-                if gcd(*addresses) & 15 or 0 in addresses or (result := repeat(tensors, addresses)) is None:
-                    break
-                calls[0] += 1
+            if guard(*tensors) and (result := repeat(tensors)) is not None:
+                if counter:
+                    counter[0] += 1
                 return result
-        return long_way(args, kwargs, partial(learn, key, tensors, (*args[1:], *kwargs.values())))
+        return long_way(args, kwargs, partial(learn, key, tensors, args, kwargs))
 
-    def learn(key: tuple[Any, ...], tensors: Sequence[Tensor], options: Sequence[Any], call: Call) -> None:
-        """Only a plan that has run before is worth a guard."""
-        if not call[0].steps or any(address & 15 or not address for address in map(_address, tensors)):
+    def learn(key: tuple[Any, ...], tensors: Sequence[Tensor], args: Any, kwargs: Any, call: Call) -> None:
+        """Only a plan that has run before is worth a guard. A guard takes no tensor twice."""
+        if (
+            not call[0].steps
+            or len(set(map(id, tensors))) < len(tensors)
+            or not _are_aligned([*map(_address, tensors)])
+        ):
             return
-        if len(set(map(id, tensors))) == len(tensors) and not _has_foreign_scalar(options):
+        if not _has_foreign_scalar((*args[1:], *kwargs.values())):
             if len(shortcuts) >= PLAN_CACHE_SIZE:
                 shortcuts.clear()
-            shortcut = guard_for(tensors), _repeater(call, pair, bumps_versions)
+            shortcut = guard_for(tensors), _repeater(call, len(tensors), pair, bumps_versions=public)
             shortcuts[key] = (shortcut, *shortcuts.get(key, ())[: CANDIDATES - 1])
 
     return call
+
+
+def _are_aligned(addresses: list[int]) -> bool:
+    return not gcd(*addresses) & 15 and 0 not in addresses
 
 
 def _spell(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -82,15 +100,57 @@ def _has_foreign_scalar(values: Sequence[Any]) -> bool:
     return any(_has_foreign_scalar(x) if isinstance(x, list | tuple) else hasattr(x, "__array__") for x in values)
 
 
-def _repeater(call: Call, pair: Pair, bumps_versions: bool) -> Repeat:
-    ready, reads, in_place, scalars = call[0], bool(call[2]), bool(call[3]), call[4]
+def _repeater(call: Call, count: int, pair: Pair, bumps_versions: bool) -> Callable[[Sequence[Tensor]], Any]:
+    """A function that repeats the call on tensors that have passed its guard, or returns None if it cannot."""
+    ready, reads, in_place, scalars = call[0], bool(call[2]), bool(call[3]), call[4] or call[0].scalars
+    device, launches = ready.device, ready.plan.launches
 
-    def repeat(tensors: Sequence[Tensor], addresses: list[int]) -> Any:
-        if (ready.device == INTERPRETER and not executable.interpreting) or (in_place and tensors[0].is_inference()):
+    def in_general(tensors: Sequence[Tensor]) -> Any:
+        addresses = [*map(_address, tensors)]
+        if (device == INTERPRETER and not executable.interpreting) or not _are_aligned(addresses):
             return None
-        if in_place and bumps_versions:
-            increment_versions(tensors)
+        if in_place and not _may_write(tensors, bumps_versions):
+            return None
         outputs = ready.run(tensors, addresses if reads else [], tensors if in_place else None, scalars)
         return outputs[0] if len(outputs) == 1 else pair(outputs)
 
-    return ready.straight_line(repeat) if reads and not in_place and scalars is None else repeat
+    if device == INTERPRETER or ready.warning or len(launches) != 1 or len(ready.allocations) != 1 or reads == in_place:
+        return in_general
+    if reads and launches[0].operands[:count] != tuple(range(count)):  # an empty input has no operand
+        return in_general
+    # The commonest plan: one launch, whose block needs only the addresses put in. The scalars go in now.
+    ((function, template, put_operands, place, pick),), ((shape, strides, dtype),) = ready.steps, ready.allocations
+    template, operands, target = template[:], launches[0].operands, 0 if in_place else count
+    put_operands(template, place, *pick([0] * (target + 1) + [*scalars]))
+    first_slot, target_slot = (
+        place // 8 + operands.index(0),
+        place // 8 + len(operands) - 1 - operands[::-1].index(target),
+    )
+
+    def in_one_launch(tensors: Sequence[Tensor]) -> Any:
+        words, slot = template[:], first_slot
+        for tensor in tensors:
+            words[slot] = address = tensor.data_ptr()
+            if address & 15 or not address:
+                return None
+            slot += 1
+        if current_device() != device:
+            return in_general(tensors)
+        if not in_place:
+            tensor = empty_cuda(shape, strides, dtype)
+            words[target_slot] = tensor.data_ptr()
+        elif not _may_write(tensors, bumps_versions):
+            return None
+        function(words.buffer_info()[0], current_stream(device))
+        return tensor
+
+    return in_one_launch
+
+
+def _may_write(tensors: Sequence[Tensor], bumps_versions: bool) -> bool:
+    """A guard cannot tell an inference tensor outside its mode from a normal one inside it."""
+    if tensors[0].is_inference():
+        return False
+    if bumps_versions:
+        increment_versions(tensors)
+    return True

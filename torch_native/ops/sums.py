@@ -41,12 +41,26 @@ def _mean(source: torch.dtype, count: int, out: torch.dtype | None, dtype: torch
 
 
 @drop_in(torch.sum, autocasts=True)
-def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Call:
+def sum(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Call:
     """`torch.sum`. A contiguous row's bits depend only on its values, its length and its dtype."""
     return reduction_call(_sum, input, dim, keepdim, None if out is None else (out,), dtype)
 
 
 @drop_in(torch.mean)
-def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Call:
+def mean(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Call:
     """`torch.mean`. A contiguous row's bits depend only on its values, its length and its dtype."""
     return reduction_call(_mean, input, dim, keepdim, None if out is None else (out,), dtype)

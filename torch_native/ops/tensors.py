@@ -48,7 +48,13 @@ def describe(tensor: Tensor, addresses: list[int]) -> Layout:
     if not address and tensor.numel() and not tensor.is_meta:
         raise Declined("the tensor has no memory")
     addresses.append(address)
-    return tensor.shape, tensor.stride(), (dtype, tensor.is_neg(), dtype.is_complex and tensor.is_conj()), device, address & 15
+    return (
+        tensor.shape,
+        tensor.stride(),
+        (dtype, tensor.is_neg(), dtype.is_complex and tensor.is_conj()),
+        device,
+        address & 15,
+    )
 
 
 def _other_device(tensor: Tensor) -> Device:
@@ -122,7 +128,9 @@ def _apart(a: Tensor, b: Tensor) -> bool:
     return a.numel() > 0 and (not b.numel() or end(a) <= b.data_ptr() or end(b) <= a.data_ptr())
 
 
-def allocation_for(out: Layout | None, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Allocation:
+def allocation_for(
+    out: Layout | None, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Allocation:
     """An `out` of the right shape keeps its strides. Any other is resized to these."""
     if out is None:
         return Allocation(shape, strides, dtype)

@@ -70,10 +70,17 @@ class Executable:
 
     __slots__ = ("allocations", "device", "plan", "scalars", "steps", "warning")
 
-    def __init__(self, plan: Plan, device: Device, allocations: Sequence[Allocation], scalars: Sequence[int] = (), warning: str = "") -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        allocations: Sequence[Allocation],
+        scalars: Sequence[int] = (),
+        warning: str = "",
+    ) -> None:
         self.warning = warning
         self.plan, self.device, self.allocations, self.scalars = plan, device, allocations, scalars
-        self.steps: list[tuple[Any, ...]] | None = None
+        self.steps: list[tuple[Any, ...]] = []  # for each launch, once it has run
 
     def run(
         self,
@@ -111,25 +118,6 @@ class Executable:
             put_operands(words, place, *pick(addresses))
             function(words.buffer_info()[0], stream)
         return outputs
-
-    def straight_line(self, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        """`run` for the commonest plan, with one launch and one new output, and with none of its loops."""
-        device, scalars = self.device, self.scalars
-        if device == INTERPRETER or self.warning or len(self.plan.launches) != 1 or len(self.allocations) != 1:
-            return otherwise
-        ((shape, strides, dtype),), ((function, template, put_operands, place, pick),) = self.allocations, self._load()
-
-        def run(inputs: Sequence[torch.Tensor], addresses: list[int]) -> Any:
-            if current_device() != device:
-                return otherwise(inputs, addresses)
-            output, words = empty_cuda(shape, strides, dtype), template[:]
-            addresses.append(output.data_ptr())
-            addresses += scalars
-            put_operands(words, place, *pick(addresses))
-            function(words.buffer_info()[0], current_stream(device))
-            return output
-
-        return run
 
     def _load(self) -> list[tuple[Any, ...]]:
         architecture = caps_of(self.device).architecture

@@ -60,7 +60,9 @@ def _ensure(config: Config, architecture: str) -> None:
 
 def precompile(configs: Iterable[Config], architecture: str, jobs: int | None = None) -> int:
     """Puts these kernels into the disk cache, in parallel. Returns how many were missing."""
-    missing = [config for config in dict.fromkeys(configs) if store.read(store.entry_path(config, architecture)) is None]
+    missing = [
+        config for config in dict.fromkeys(configs) if store.read(store.entry_path(config, architecture)) is None
+    ]
     if missing:
         with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
             finished = pool.map(_ensure, missing, repeat(architecture))

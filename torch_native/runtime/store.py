@@ -27,7 +27,9 @@ class Artifact(NamedTuple):
 
 
 def directory() -> Path:
-    return Path(os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch.hub.get_dir()).with_name("torch_native")).expanduser()
+    return Path(
+        os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch.hub.get_dir()).with_name("torch_native")
+    ).expanduser()
 
 
 @cache

@@ -54,4 +54,4 @@ def schema_of(overload: Any) -> Any:
 
 
 def unregister(library: torch.library.Library) -> None:
-    library._destroy()  # type: ignore[no-untyped-call]
+    library._destroy()
