@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -41,7 +42,7 @@ def _calls(op: str, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def fits(*shape: int) -> bool:
-        return torch.Size(shape).numel() * dtype.itemsize < MAX_BYTES
+        return math.prod(shape) * dtype.itemsize < MAX_BYTES
 
     matrices = [meta(*shape) for shape in product(EXTENTS, repeat=2) if fits(*shape)]
     batches = [
