@@ -72,19 +72,20 @@ def main() -> None:
     tokens = torch.randint(language.config.vocab_size, (2, 4096), device="cuda")
     images = torch.randn(64, 3, 224, 224, device="cuda").bfloat16().contiguous(memory_format=torch.channels_last)
     decoding = partial(decode, language, tokens[:1, :128], 16)
-    rows = []
-    for title, work in (
-        ("Qwen3 training step", partial(train, language, tokens)),
-        ("ConvNet training step", partial(train_conv_net, vision, images)),
-        ("Qwen3 eager decode", decoding),
-    ):
-        stock, ours = milliseconds(work, 7)
+    works: dict[str, Callable[[], object]] = {
+        "Qwen3 training step": partial(train, language, tokens),
+        "ConvNet training step": partial(train_conv_net, vision, images),
+        "Qwen3 eager decode": decoding,
+    }
+    # All timing comes first: once the profiler has run, it slows every later launch.
+    times = {title: milliseconds(work, 9) for title, work in works.items()}
+    times["Qwen3 decode in a CUDA graph"] = graph_milliseconds(decoding)
+    rows = [[title, stock, ours, stock / ours] for title, (stock, ours) in times.items()]
+    for row, work in zip(rows[:2], works.values(), strict=False):
         before, _ = profile(work)
         with torch_native.enabled():
             after, left = profile(work)
-        rows.append([title, stock, ours, stock / ours, before, after, before / after if after else None, left])
-    stock, ours = graph_milliseconds(decoding)
-    rows.append(["Qwen3 decode in a CUDA graph", stock, ours, stock / ours])
+        row += [before, after, before / after, left]
     headers = [
         "",
         "stock ms",

@@ -6,6 +6,7 @@ import torch
 
 import torch_native
 from tests.support import GpuTest
+from tests.test_planning import random_matrices
 
 
 class Huge(GpuTest):
@@ -33,6 +34,16 @@ class Huge(GpuTest):
             self.assert_like_torch("sum", view, dim)
             self.assert_like_torch("cat", [view, view], dim)
         self.assertTrue((torch_native.fill_(view, 2) == 2).all())
+
+
+class RandomShapes(GpuTest):
+    def test_sums_of_every_size_are_exact(self):
+        storage = torch.randint(-2, 3, (1 << 29,), device="cuda", dtype=torch.int8).bfloat16()
+        for shape in (x.shape for x in random_matrices(400, torch.bfloat16) if x.numel() <= storage.numel()):
+            x = storage[: shape.numel()].view(shape)
+            for dim in (0, 1, None):
+                expected = x.sum(dim, dtype=torch.float32).bfloat16()
+                self.assertTrue(torch.equal(torch_native.sum(x, dim), expected), (shape, dim))
 
 
 def work(x):

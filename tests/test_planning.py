@@ -12,7 +12,7 @@ from tests.support import meta, seeded
 from torch_native import explain
 from torch_native.drivers.axes import divisor, merge
 from torch_native.drivers.cache import PLAN_CACHE_SIZE, planned
-from torch_native.kernels.configs import MAX_THREADS
+from torch_native.kernels.configs import GATHER, MAX_THREADS, ReduceArguments
 from torch_native.runtime import library
 
 
@@ -58,7 +58,7 @@ class Policy(unittest.TestCase):
             ("var", torch.float16),
             ("var", torch.complex128),
         ):
-            for x in random_matrices(400, dtype):
+            for x in random_matrices(3000, dtype):
                 for dim, share, least in ((1, 0.01, 1e6), (None, 0.01, 1e6), (0, 0.05, 4e6)):
                     plan = explain(op, x, dim).plan
                     self.assertLess(sum(plan.scratch), max(least, share * x.nbytes))
@@ -69,6 +69,11 @@ class Policy(unittest.TestCase):
                         self.assertTrue(launch.block % 32 == 0 and launch.block <= MAX_THREADS, launch)
                         self.assertTrue(0 < launch.grid < 2**31 and launch.grid % launch.cluster == 0, launch)
                         self.assertLess(launch.shared_bytes, 99 << 10)
+                        if launch.config.gather > 1:  # each merge needs a thread for every `gather` accumulators
+                            arguments = ReduceArguments(*launch.fields[-len(ReduceArguments._fields) - 3 : -3])
+                            outputs = (1 if launch.config.rows else launch.config.width) << arguments.across_log2
+                            groups = (1 << arguments.lanes_log2) // launch.config.gather, launch.cluster // GATHER
+                            self.assertTrue(groups[0] and outputs * max(groups) <= launch.block, launch)
 
     def test_index_width_follows_the_offsets_not_the_count(self):
         self.assertFalse(configs("sum", meta(4, 64), 1)[0].wide)

@@ -159,6 +159,8 @@ def _source_axis_second(copy: Copy) -> Copy | None:
     nearest = min((axis for axis in others if axis[SOURCE]), key=lambda axis: axis[SOURCE], default=first)
     if nearest[SOURCE] >= first[SOURCE] or first[0] < TRANSPOSED_EXTENT:
         return None
+    if nearest[0] >= TRANSPOSED_EXTENT and first[0] * nearest[0] < THREADS // 2:  # a tile would be mostly empty
+        return None
     others.remove(nearest)
     return copy._replace(axes=(first, nearest, *others))
 
@@ -204,7 +206,7 @@ def _geometry(problem: CopyProblem, pattern: _Pattern, copies: list[Copy], caps:
     elif len(copies) > CAPACITIES[2]:
         threads = 2 * THREADS
     scattered = pattern.woven or (problem.rows > 1 and vectors * size <= SECTOR_BYTES * problem.rows * len(copies))
-    depth = min(MAX_DEPTH, THREAD_BYTES // (2 * size if scattered else size)) or 1
+    depth = min(MAX_DEPTH, THREAD_BYTES // (2 * size if scattered and size >= 4 else size)) or 1
     # Whole vectors keep one depth at every size, so that a growing tensor keeps its kernel.
     return threads, min(depth, 4) if vectors < 2 * caps.sm_count * caps.max_threads_per_sm else depth
 

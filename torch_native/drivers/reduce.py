@@ -88,7 +88,9 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
     rows, width, shifted, depth, repeat, lanes, across, cluster, chunks, rounds = tiling
     kept_inner, reduced_inner = kept[0][0], reduced[0][0]
     span = last_offset(kept + reduced, 1) + program.element_bytes if count else 0
-    reach = max(span, count, chunks * chunk_stride + last_offset(kept, 2), last_offset(kept, -1))
+    reach = chunks * chunk_stride + last_offset(kept, 2)
+    if len(program.output_bytes) > 1:
+        reach = max(reach, last_offset(kept, 3))
 
     vector_stores = False
     if rows:
@@ -100,7 +102,7 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
         kept = _in_vectors(kept, width, across if straddles and kept_inner * kept[0][1] < SECTOR_BYTES else 1)
     kept_positions = volume(kept)
     tiles = ceil_div(kept_positions, across * repeat)
-    wide = max(reach, kept_positions * width) >= NARROW_LIMIT
+    wide = max(reach, span, count, kept_positions * width) >= NARROW_LIMIT
 
     gather = shared_bytes = 0
     if lanes > (WARP if rows else 1):

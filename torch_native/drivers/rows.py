@@ -21,7 +21,7 @@ MANY_CHUNKS = 256  # a longer one into this many, to reach every SM
 
 THREADS = 256  # in a block of several rows
 DEPTH = 4  # loads in flight in a thread: more saves shuffles, fewer saves registers
-SMALL_VECTORS_PER_SM = 1024  # up to here the time is latency, and more threads beat more work in each
+SMALL_VECTORS_PER_SM = 2048  # up to here the time is latency, and more threads beat more work in each
 CLUSTER_VECTORS_PER_SM = 16384  # beyond this, waiting for room for whole clusters costs more than a second launch
 
 
@@ -40,13 +40,14 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
         chunk = min(CHUNK, max(SMALL_CHUNK, chunk // pieces))
     chunks = ceil_div(positions, chunk) or 1
 
-    load_per_sm = volume(problem.kept) * positions // caps.sm_count
+    rows = volume(problem.kept)
+    load_per_sm = rows * positions // caps.sm_count
     small = load_per_sm <= SMALL_VECTORS_PER_SM
     if small or problem.partials:  # padding the shortest rows saves kernels, and costs these no time
         chunk = max(chunk, DEPTH if width == 1 else DEPTH // 2)
-    depth = (
-        2 * DEPTH if chunk == CHUNK and not shifted else DEPTH // 2 if small and width > 1 and chunk <= WARP else DEPTH
-    )
+    depth = 2 * DEPTH if chunk == CHUNK and width <= 8 and not shifted else DEPTH
+    if small and width > 1 and chunk <= (4 * WARP if shifted else WARP):
+        depth = DEPTH // 2
     depth = min(depth, chunk)
     if shifted and not small and chunks == 1 and depth >= DEPTH:
         # Cutting out a vector is too dear to do it for padding. A thread skips the last of every 4, or 3 of every 8.
@@ -63,5 +64,7 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
     cluster = 1
     if 1 < chunks <= caps.max_cluster and load_per_sm <= CLUSTER_VECTORS_PER_SM:
         cluster, chunks = ceil_power_of_two(chunks), 1
-    across = 1 if lanes > WARP else min(THREADS // lanes, THREADS // 2)
+    across = (
+        min(THREADS // lanes, THREADS // 2) if lanes <= WARP or (lanes == 2 * WARP and rows >= caps.sm_count) else 1
+    )
     return Tiling(True, width, shifted, depth, repeat, lanes, across, cluster, chunks, 1 if positions else 0)

@@ -15,7 +15,8 @@ from torch_native.kernels.programs import Cast, Program
 WARP = 32
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that L2 fetches or writes back
-MAX_THREADS = 512  # leaves each thread 128 registers
+MAX_THREADS = 512
+MAX_REGISTERS = 128  # what that leaves each thread
 GATHER = 8  # accumulators that a thread folds out of shared memory: more saves shuffles, fewer uses more threads
 MAILBOX_BYTES = 16  # of shared memory, for the barrier that counts what the blocks of a cluster have sent
 
@@ -173,6 +174,13 @@ Config = ReduceConfig | CopyConfig
 def log2(value: int) -> int:
     """Rounded down."""
     return value.bit_length() - 1
+
+
+def column_registers(program: Program, width: int, depth: int) -> int:
+    """The most registers that a thread gets where columns are merged. Policy counts on it to fit a grid in one wave."""
+    if program.field_words > 2 or width * program.field_words > 8:
+        return MAX_REGISTERS
+    return 64 if depth * width * program.element_bytes <= 64 else 80
 
 
 def shared_pitch(outputs: Field, field_words: int) -> Field:

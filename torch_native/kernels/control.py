@@ -6,9 +6,11 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
+from torch_native.kernels import ptx
 from torch_native.kernels.ptx import Register
 
 State = Any  # nested lists of registers
+Change = Callable[[State], State]
 
 
 @cute.jit
@@ -18,21 +20,30 @@ def when(condition: Register, action: Callable[[], object]) -> None:
 
 
 @cute.jit
-def update_if(condition: Register, state: State, change: Callable[[State], State]) -> State:
+def update_if(condition: Register, state: State, change: Change) -> State:
     if condition:
         state = change(state)
     return state
 
 
 @cute.jit
-def either(
-    condition: Register, state: State, then: Callable[[State], State], otherwise: Callable[[State], State]
-) -> State:
+def either(condition: Register, state: State, then: Change, otherwise: Change) -> State:
     if condition:  # noqa: SIM108  (the DSL compiles only the statement to a branch)
         state = then(state)
     else:
         state = otherwise(state)
     return state
+
+
+def usually(condition: Register, state: State, then: Change, otherwise: Change) -> State:
+    """`either`, for a condition that a whole warp agrees on and that seldom fails."""
+
+    def rarely(state: State) -> State:
+        # A loop of one trip. Without it the assembler predicates both ways, and every thread issues both.
+        wait_until(lambda: ptx.whole_warp(~condition))
+        return otherwise(state)
+
+    return either(condition, state, then, rarely)
 
 
 @cute.jit

@@ -8,7 +8,7 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
 from torch_native.kernels import ptx
-from torch_native.kernels.configs import MAX_THREADS, Divisor, Header
+from torch_native.kernels.configs import MAX_REGISTERS, MAX_THREADS, Divisor, Header
 from torch_native.kernels.ptx import Register
 
 Record = TypeVar("Record", bound=NamedTuple)
@@ -89,8 +89,9 @@ class Reader:
 class Kernel:
     """A subclass supplies `run`, the device code. The host function takes the address of a `Header` and a block."""
 
-    def __init__(self, parameter_bytes: int, clustered: bool = False) -> None:
+    def __init__(self, parameter_bytes: int, clustered: bool = False, registers: int = MAX_REGISTERS) -> None:
         self.words, self.clustered = -(-parameter_bytes // 8), clustered
+        self.thread_bound = MAX_THREADS * MAX_REGISTERS // registers & -128  # the DSL's way to bound registers
 
     @cute.jit
     def __call__(self, address: Int64, stream):  # type: ignore[no-untyped-def]
@@ -108,7 +109,7 @@ class Kernel:
             cluster=[header.cluster, 1, 1] if self.clustered else None,
             smem=header.shared_bytes,
             use_pdl=header.dependent,
-            max_number_threads=[MAX_THREADS, 1, 1],
+            max_number_threads=[self.thread_bound, 1, 1],
             min_blocks_per_mp=1,  # or the assembler saves registers by waiting for one load before it issues the next
             stream=stream,
         )

@@ -25,10 +25,12 @@ from torch_native.kernels.arithmetic import Ramp, registers
 from torch_native.kernels.configs import (
     GATHER,
     MAILBOX_BYTES,
+    MAX_REGISTERS,
     WARP,
     Divisor,
     ReduceArguments,
     ReduceConfig,
+    column_registers,
     log2,
     shared_pitch,
 )
@@ -40,7 +42,9 @@ Sink = Callable[[Register, Accumulator, Register], None]  # takes an output of t
 
 class TileReduce(Kernel):
     def __init__(self, config: ReduceConfig) -> None:
-        super().__init__(config.parameter_bytes, config.clustered)
+        merges_columns = not config.rows and config.gather > 1
+        budget = column_registers(config.program, config.width, config.depth) if merges_columns else MAX_REGISTERS
+        super().__init__(config.parameter_bytes, config.clustered, budget)
         self.config = config
 
     def run(self, block: Block) -> None:
@@ -124,9 +128,8 @@ class _Thread:
 
             if config.rows and (config.shifted or config.program.field_words == 1):
                 return fold(True, accumulators)  # the masks cost less than a branch around them
-            return control.either(
-                ptx.whole_warp(loads[-1].exists), accumulators, partial(fold, False), partial(fold, True)
-            )
+            whole = ptx.whole_warp(loads[-1].exists)
+            return control.usually(whole, accumulators, partial(fold, False), partial(fold, True))
 
         nothing = [self.algebra.identity] * (config.repeat * self.kept_width)
         start = [registers(accumulator) for accumulator in nothing]
@@ -195,6 +198,8 @@ class _Thread:
 
         def shifted(vector: list[Words], load: _Load) -> Accumulator:
             """Only a warp that holds the end of a row masks single elements."""
+            if config.depth <= 2 and config.program.field_words == 1:  # in rows so short, most warps do
+                return fold_vector(vector, load, ragged=True)
             whole = ptx.whole_warp(~load.exists | (load.elements_left >= config.width))
             ways = [lambda _, ragged=ragged: registers(fold_vector(vector, load, ragged)) for ragged in (False, True)]
             return control.update_if(

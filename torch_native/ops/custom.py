@@ -12,7 +12,7 @@ from torch_native.ops.reducing import Dims, Recipe, reduction_call
 from torch_native.ops.routing import Op
 from torch_native.ops.tensors import Declined, DimOutOfRange
 from torch_native.runtime.executable import Call
-from torch_native.runtime.torch_private import is_observed, is_transformed
+from torch_native.runtime.torch_private import is_transformed
 
 
 def _custom(source: torch.dtype, count: int, out: None, reduction: tuple[Any, ...]) -> Recipe:
@@ -30,7 +30,7 @@ def reduce(x: Tensor, reduction: Reduction, dim: Dims = None, keepdim: bool = Fa
         return torch.compiler.disable(reduce)(x, reduction, dim, keepdim)
     if not isinstance(x, Tensor):
         raise TypeError(f"reduce() takes a tensor, not {type(x).__name__}")
-    if (x.requires_grad and torch.is_grad_enabled()) or (is_observed() and is_transformed(x)):
+    if (x.requires_grad and torch.is_grad_enabled()) or is_transformed(x):
         raise RuntimeError(
             "reduce() has no derivative or batching rule: detach the input, or wrap the call in an autograd.Function"
         )

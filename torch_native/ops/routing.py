@@ -85,7 +85,7 @@ def drop_in(
 
 
 def _long_way(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], learn: Learn | None) -> Any:
-    if learn is None:
+    if learn is None or is_transforming():
         return _through_dispatcher(op, args, kwargs)
     try:
         call = op.prepare(*args, **op.spell_out(args, kwargs))

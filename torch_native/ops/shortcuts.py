@@ -25,7 +25,7 @@ from torch_native.runtime.torch_private import (
     empty_cuda,
     guard_for,
     increment_versions,
-    is_observed,
+    is_watched,
 )
 
 CANDIDATES = 4  # for one key: calls that differ only in dtype, device or the like
@@ -35,7 +35,7 @@ _strides, _size, _address = Tensor.stride, Tensor.numel, Tensor.data_ptr
 
 Pair = Callable[[Sequence[Tensor]], Any]
 Learn = Callable[[Call], None]
-LongWay = Callable[[tuple[Any, ...], dict[str, Any], Learn | None], Any]  # None if the call is observed
+LongWay = Callable[[tuple[Any, ...], dict[str, Any], Learn | None], Any]  # None if the call is watched
 
 
 def with_shortcuts(long_way: LongWay, pair: Pair, counter: list[int] | None = None) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ def with_shortcuts(long_way: LongWay, pair: Pair, counter: list[int] | None = No
     owner, public = object(), counter is None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if public and (is_dynamo_compiling() or is_observed()):
+        if public and (is_dynamo_compiling() or is_watched()):
             return long_way(args, kwargs, None)
         key: tuple[Any, ...]
         try:

@@ -29,9 +29,9 @@ _is_jit_tracing = _C._is_tracing
 PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
 
 
-def is_observed() -> bool:
-    """Whether a dispatch mode, a `torch.func` transform, forward AD or a tracer expects to see every op."""
-    return bool(_dispatch_mode_count() or is_transforming() or forward_ad._current_level >= 0 or _is_jit_tracing())
+def is_watched() -> bool:
+    """Whether a dispatch mode, a tracer or forward AD expects to see every op. A guard notices `torch.func` itself."""
+    return _dispatch_mode_count() > 0 or _is_jit_tracing() or forward_ad._current_level >= 0
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
