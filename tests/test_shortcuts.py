@@ -32,6 +32,14 @@ class Shortcuts(OpTest):
             with self.subTest(name), mock.patch("torch_native.ops.routing.Op.spell_out", side_effect=AssertionError):
                 self.assert_like_torch(name, wrap(y), **options)
 
+    def test_an_override_keeps_its_shortcuts_until_it_is_enabled_again(self):
+        x = self.random(4, 64)
+        with torch_native.enabled():
+            expected = thrice(x.sum, 1)
+        with torch_native.enabled(), mock.patch("torch_native.ops.routing.Op.run", side_effect=AssertionError):
+            actual = x.sum(1)
+        self.assert_same_bits(actual, expected)
+
     def test_tensors_that_look_the_same(self):
         x = self.random(4, 64)
         unaligned, nested = self.random(257)[1:].view(4, 64), torch.nested.nested_tensor([x, x])

@@ -51,7 +51,7 @@ def kernel_for(op: Op, otherwise: Callable[..., Any], served: list[int]) -> Call
             return op.run(call)
         return op.left_to_torch(otherwise(reason, *args, **kwargs), reason)
 
-    return with_shortcuts(long_way, op.pair, served)
+    return with_shortcuts(op.name, long_way, op.pair, served)
 
 
 def _with_pair(min: torch.Tensor, max: torch.Tensor, **kwargs: Any) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def drop_in(
 
     def decorate(prepare: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
         op = OPS[prepare.__name__] = Op(prepare.__name__, aten_name or prepare.__name__, prepare, reference, **traits)
-        public = with_shortcuts(partial(_long_way, op), op.pair)
+        public = with_shortcuts(op.name, partial(_long_way, op), op.pair)
         return wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))(public)
 
     return decorate

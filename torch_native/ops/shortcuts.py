@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from marshal import dumps
 from math import gcd
+from sys import intern
 from typing import Any
 
 from torch import Tensor
@@ -38,13 +39,14 @@ Learn = Callable[[Call], None]
 LongWay = Callable[[tuple[Any, ...], dict[str, Any], Learn | None], Any]  # None if the call is watched
 
 
-def with_shortcuts(long_way: LongWay, pair: Pair, counter: list[int] | None = None) -> Callable[..., Any]:
+def with_shortcuts(name: str, long_way: LongWay, pair: Pair, counter: list[int] | None = None) -> Callable[..., Any]:
     """A function that takes a shortcut where it has one. The long way shows it each call that may be repeated.
 
     With a `counter` of its shortcuts, it is a kernel for the dispatcher. Without, it is a public function, which
     bumps versions itself and must not hide a call from whatever observes the ops.
     """
-    owner, public = object(), counter is None
+    public = counter is None
+    owner = intern(name if public else f"kernel {name}")  # an op's kernels share shortcuts, which outlive `disable()`
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if public and (is_dynamo_compiling() or is_watched()):
