@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
-import json
 import os
 import re
-import shlex
-import subprocess
 import sys
-from importlib import metadata
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 import torch_native
-from bench import clocks
+from bench import clocks, record
 from bench.case import Case, tensors_of
 from bench.contestants import CONTESTANTS, aten, check, configs_of, warm_up
 from bench.suites import BUILT_INS, SUITES
@@ -60,7 +54,7 @@ def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser = record.parser_for("python -m bench", __doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=["published", "models", "cliffs"])
     parser.add_argument("--filter", default="", help="a regular expression to find in suite/name")
     parser.add_argument("--op", choices=("sum", "mean", *BUILT_INS), help="run this reduction in place of sum and mean")
@@ -72,8 +66,6 @@ def main() -> None:
         "--clocks", nargs="*", choices=("single", "host"), default=["single", "host"], help="besides the graph clock"
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
-    parser.add_argument("--commit", help="the commit to record, outside a git checkout")
-    parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--brief", action="store_true", help="print only the summary")
     options = parser.parse_args()
 
@@ -82,8 +74,7 @@ def main() -> None:
     cases = [case for case in cases if re.search(options.filter, f"{case.suite}/{case.name}")]
     if not cases:
         parser.error("no case matches the filter")
-    if not torch.cuda.is_available() or torch_native.caps().cc < (9, 0):
-        parser.exit(1, "The benchmarks need an SM90+ GPU.\n")
+    record.require_gpu()
 
     os.environ["TORCH_NATIVE_STRICT"] = "1"
     caps = torch_native.caps()
@@ -96,16 +87,9 @@ def main() -> None:
     results = [measure(case, names, options.clocks, rates) for case in tqdm(cases, "timing", disable=None)]
 
     print(*[] if options.brief else [case_table(results)], suite_table(results), caps.name, sep="\n\n")
-    if options.json:
-        run = {
-            "card": caps.name,
-            "versions": {"torch": torch.__version__, "CuTe DSL": metadata.version("nvidia-cutlass-dsl")},
-            "commit": options.commit or subprocess.getoutput("git describe --always --dirty 2>/dev/null"),
-            "command": shlex.join(["python", "-m", "bench", *sys.argv[1:]]),
-            "rates": rates._asdict(),
-            "results": results,
-        }
-        options.json.write_text(json.dumps(run))
+    for suite in options.suite:
+        own = [result for result in results if result["suite"] == suite]
+        record.save(options, " ".join(filter(None, (suite, options.op, options.dtype))), rates=rates, results=own)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def _capture_site() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     return torch.cuda.Stream(), anchor
 
 
-def _medians(actions: Sequence[Callable[[], object]], repeats: int, host_time: float) -> list[float]:
+def _medians(actions: Sequence[Callable[[], object]], repeats: int, wait: float) -> list[float]:
     """Times the actions in turn, each after L2 has been evicted, and queued behind a wait that hides the host."""
     events: list[list[Any]] = [[] for _ in actions]
     order = random.Random(0)  # a fixed order would let a cost that recurs every few launches fall on one action
@@ -45,7 +45,7 @@ def _medians(actions: Sequence[Callable[[], object]], repeats: int, host_time: f
         for turn in order.sample(range(len(actions)), len(actions)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             _evictor().sum()
-            torch.cuda._sleep(int(host_time * CYCLES_PER_MICROSECOND))
+            torch.cuda._sleep(int(wait * CYCLES_PER_MICROSECOND))
             start.record()
             actions[turn]()
             end.record()
@@ -73,21 +73,21 @@ def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats
 
 def single_clock(functions: Sequence[Function], argument: Any, repeats: int = 31) -> list[float]:
     """Each function's time for one eager call."""
-    slowest = max(_host_time(function, argument, 2) for function in functions)
-    return _medians([partial(function, argument) for function in functions], repeats, 100 + 2 * slowest)
+    actions = [partial(function, argument) for function in functions]
+    return _medians(actions, repeats, 100 + 2 * max(host_time(action, 2) for action in actions))
 
 
-def _host_time(function: Function, argument: Any, calls: int) -> float:
+def host_time(action: Callable[[], object], calls: int = HOST_CALLS) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
-        function(argument)
+        action()
     return 1e6 * (time.perf_counter() - start) / calls
 
 
-def host_clock(functions: Sequence[Function], argument: Any, repeats: int = 5, calls: int = HOST_CALLS) -> list[float]:
+def host_clock(functions: Sequence[Function], argument: Any, repeats: int = 5) -> list[float]:
     """Each function's wall time per eager call."""
-    rounds = [[_host_time(function, argument, calls) for function in functions] for _ in range(repeats)]
+    rounds = [[host_time(partial(function, argument)) for function in functions] for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -12,8 +12,11 @@ import torch
 from tabulate import tabulate
 
 import torch_native
-from bench.clocks import host_clock
+from bench import record
+from bench.clocks import HOST_CALLS, host_time
 from torch_native.drivers.cache import forget_plans
+
+ROUNDS = 15
 
 
 def _calls() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
@@ -40,20 +43,30 @@ def new_shape_time(function: Callable[..., Any], dim: int) -> float:
     return statistics.median(times)
 
 
-def main() -> None:
-    rows = []
-    for label, op, args in _calls():
-        theirs = partial(getattr(torch.Tensor if op == "fill_" else torch, op), *args)
-        ours = partial(getattr(torch_native, op), *args)
-        calls = 20 if "1000" in label else 300
-        ours()
-        stock, direct = host_clock([lambda _, call=call: call() for call in (theirs, ours)], None, 9, calls)
+def cached_call_times(op: str, args: tuple[Any, ...], calls: int) -> list[float]:
+    """Medians for ATen, for a direct call and for ATen's call under `enable()`, taken in turn."""
+    theirs, ours = getattr(torch.Tensor if op == "fill_" else torch, op), getattr(torch_native, op)
+    rounds = []
+    for _ in range(ROUNDS):
+        times = [host_time(partial(function, *args), calls) for function in (theirs, ours)]
         with torch_native.enabled("all"):
-            (overridden,) = host_clock([lambda _, call=theirs: call()], None, 9, calls)
+            rounds.append([*times, host_time(partial(theirs, *args), calls)])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    options = record.parser_for("python -m bench.host", __doc__).parse_args()
+    record.require_gpu()
+    rows: list[list[Any]] = []
+    for label, op, args in _calls():
+        stock, direct, overridden = cached_call_times(op, args, 20 if "1000" in label else HOST_CALLS)
         rows.append([label, stock, direct, direct / stock, overridden, overridden / stock])
-    print(tabulate(rows, ["call", "ATen µs", "direct µs", "ratio", "enabled µs", "ratio"], floatfmt=".2f"))
     for dim, name in enumerate(("columns", "rows")):
-        print(f"a new shape, over {name}: {new_shape_time(torch_native.sum, dim):.1f} µs")
+        stock, direct = (new_shape_time(function, dim) for function in (torch.sum, torch_native.sum))
+        rows.append([f"sum over the {name} of a new shape", stock, direct, direct / stock, None, None])
+    headers = ["call", "ATen µs", "direct µs", "ratio", "enabled µs", "ratio"]
+    print(tabulate(rows, headers, floatfmt=".2f"))
+    record.save(options, "host time", headers=headers, rows=rows)
 
 
 if __name__ == "__main__":

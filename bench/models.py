@@ -12,6 +12,7 @@ from tabulate import tabulate
 from torch import nn
 
 import torch_native
+from bench import record
 from examples.transformer import build, decode, milliseconds, train
 
 # ATen sums and means with reduce_kernel. A cat that it cannot batch becomes plain copies, so those count by their op.
@@ -68,6 +69,8 @@ def graph_milliseconds(work: Callable[[], object]) -> list[float]:
 
 
 def main() -> None:
+    options = record.parser_for("python -m bench.models", __doc__).parse_args()
+    record.require_gpu()
     language, vision = build(8, 2048, "cuda"), conv_net(64, 4).cuda().bfloat16()
     tokens = torch.randint(language.config.vocab_size, (2, 4096), device="cuda")
     images = torch.randn(64, 3, 224, 224, device="cuda").bfloat16().contiguous(memory_format=torch.channels_last)
@@ -78,7 +81,7 @@ def main() -> None:
         "Qwen3 eager decode": decoding,
     }
     # All timing comes first: once the profiler has run, it slows every later launch.
-    times = {title: milliseconds(work, 9) for title, work in works.items()}
+    times = {title: milliseconds(work, 15) for title, work in works.items()}
     times["Qwen3 decode in a CUDA graph"] = graph_milliseconds(decoding)
     rows = [[title, stock, ours, stock / ours] for title, (stock, ours) in times.items()]
     for row, work in zip(rows[:2], works.values(), strict=False):
@@ -97,6 +100,7 @@ def main() -> None:
         "ATen kernels left",
     ]
     print(tabulate(rows, headers, floatfmt=".3f"), torch_native.report(), sep="\n")
+    record.save(options, "whole models", headers=headers, rows=rows)
 
 
 if __name__ == "__main__":

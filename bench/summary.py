@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 Result = dict[str, Any]
 LARGE_BYTES = 32e6
+NAMES = {"ours": "torch_native", "aten": "ATen", "compile": "torch.compile", "flaggems": "FlagGems"}
 
 
 def speedup(result: Result, peer: str, clock: str = "graph") -> float | None:

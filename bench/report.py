@@ -1,0 +1,108 @@
+"""Writes benchmarks.md and its plots from a results file, beside it. Needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from tabulate import tabulate
+
+from bench.clocks import Rates
+from bench.plots import plot_by_length, plot_by_size
+from bench.suites import SUITES
+from bench.summary import NAMES, Result, mean_of, over_limit, speedup, suite_table
+from bench.targets import CASE_FILES, targets
+
+Sections = dict[str, dict[str, Any]]
+
+
+def _table(rows: Sequence[Sequence[Any]], headers: Sequence[str], digits: int = 2) -> str:
+    return tabulate(rows, headers, "github", floatfmt=f".{digits}f")
+
+
+def _results(sections: Sections, *suites: str) -> list[Result]:
+    return [result for suite in suites for result in sections[suite]["results"]]
+
+
+def _runs(sections: Sections) -> str:
+    runs = dict.fromkeys(
+        (f"`{run['command']}`", run["card"], ", ".join(map(" ".join, run["versions"].items())), f"`{run['commit']}`")
+        for run in sections.values()
+    )
+    return _table(list(runs), ["command", "card", "versions", "commit"])
+
+
+def _targets(results: Sequence[Result]) -> str:
+    rows = [
+        [
+            target.measure.title,
+            target.title,
+            "worst" if target.each else "mean",
+            f"{'≥' if target.measure.more_is_better else '≤'} {target.bound}",
+            figure,
+            "met" if target.allows(figure) else "**missed**",
+        ]
+        for target in targets(results)
+        if (figure := target.figure)
+    ]
+    return _table(rows, ["measure", "cases", "taken as", "target", "measured", ""], 3)
+
+
+def _variants(sections: Sections) -> str:
+    """The suites that were run again with another op or dtype."""
+    rows = []
+    for name, section in sections.items():
+        if name in SUITES or "results" not in section:
+            continue
+        usual = {result["name"]: result["graph"]["ours"] for result in _results(sections, name.split()[0])}
+        for group in dict.fromkeys(result["group"] for result in section["results"]):
+            own = [result for result in section["results"] if result["group"] == group]
+            ratio = mean_of(result["graph"]["ours"] / usual[result["name"]] for result in own)
+            speedups = [mean_of(speedup(result, "aten", clock) for result in own) for clock in ("graph", "single")]
+            rows.append([name, group, *speedups, None if group == "cat" else ratio])
+    return _table(rows, ["run", "group", "vs ATen", "vs ATen, single", "time over bfloat16 sum's"], 3)
+
+
+def _losses(results: Sequence[Result]) -> str:
+    rows = []
+    for result in sorted(results, key=lambda result: speedup(result, "best") or 1):
+        times = result["graph"]
+        if (best := min(times, key=times.get)) != "ours":
+            figures = times["ours"], NAMES[best], times[best], times[best] / times["ours"], over_limit(result)
+            rows.append([f"{result['suite']}/{result['name']}", result["bytes"] / 1e6, *figures])
+    return _table(rows, ["case", "MB", "our µs", "faster peer", "its µs", "our speed over it", "over limit"])
+
+
+def page(sections: Sections) -> str:
+    results = _results(sections, *SUITES)
+    return Template(Path(__file__).with_name("report.md").read_text()).substitute(
+        runs=_runs(sections),
+        suites=suite_table(results, "github"),
+        targets=_targets(results),
+        variants=_variants(sections),
+        host=_table(sections["host time"]["rows"], sections["host time"]["headers"]),
+        models=_table(sections["whole models"]["rows"], sections["whole models"]["headers"]),
+        losses=_losses(results),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default=Path("docs/results.json"))
+    path = parser.parse_args().results
+    sections = json.loads(path.read_text())
+    if missing := {*SUITES, "host time", "whole models"} - set(sections):
+        parser.error(f"{path} has no results for: {', '.join(sorted(missing))}")
+    rates = Rates(*sections["models"]["rates"])
+    plot_by_size(_results(sections, *CASE_FILES), rates, path.with_name("bandwidth.png"))
+    plot_by_size(_results(sections, "random"), rates, path.with_name("random.png"))
+    plot_by_length(_results(sections, "lengths"), path.with_name("lengths.png"))
+    path.with_name("benchmarks.md").write_text(page(sections))
+
+
+if __name__ == "__main__":
+    main()

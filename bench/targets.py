@@ -1,0 +1,86 @@
+"""The speed targets for an H100, and how each figure is taken from the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from bench.case import JOINS
+from bench.summary import LARGE_BYTES, Result, mean_of, over_limit, speedup
+
+CASE_FILES = ("published", "models", "cliffs")
+SUMS = ("sum", "mean")
+
+
+class Measure(NamedTuple):
+    title: str
+    of_case: Callable[[Result], float | None]
+    more_is_better: bool = True
+
+
+OVER_ATEN = Measure("speed over ATen", partial(speedup, peer="aten"))
+SINGLE = Measure("speed over ATen, single clock", partial(speedup, peer="aten", clock="single"))
+OVER_COMPILE = Measure("speed over torch.compile", partial(speedup, peer="compile"))
+OVER_BEST = Measure("speed over the best peer", partial(speedup, peer="best"))
+OVER_LIMIT = Measure("time over the limit", over_limit, more_is_better=False)
+
+
+class Target(NamedTuple):
+    title: str
+    cases: Sequence[Result]
+    measure: Measure
+    bound: float
+    each: bool = False  # the bound holds for every case, not for their geometric mean
+
+    @property
+    def figure(self) -> float | None:
+        values = list(filter(None, map(self.measure.of_case, self.cases)))
+        worst = min if self.measure.more_is_better else max
+        return worst(values) if self.each and values else mean_of(values)
+
+    def allows(self, figure: float) -> bool:
+        return figure >= self.bound if self.measure.more_is_better else figure <= self.bound
+
+
+def targets(results: Sequence[Result]) -> Iterator[Target]:
+    def cases(*suites: str, ops: Sequence[str] = (), group: str = "", above: float = 0) -> list[Result]:
+        return [
+            result
+            for result in results
+            if result["suite"] in suites
+            and (not ops or result["op"] in ops)
+            and group in ("", result["group"])
+            and result["bytes"] > above
+        ]
+
+    for group, bound in (("row", 1.28), ("column", 2.15), ("full", 1.7), ("cat", 1.1)):
+        yield Target(f"published, {group}", cases("published", group=group), OVER_ATEN, bound)
+    yield Target("models", cases("models"), OVER_ATEN, 1.85)
+    for suite, ops, bound in (
+        ("models", SUMS, 1.9),
+        ("models", JOINS, 1.8),
+        ("models", ("argmax", "vector_norm"), 3),
+        ("cliffs", SUMS, 2.9),
+        ("cliffs", ("cat",), 2.3),
+    ):
+        yield Target(f"{suite}, {' and '.join(ops)}", cases(suite, ops=ops), OVER_ATEN, bound)
+    for name in ("fill_offset_view", "fill_column_slice"):
+        yield Target(name, [result for result in results if result["name"] == name], OVER_ATEN, 1.8)
+    yield Target("the logsumexp example", cases("builtins", group="example"), OVER_ATEN, 2)
+
+    for suite, bound in (("published", 1.45), ("models", 1.35), ("cliffs", 1.12), ("random", 1.35)):
+        yield Target(suite, cases(suite), OVER_LIMIT, bound)
+    large = cases(*CASE_FILES, above=LARGE_BYTES)
+    yield Target("case files, above 32 MB", large, OVER_LIMIT, 1.08)
+    yield Target("case files, above 32 MB", large, OVER_LIMIT, 1.3, each=True)
+    built_ins = [result for result in cases("builtins") if result["group"] != "example"]
+    yield Target("builtins", built_ins, OVER_LIMIT, 1.5, each=True)
+
+    for suite, bound in (("published", 1.05), ("models", 1.15), ("cliffs", 1.15)):
+        yield Target(suite, cases(suite), OVER_BEST, bound)
+    yield Target("case files", cases(*CASE_FILES), OVER_COMPILE, 0.9, each=True)
+    yield Target("case files", cases(*CASE_FILES), SINGLE, 0.95, each=True)
+    yield Target("case files", cases(*CASE_FILES), OVER_ATEN, 0.97, each=True)
+    for suite in ("builtins", "lengths", "random"):
+        yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
