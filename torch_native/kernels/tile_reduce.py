@@ -126,7 +126,7 @@ class _Thread:
                 pairs = zip(before if config.looped else nothing, self.fold(vectors, loads, masked), strict=True)
                 return [registers(self.algebra.combine(*pair)) for pair in pairs]
 
-            if config.rows and (config.shifted or config.program.field_words == 1):
+            if config.rows and (config.shifted or config.program.field_words == 1 or config.width == 16):
                 return fold(True, accumulators)  # the masks cost less than a branch around them
             whole = ptx.whole_warp(loads[-1].exists)
             return control.usually(whole, accumulators, partial(fold, False), partial(fold, True))
