@@ -26,8 +26,10 @@ bench: $(SETUP)
 sanitize: $(SANITIZERS)
 
 # Without the caching allocator, every tensor is an allocation of its own, whose edges the tools can see.
+# API errors are left out because the DSL's bindings probe the driver for functions that it may not have.
 $(SANITIZERS): $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
+		$(if $(filter memcheck,$@),--report-api-errors no) \
 		$(if $(filter initcheck,$@),,--kernel-name kns=torch_native) $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 \
 		-k OnGpu tests/test_sums.py tests/test_statistics.py tests/test_joining.py tests/test_filling.py
 

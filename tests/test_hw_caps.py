@@ -1,4 +1,5 @@
 import json
+import re
 import unittest
 
 import torch
@@ -74,6 +75,7 @@ class Device(unittest.TestCase):
         torch.zeros(1, device="cuda")
         for op, dim in (("sum", 1), ("sum", 0), ("var", 0)):
             ptx = library.artifact(explain(op, meta(8192, 8191), dim).plan.launches[0].config, caps().architecture).ptx
+            ptx = re.sub(r"\.version \S+", ".version 8.7", ptx)  # the DSL may be newer than the driver
             module = checked(*driver.cuModuleLoadData(ptx.encode() + b"\0"))
             function = checked(*driver.cuModuleGetFunction(module, ptx.split(".entry ")[1].split("(")[0].encode()))
             registers = checked(
