@@ -4,6 +4,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_native
 from tests.support import OpTest, also_on_gpu
@@ -51,6 +53,29 @@ class Shortcuts(OpTest):
             self.assert_like_torch("cat", [x, other])
         self.assert_like_torch("sum", nested, 1)
         self.assert_like_torch("sum", x.to_sparse_csr(), 1)
+
+    def test_lists_that_differ_only_in_a_later_size(self):
+        first = self.random(16)
+        for length in 2 * list(range(8, 64, 8)):
+            self.assert_like_torch("cat", [first, self.random(length)])
+
+    def test_a_tensor_is_not_a_list_of_one(self):
+        x = self.random(4, 64)
+        thrice(torch_native.cat, [x], 1), thrice(torch_native.sum, x, 1)
+        self.assertRaises(TypeError, torch_native.cat, x, 1)
+        self.assertRaises(TypeError, torch_native.sum, [x], 1)
+
+    def test_whatever_watches_the_ops_still_sees_the_call(self):
+        x, y = self.random(4, 64), self.random(4, 64)
+        expected = thrice(torch_native.sum, y, 1)
+        for tracing_mode in ("real", "fake", "symbolic"):
+            graph = make_fx(lambda x: torch_native.sum(x, 1), tracing_mode=tracing_mode)(x).graph
+            targets = [node.target for node in graph.nodes if node.op == "call_function"]
+            self.assertEqual(targets, [torch.ops.torch_native.sum.dim_IntList])
+        self.assert_same_bits(torch.jit.trace(lambda x: torch_native.sum(x, 1), x)(y), expected)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(torch_native.sum(forward_ad.make_dual(x, y), 1)).tangent
+        torch.testing.assert_close(tangent, expected)
 
     def test_options_that_compare_equal(self):
         x = self.random(4, 64)

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.cuda import device_count
 
 from torch_native.drivers.cache import PLAN_CACHE_SIZE, shortcuts
 from torch_native.runtime import executable
@@ -29,7 +30,7 @@ from torch_native.runtime.torch_private import (
     is_watched,
 )
 
-CANDIDATES = 4  # for one key: calls that differ only in dtype, device or the like
+CANDIDATES = 4  # for one key: calls that differ only in dtype, device, a later tensor's size or the like
 _MARSHAL_VERSION = 2  # later ones depend on reference counts
 _SEQUENCES = frozenset((list, tuple))
 _strides, _size, _address = Tensor.stride, Tensor.numel, Tensor.data_ptr
@@ -54,10 +55,15 @@ def with_shortcuts(name: str, long_way: LongWay, pair: Pair, counter: list[int] 
         key: tuple[Any, ...]
         try:
             # Marshal tells 1 from True, and 0.0 from -0.0. A tensor with no strides raises, before it crashes a guard.
-            options = _spell(args, kwargs) if kwargs else dumps(args[1:], _MARSHAL_VERSION)
+            if kwargs:
+                options: Any = _spell(args, kwargs)
+            elif len(args) == 2 and type(args[1]) is int:  # a lone dim spells itself
+                options = args[1]
+            else:
+                options = (rest := args[1:]) and dumps(rest, _MARSHAL_VERSION)
             tensors = args[0]
             if type(tensors) in _SEQUENCES:
-                key = (owner, options, *map(_strides, tensors), *map(_size, tensors))
+                key = (owner, options, _size(tensors[0]), *map(_strides, tensors))
             else:
                 key, tensors = (owner, _size(tensors), _strides(tensors), options), (tensors,)
             candidates = shortcuts.get(key, ())
@@ -128,6 +134,7 @@ def _repeater(call: Call, count: int, pair: Pair, bumps_versions: bool) -> Calla
         place // 8 + operands.index(0),
         place // 8 + len(operands) - 1 - operands[::-1].index(target),
     )
+    several_devices = device_count() > 1
 
     def in_one_launch(tensors: Sequence[Tensor]) -> Any:
         words, slot = template[:], first_slot
@@ -136,7 +143,7 @@ def _repeater(call: Call, count: int, pair: Pair, bumps_versions: bool) -> Calla
             if address & 15 or not address:
                 return None
             slot += 1
-        if current_device() != device:
+        if several_devices and current_device() != device:
             return in_general(tensors)
         if not in_place:
             tensor = empty_cuda(shape, strides, dtype)
