@@ -74,7 +74,7 @@ def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats
 def single_clock(functions: Sequence[Function], argument: Any, repeats: int = 31) -> list[float]:
     """Each function's time for one eager call."""
     actions = [partial(function, argument) for function in functions]
-    return _medians(actions, repeats, 100 + 2 * max(host_time(action, 2) for action in actions))
+    return _medians(actions, repeats, 250 + 2 * max(host_time(action, 2) for action in actions))
 
 
 def host_time(action: Callable[[], object], calls: int = HOST_CALLS) -> float:
