@@ -43,11 +43,10 @@ def _targets(results: Sequence[Result]) -> str:
             target.title,
             "worst" if target.each else "mean",
             f"{'≥' if target.measure.more_is_better else '≤'} {target.bound}",
-            figure,
-            "met" if target.allows(figure) else "**missed**",
+            figure := target.figure,
+            "not measured" if figure is None else "met" if target.allows(figure) else "**missed**",
         ]
         for target in targets(results)
-        if (figure := target.figure)
     ]
     return _table(rows, ["measure", "cases", "taken as", "target", "measured", ""], 3)
 

@@ -9,7 +9,6 @@ from typing import Any
 from tabulate import tabulate
 
 Result = dict[str, Any]
-LARGE_BYTES = 32e6
 NAMES = {"ours": "torch_native", "aten": "ATen", "compile": "torch.compile", "flaggems": "FlagGems"}
 
 
@@ -27,6 +26,11 @@ def over_limit(result: Result, contestant: str = "ours") -> float | None:
 def mean_of(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value]
     return geometric_mean(known) if known else None
+
+
+def with_rivals(results: Sequence[Result]) -> Sequence[Result]:
+    """None of the results if ATen was their only peer, since it would then pass for the best."""
+    return results if any(len(result["graph"]) > 2 for result in results) else ()
 
 
 def case_table(results: Sequence[Result], style: str = "simple") -> str:
@@ -51,13 +55,13 @@ def suite_table(results: Sequence[Result], style: str = "simple") -> str:
     for result in results:
         for name in dict.fromkeys((result["suite"], f"{result['suite']} {result['group']}".strip())):
             groups.setdefault(name, []).append(result)
-    groups["all above 32 MB"] = [result for result in results if result["bytes"] > LARGE_BYTES]
     rows = [
         [
             name,
             len(members),
             mean_of(map(over_limit, members)),
-            *(mean_of(speedup(result, peer) for result in members) for peer in ("aten", "compile", "best")),
+            *(mean_of(speedup(result, peer) for result in members) for peer in ("aten", "compile")),
+            mean_of(speedup(result, "best") for result in with_rivals(members)),
             mean_of(speedup(result, "aten", "single") for result in members),
             min(filter(None, (speedup(result, "aten") for result in members)), default=None),
         ]

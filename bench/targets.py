@@ -7,9 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from bench.case import JOINS
-from bench.summary import LARGE_BYTES, Result, mean_of, over_limit, speedup
+from bench.summary import Result, mean_of, over_limit, speedup, with_rivals
 
 CASE_FILES = ("published", "models", "cliffs")
+LARGE_BYTES = 32e6
 SUMS = ("sum", "mean")
 
 
@@ -78,8 +79,9 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     yield Target("builtins", built_ins, OVER_LIMIT, 1.5, each=True)
 
     for suite, bound in (("published", 1.05), ("models", 1.15), ("cliffs", 1.15)):
-        yield Target(suite, cases(suite), OVER_BEST, bound)
-    yield Target("case files", cases(*CASE_FILES), OVER_COMPILE, 0.9, each=True)
+        yield Target(suite, with_rivals(cases(suite)), OVER_BEST, bound)
+    for suite in CASE_FILES:
+        yield Target(suite, cases(suite), OVER_COMPILE, 0.9, each=True)
     yield Target("case files", cases(*CASE_FILES), SINGLE, 0.95, each=True)
     yield Target("case files", cases(*CASE_FILES), OVER_ATEN, 0.97, each=True)
     for suite in ("builtins", "lengths", "random"):

@@ -1,0 +1,40 @@
+"""The docs' examples run, and their figures are those of the results file."""
+
+import json
+import re
+import unittest
+
+from bench.report import page
+from bench.summary import mean_of, over_limit, speedup
+from tests.support import HAS_GPU, ROOT, run_python
+
+README = (ROOT / "README.md").read_text()
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SECTIONS = json.loads((ROOT / "docs/results.json").read_text())
+
+
+class Docs(unittest.TestCase):
+    def test_examples_run(self):
+        examples = [example for text in PAGES.values() for example in re.findall(r"(?s)```python\n(.*?)```", text)]
+        self.assertGreater(len(examples), 3)
+        script = "\n".join(examples)
+        if not HAS_GPU:
+            script = script.replace('device="cuda"', 'device="cpu"')
+        run_python("-c", script, TORCH_NATIVE_STRICT="0")
+
+    def test_links_lead_somewhere(self):
+        for path, text in PAGES.items():
+            for name, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", text):
+                target = path.parent / name
+                self.assertTrue(target.exists(), f"{path.name}: {name}")
+                if anchor:
+                    self.assertRegex(target.read_text(), rf"(?im)^#+ {anchor.replace('-', '.')}$")
+
+    def test_the_benchmarks_page_is_generated_from_the_results(self):
+        self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
+
+    def test_the_readme_repeats_the_results(self):
+        for suite in ("models", "cliffs", "published"):
+            results = SECTIONS[suite]["results"]
+            figures = mean_of(speedup(result, "aten") for result in results), mean_of(map(over_limit, results))
+            self.assertIn("| {} | {:.2f}x | {:.2f}x |".format(len(results), *figures), README)
