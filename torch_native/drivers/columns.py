@@ -13,6 +13,7 @@ from torch_native.drivers.tiling import MAX_ACCUMULATOR_WORDS, Problem, Tiling
 from torch_native.hw_caps import HWCaps
 from torch_native.kernels.configs import GATHER, MAX_REGISTERS, MAX_THREADS, VECTOR_BYTES, WARP, column_registers
 
+LINE_BYTES = 128  # of L2
 THREADS = 256  # in a block, unless a larger one saves a split
 SMALL_ELEMENTS = 1 << 20  # up to here, vectors leave too few threads with too many accumulators each
 SMALL_UNALIGNED_ELEMENTS = 1 << 22  # the same, where vectors also have to be cut out
@@ -81,7 +82,7 @@ def tile_columns(problem: Problem, caps: HWCaps) -> Tiling:
         return tiling(min(depth, 8) if length <= SHORT_COLUMN else depth, GATHER, across)
 
     # A tile spans two sectors, or a line once DRAM sets the pace. Shifted tiles overlap, so they are wider still.
-    least_bytes = 64 if size <= CACHED_BYTES or not light else 512 if shifted and vectors >= 256 else 128
+    least_bytes = 64 if size <= CACHED_BYTES or not light else 512 if shifted and vectors >= 256 else LINE_BYTES
     narrow = min(ceil_power_of_two(vectors), least_bytes // vector_bytes or 1, WARP // 2 if width == 1 else WARP)
     wide = max(narrow, min(ceil_power_of_two(vectors), WARP if width == 1 else 16 if vectors >= 64 else 8))
     if share * narrow <= MAX_THREADS:
@@ -98,4 +99,8 @@ def tile_columns(problem: Problem, caps: HWCaps) -> Tiling:
     fits = blocks * threads <= CLUSTER_ROOM * _wave(caps, column_registers(program, width, deeper), threads)
     if problem.partials or (fits and (blocks >= CLUSTER_ROOM * caps.sm_count or size <= blocks * BLOCK_BYTES)):
         return tiling(deeper, threads // across, across, cluster)
+    # Tiles that met inside a line would each fetch it, so a short row that nearly fills one tile is not cut.
+    whole_row = ceil_power_of_two(vectors)
+    if whole_row <= WARP and 4 * vectors >= 3 * whole_row and vectors * vector_bytes % LINE_BYTES:
+        wide = whole_row
     return tiling(depth, THREADS // wide, wide, chunks=max(1, wave // THREADS // ceil_div(positions, wide)))
