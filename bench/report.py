@@ -21,6 +21,8 @@ Sections = dict[str, dict[str, Any]]
 
 
 def _table(rows: Sequence[Sequence[Any]], headers: Sequence[str], digits: int = 2) -> str:
+    # A bar ends a Markdown cell, even between backticks.
+    rows = [[cell.replace("|", r"\|") if isinstance(cell, str) else cell for cell in row] for row in rows]
     return tabulate(rows, headers, "github", floatfmt=f".{digits}f")
 
 

@@ -30,6 +30,12 @@ class Docs(unittest.TestCase):
                 if anchor:
                     self.assertRegex(target.read_text(), rf"(?im)^#+ {anchor.replace('-', '.')}$")
 
+    def test_the_rows_of_a_table_have_as_many_cells_as_its_header(self):
+        for path, text in PAGES.items():
+            for table in re.findall(r"(?m)(?:^\|.*\n)+", text):
+                widths = {len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()}
+                self.assertEqual(len(widths), 1, f"{path.name}:\n{table}")
+
     def test_the_benchmarks_page_is_generated_from_the_results(self):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
