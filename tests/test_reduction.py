@@ -104,6 +104,18 @@ class Custom(OpTest):
                 reduce(x[:, None], kind(), 1), getattr(x, name)(), rtol=1e-15, atol=1e-320, equal_nan=True
             )
 
+    def test_a_fraction_has_the_bits_of_a_division(self):
+        class Share(Adding):
+            fields = outputs = (torch.float32,)
+
+            def load(self, counts):
+                return functions.fraction(counts.real, counts.imag)
+
+        whole = torch.cat([(2 ** (torch.rand(50000) * 40)).floor(), 2 ** torch.arange(1.0, 25) - 1])
+        parts = (torch.rand_like(whole) * whole).floor(), whole * 0, whole * 0 + 1, whole
+        counts = torch.cat([torch.complex(part, whole) for part in parts])
+        self.assert_same_bits(reduce(counts[:, None].to(self.device), Share(), 1).cpu(), counts.real / counts.imag)
+
     def test_the_identity_of_each_built_in_changes_nothing(self):
         """This is what batch invariance asks of `combine`."""
         x = self.random(4, 64) * 1e15

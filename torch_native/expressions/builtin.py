@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_native.expressions.functions import abs_squared, isnan, maximum, minimum, sqrt
+from torch_native.expressions.functions import abs_squared, fraction, isnan, maximum, minimum, sqrt
 from torch_native.expressions.reduction import Reduction
 from torch_native.expressions.values import Value, where
 
@@ -124,7 +124,7 @@ class Variance(Reduction):
     def combine(self, a: Any, b: Any) -> Any:
         (count_a, mean_a, squares_a), (count_b, mean_b, squares_b) = a, b
         count = count_a + count_b
-        share = where(count_b == 0, 0, maximum(count_b, 1) / maximum(count, 1))  # dividing zero takes a slow path
+        share = fraction(count_b, maximum(count, 1))
         gap = mean_b - mean_a
         # The weight is 0 beside the identity, whose mean may be so far away that the square overflows.
         weight = count_a * share

@@ -37,6 +37,12 @@ def sqrt(x: Operand) -> Value:
     return Value("sqrt", x.dtype, x)
 
 
+def fraction(part: Operand, whole: Operand) -> Value:
+    """`part / whole` for counts, where `whole` is at least 1. In float32 it has the same bits, and never branches."""
+    part, whole = map(floating, promote(part, whole))
+    return Value("fraction", part.dtype, part, whole) if part.dtype == torch.float32 else part / whole
+
+
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
     first, *rest = coefficients
     return first + x * (_polynomial(x, rest) if len(rest) > 1 else rest[0])
@@ -64,9 +70,9 @@ def log(x: Operand) -> Value:
         return Value("log2", x.dtype, x) * math.log(2)
     denormal = x < 2.0**-1022
     bits = where(denormal, x * 2.0**54, x).view(torch.int64)
-    twos = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a fraction between the square roots of 1/2 and 2
-    fraction = (bits - (twos << 52)).view(torch.float64)
-    ratio = (fraction - 1) / (fraction + 1)
+    twos = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a mantissa between the square roots of 1/2 and 2
+    mantissa = (bits - (twos << 52)).view(torch.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 24, 2)])
     result = series + (twos - where(denormal, 54, 0)).to(x.dtype) * math.log(2)
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))

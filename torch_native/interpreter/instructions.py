@@ -44,6 +44,15 @@ def _wide(values: Array) -> Array:
     return values.astype(f"{values.dtype.kind}{2 * values.itemsize}")
 
 
+def _fused(a: Array, b: Array, c: Array) -> Array:
+    """float32 only. The product is exact in float64, and an inexact sum is made odd, so that it rounds only once."""
+    product = _wide(a) * _wide(b)
+    total = product + c
+    error = (product - (total - (total - product))) + (c - (total - product))
+    is_even_and_inexact = (unsigned(total) & 1 == 0) & (np.abs(error) > 0)
+    return np.where(is_even_and_inexact, np.nextafter(total, error * np.inf), total).astype(np.float32)
+
+
 def _high_half(a: Array, b: Array) -> Array:
     exact = a.astype(object) * b.astype(object) if a.itemsize == 8 else _wide(a) * _wide(b)
     return (exact >> 8 * a.itemsize).astype(a.dtype)
@@ -118,7 +127,9 @@ VALUES: dict[str, Callable[..., Array]] = {
     "mul.rn": _rounded(np.multiply),
     "div.rn": _rounded(np.divide),
     "sqrt.rn": _rounded(np.sqrt),
-    "ex2.approx": _rounded(np.exp2),  # the two approximations are the only inexact entries
+    "fma.rn": _rounded(_fused),
+    "ex2.approx": _rounded(np.exp2),  # the three approximations are the only inexact entries
+    "rcp.approx.ftz": _rounded(np.reciprocal),
     "lg2.approx": _rounded(np.log2),
     "neg": _rounded(np.negative),
     "abs": _rounded(np.abs),

@@ -53,6 +53,7 @@ _FOLDS: dict[str, Callable[..., Any]] = _COMPARISONS | {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": np.divide,
+    "fraction": np.divide,
 }
 
 
@@ -159,6 +160,8 @@ def _lower(step: Step, *operands: Register) -> Register:
     match operation:
         case "select":
             return ptx.select(*operands)
+        case "fraction":
+            return _fraction(*operands)
         case "view":
             return result(arith.bitcast(result.mlir_type, first.ir_value()))
         case "join":
@@ -175,6 +178,15 @@ def _lower(step: Step, *operands: Register) -> Register:
             half = ptx.instruction(f"cvt.rn.{'f16' if operation == 'to_float16' else 'bf16'}.f32", Int16, first)
             return Int32(arith.extui(Int32.mlir_type, half.ir_value()))
     raise NotImplementedError(operation)
+
+
+def _fraction(part: Register, whole: Register) -> Register:
+    """Newton's steps to the rounded quotient. `div.rn` also branches on the range, so no two of those overlap."""
+    fused, minus_whole = partial(ptx.instruction, "fma.rn.f32", Float32), ptx.instruction("neg.f32", Float32, whole)
+    inverse = ptx.instruction("rcp.approx.ftz.f32", Float32, whole)
+    inverse = fused(fused(minus_whole, inverse, Float32(1)), inverse, inverse)
+    quotient = ptx.instruction("mul.rn.f32", Float32, part, inverse)
+    return fused(fused(minus_whole, quotient, part), inverse, quotient)
 
 
 def _convert(value: Register, result: type, target: str, source: str) -> Register:
