@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from examples.logsumexp import LogSumExp, logsumexp
 from torch_native.kernels.configs import Config
 
 MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
+MAX_FLAG_GEMS_ELEMENTS = 2**31 - 1  # some of its kernels index in 32 bits
 
 
 def _bind(function: Callable[..., Any], case: Case) -> Function:
@@ -38,12 +40,16 @@ def aten(case: Case) -> Function:
 def compiled(case: Case) -> Function | None:
     """Static shapes and the default mode: a kernel for this case alone."""
     torch.compiler.reset()
-    return torch.compile(aten(case), dynamic=False) if len(case.inputs) <= MAX_COMPILED_INPUTS else None
+    if len(case.inputs) > MAX_COMPILED_INPUTS:
+        return None
+    return torch.compile(aten(case), dynamic=False, options={"autotune_local_cache": False})
 
 
 def flag_gems(case: Case) -> Function | None:
     from flag_gems import ops
 
+    if any(math.prod(each.shape) > MAX_FLAG_GEMS_ELEMENTS for each in case.inputs):
+        return None
     options = dict(case.options)
     name = {"sum": "sum_dim", "mean": "mean_dim"}.get(case.op, case.op) if "dim" in options else case.op
     function = getattr(ops, "fill_scalar_" if name == "fill_" else name, None)
@@ -74,7 +80,11 @@ def _warm(peer: str, case: Case) -> None:
 
 
 def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
-    """Fills a peer's own disk cache in parallel, so that the timed run does not compile one case after another."""
+    """Fills a peer's own disk cache in parallel, so that the timed run does not compile one case after another.
+
+    What its autotuner picks on so crowded a card is not kept: it picks again in the timed run.
+    """
+    os.environ.setdefault("FLAGGEMS_DB_URL", "sqlite:///:memory:")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         for future in tqdm([pool.submit(_warm, peer, case) for case in cases], f"compiling {peer}", disable=None):
