@@ -24,7 +24,7 @@ from bench.case import JOINS, Case, Input
 from bench.clocks import calls_for, graph_clock
 from bench.contestants import configs_of, ours
 from bench.suites import SUITES
-from torch_native.drivers import copy, reduce
+from torch_native.drivers import copy, patterns, reduce
 from torch_native.drivers.axes import ceil_div, ceil_power_of_two, volume
 from torch_native.drivers.cache import forget_plans
 from torch_native.drivers.tiling import Problem, Tiling
@@ -32,14 +32,15 @@ from torch_native.hw_caps import HWCaps
 from torch_native.kernels.configs import MAX_THREADS, WARP, Config
 from torch_native.runtime.library import precompile
 
-Choice = Tiling | dict[str, int] | None  # None is the policy's own
+Choice = Tiling | dict[str, float] | None  # None is the policy's own
 
 BLOCKS = (32, 64, 128, 256, 512)
-COPY_CONSTANTS = {
+COPY_CONSTANTS: dict[str, tuple[float, ...]] = {
     "THREADS": (128,),
     "THREAD_BYTES": (16, 64),
     "MAX_DEPTH": (8,),
     "SMALL_BYTES": (1 << 19, 1 << 23),
+    "WOVEN_L2_SHARE": (0.1, 2),
     "WOVEN_RUN_BYTES": (0, 4096),
     "SHIFTED_RUN_BYTES": (32, 1024),
 }
@@ -130,7 +131,10 @@ def applying(choice: Choice) -> AbstractContextManager[Any]:
         return mock.patch.object(
             reduce, "choose_tiling", lambda problem, caps: _policy(problem, caps) if problem.partials else choice
         )
-    return mock.patch.multiple(copy, **choice) if choice else nullcontext()  # type: ignore[call-overload]
+    if not choice:
+        return nullcontext()
+    ((name, value),) = choice.items()
+    return mock.patch.object(copy if hasattr(copy, name) else patterns, name, value)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_native
-from torch_native.drivers import columns, copy, rows
+from torch_native.drivers import columns, patterns, rows
 from torch_native.drivers.cache import forget_plans
 from torch_native.hw_caps import H100
 from torch_native.ops import shortcuts
@@ -70,10 +70,12 @@ class OpTest(unittest.TestCase):
     def setUp(self):
         if self.as_if_large:
             self.enterContext(mock.patch("torch_native.ops.tensors.caps_of", return_value=TINY_CARD))
-            self.enterContext(mock.patch.multiple(copy, SMALL_BYTES=0))
+            self.enterContext(mock.patch.multiple(patterns, SMALL_BYTES=0))
             self.enterContext(mock.patch.multiple(rows, SMALL_VECTORS_PER_SM=-1))
             self.enterContext(
-                mock.patch.multiple(columns, SMALL_ELEMENTS=0, SMALL_UNALIGNED_ELEMENTS=0, SHORT_COLUMN=16)
+                mock.patch.multiple(
+                    columns, SMALL_ELEMENTS=0, SMALL_UNALIGNED_ELEMENTS=0, SHORT_COLUMN=16, ABREAST_LENGTH=64
+                )
             )
             forget_plans()
             self.addCleanup(forget_plans)

@@ -50,7 +50,9 @@ class Rows(Invariance):
         """On a card with one SM these batches count as large, so they get the tilings of large batches."""
         self.addCleanup(forget_plans)
         changed = 0
-        for op, length in [(torch_native.sum, n) for n in LENGTHS] + [(torch_native.var, n) for n in (49, 1000, 40000)]:
+        for op, length in [(torch_native.sum, n) for n in LENGTHS] + [
+            (torch_native.var, n) for n in (49, 1000, 8191, 40000)
+        ]:
             x = self.random(max(4, 200_000 // length), length) + 100
             outcomes = []
             for sm_count in (1, 1000):

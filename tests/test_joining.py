@@ -43,6 +43,8 @@ class Joining(OpTest):
             "aligned": ([half(5, 512), half(5, 256)], 1),
             "unaligned target": ([half(3), half(1024)], 0),
             "unaligned source": ([half(7, 331)[:, 1:], half(7, 300)], 1),
+            "unaligned rows": ([half(7, 331)[:, 1:], half(3, 330)], 0),
+            "woven, shifted": ([half(45, 16), half(45, 401), half(45, 1)], 1),
             "woven": ([half(1000, 3), half(1000, 1)], 1),
             "woven, deep": ([half(150001, 3), half(150001, 1)], 1),
             "woven vectors": ([half(100, 16) for _ in range(27)], 1),
@@ -83,6 +85,7 @@ class Joining(OpTest):
             with self.subTest(pair):
                 self.assert_like_torch("cat", [self.random(3, 301, dtype=dtype) for dtype in pair], 1)
         self.check([self.half(3, 512), self.random(3, 512)], 1)
+        self.check([self.half(9, 301), self.half(9, 77), self.random(9, 1)], 1)
         self.check([self.half(300, 200).T, self.random(200, 3)], 1)
 
     def test_each_input_casts_straight_to_the_final_dtype(self):

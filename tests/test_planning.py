@@ -94,6 +94,7 @@ class Policy(unittest.TestCase):
             for length in range(1, PLAN_CACHE_SIZE + 50)
             for config in configs("cat", [meta(1, 8, length, 128), token], -2)
         }
+        kernels |= {*configs("cat", [meta(1, 8, 100_000, 128), token], -2)}
         self.assertEqual(len(kernels), 1)
         self.assertEqual(planned.cache_info().currsize, PLAN_CACHE_SIZE)
 
@@ -104,6 +105,12 @@ class Policy(unittest.TestCase):
     def test_an_awkward_input_gets_a_launch_of_its_own(self):
         plan = explain("cat", [meta(4096, 1024), meta(4096, 2048)[:, ::2]], 1).plan
         self.assertEqual([launch.vector_bytes for launch in plan.launches], [16, 2])
+
+    def test_inputs_side_by_side_are_woven_once_they_outgrow_l2(self):
+        for columns, shifted in ((512, False), (513, True)):
+            for rows, woven in ((2048, False), (32768, True)):
+                (config,) = configs("cat", [meta(rows, columns)] * 2, 1)
+                self.assertEqual((config.woven, config.shifted), (woven, shifted))
 
     def test_explanations(self):
         self.assertRegex(

@@ -42,12 +42,24 @@ class Layouts(OpTest):
             (100, 3),
             (512, 512),
             (1025, 129),
+            (600, 1600),
+            (300, 4416),
             (40001, 3),
             (30000, 16),
             (3, 300000),
         ):
             with self.subTest(shape=shape):
                 self.check_exactly(self.random(*shape, dtype=torch.bfloat16), 0)
+
+    def test_columns_whose_rows_are_taken_abreast(self):
+        for shape, dim in (((12800, 3), 0), ((3200, 65), 0), ((2, 6400, 5), 1), ((2, 4, 3200, 6), (0, 2))):
+            with self.subTest(shape=shape):
+                x = self.random(*shape, dtype=torch.bfloat16)
+                if self.as_if_large:
+                    first = torch_native.explain("sum", x, dim).plan.launches[0].config
+                    self.assertEqual((first.width, first.shifted, first.writes_partials), (8, False, True))
+                self.check_exactly(x, dim)
+                self.assert_like_torch("mean", x, dim)
 
     def test_split_paths_are_reached(self):
         if self.as_if_large:

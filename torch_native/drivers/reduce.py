@@ -13,7 +13,7 @@ from torch_native.drivers.axes import (
     stride_bits,
     volume,
 )
-from torch_native.drivers.columns import tile_columns
+from torch_native.drivers.columns import rows_abreast, tile_columns
 from torch_native.drivers.rows import tile_rows
 from torch_native.drivers.tiling import Problem, Tiling
 from torch_native.hw_caps import HWCaps
@@ -54,18 +54,33 @@ def plan_reduction(problem: Problem, caps: HWCaps) -> Plan:
     launches: list[Launch] = []
     scratch: list[int] = []
     source = 0
-    while (tiling := choose_tiling(problem, caps)).chunks > 1:
+    while True:
+        abreast = rows_abreast(problem)
+        widened = _widen(problem, abreast) if abreast > 1 else problem
+        tiling = choose_tiling(widened, caps)
+        if tiling.chunks == abreast == 1:
+            break
         partials = first_scratch + len(scratch)
-        scratch.append(volume(problem.kept) * tiling.chunks * program.partial_bytes)
-        first, problem = _split(problem, tiling)
+        scratch.append(volume(widened.kept) * tiling.chunks * program.partial_bytes)
+        first, problem = _split(widened, tiling, abreast)
         operands = (source, partials, *range(first_parameter, first_scratch))
-        launches.append(_launch(first, tiling, operands, problem.reduced[0][1]))
+        chunk_stride = program.partial_bytes if tiling.rows else scratch[-1] // tiling.chunks
+        launches.append(_launch(first, tiling, operands, chunk_stride))
         source = partials
     launches.append(_launch(problem, tiling, (source, *range(1, first_scratch)), 0))
     return Plan(tuple(launches), tuple(scratch), invariant)
 
 
-def _split(problem: Problem, tiling: Tiling) -> tuple[Problem, Problem]:
+def _widen(problem: Problem, abreast: int) -> Problem:
+    """Takes so many rows of a dense matrix as one, which leaves as many partials for each column."""
+    (columns, *kept_strides), (rows, stride, _) = problem.kept[0], problem.reduced[0]
+    return problem._replace(
+        kept=((columns * abreast, *kept_strides), *problem.kept[1:]),
+        reduced=((rows // abreast, stride * abreast, 0), *problem.reduced[1:]),
+    )
+
+
+def _split(problem: Problem, tiling: Tiling, abreast: int) -> tuple[Problem, Problem]:
     """The problem that writes partials, and the one that reads them. They lie as the input does: in rows or columns."""
     program = problem.program
     size = program.partial_bytes
@@ -75,7 +90,10 @@ def _split(problem: Problem, tiling: Tiling) -> tuple[Problem, Problem]:
         writing.append((axis[0], axis[1], stride))
         reading.append((axis[0], stride, *axis[2:]))
         stride *= axis[0]
-    chunks = ((tiling.chunks, size if tiling.rows else stride, 0),)
+    chunks: tuple[Axis, ...] = ((tiling.chunks, size if tiling.rows else stride, 0),)
+    if abreast > 1:
+        columns = reading[0][0] // abreast
+        reading[0], chunks = (columns, *reading[0][1:]), merge([(abreast, columns * size, 0), *chunks])
     kept = merge(reading) or tuple(reading[:1])
     return (
         Problem(writing_partials(program), tuple(writing), *problem[2:4], True, *problem[5:]),
@@ -98,7 +116,7 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
     else:
         vector_stores = width > 1 and lanes == 1 and not shifted and _outputs_take_vectors(problem, width)
         # A narrow tile that straddled two short runs of the inner axis would share its sectors with another block.
-        straddles = lanes > 1 and len(kept) > 1 and kept_inner <= across * width < 4 * kept_inner
+        straddles = lanes > 1 and len(kept) > 1 and kept_inner <= across * width < 2 * kept_inner
         kept = _in_vectors(kept, width, across if straddles and kept_inner * kept[0][1] < SECTOR_BYTES else 1)
     kept_positions = volume(kept)
     tiles = ceil_div(kept_positions, across * repeat)
@@ -113,7 +131,7 @@ def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_s
     # Leaving out the loop makes another kernel. That pays only in problems small enough for the loop to show.
     looped = rounds != 1 or (not rows and lanes > 1 and (width > 1 or chunks > 1))
     config = ReduceConfig(
-        program, rows, width, shifted, depth, repeat, gather or 1, looped, cluster > 1, partials, chunks > 1,
+        program, rows, width, shifted, depth, repeat, gather or 1, looped, cluster > 1, partials, chunk_stride > 0,
         vector_stores, len(kept), len(reduced), wide,
     )  # fmt: skip
     fields = (

@@ -35,9 +35,11 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
 
     positions = ceil_div(length, width) * volume(outer)
     chunk = ceil_power_of_two(positions)
-    if chunk > CHUNK:
-        pieces = FEW_CHUNKS if chunk <= FEW_CHUNKS * CHUNK else MANY_CHUNKS
-        chunk = min(CHUNK, max(SMALL_CHUNK, chunk // pieces))
+    # These need so many registers that an SM would hold a single block of a whole chunk.
+    most = CHUNK // 2 if width > 8 or (words > 2 and length % width) else CHUNK
+    if chunk > most:
+        pieces = FEW_CHUNKS if chunk <= FEW_CHUNKS * most else MANY_CHUNKS
+        chunk = min(most, max(SMALL_CHUNK, chunk // pieces))
     chunks = ceil_div(positions, chunk) or 1
 
     rows = volume(problem.kept)
@@ -45,7 +47,7 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
     small = load_per_sm <= SMALL_VECTORS_PER_SM
     if small or problem.partials:  # padding the shortest rows saves kernels, and costs these no time
         chunk = max(chunk, DEPTH if width == 1 else DEPTH // 2)
-    depth = 2 * DEPTH if chunk == CHUNK and width <= 8 and not shifted else DEPTH
+    depth = 2 * DEPTH if chunk >= CHUNK // 2 and width <= 8 and not shifted else DEPTH
     if small and width > 1 and chunk <= (4 * WARP if shifted else WARP):
         depth = DEPTH // 2
     depth = min(depth, chunk)
@@ -62,7 +64,8 @@ def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
         repeat = floor_power_of_two(min(wanted // depth, MAX_ACCUMULATOR_WORDS // words))
 
     cluster = 1
-    if 1 < chunks <= caps.max_cluster and load_per_sm <= CLUSTER_VECTORS_PER_SM:
+    cluster_load = CLUSTER_VECTORS_PER_SM // (1 if words == 1 else 4)  # a block that merges longer is waited for longer
+    if 1 < chunks <= caps.max_cluster and load_per_sm <= cluster_load:
         cluster, chunks = ceil_power_of_two(chunks), 1
     across = (
         min(THREADS // lanes, THREADS // 2) if lanes <= WARP or (lanes == 2 * WARP and rows >= caps.sm_count) else 1

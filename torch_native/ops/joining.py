@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torch_native.drivers.axes import merge
 from torch_native.drivers.cache import planned
-from torch_native.drivers.copy import TARGET, Copy, CopyProblem, plan_copy
+from torch_native.drivers.copy import plan_copy
+from torch_native.drivers.patterns import TARGET, Copy, CopyProblem
 from torch_native.expressions.formats import Format
 from torch_native.ops.routing import drop_in
 from torch_native.ops.tensors import (
