@@ -29,13 +29,24 @@ def require_gpu() -> None:
         sys.exit("The benchmarks need an SM90+ GPU.")
 
 
+def first_card(sections: dict[str, Any]) -> str:
+    """The card that a file is about. Another card's sections are named after it, so that they replace none."""
+    return str(next(iter(sections.values()))["card"])
+
+
 def save(options: argparse.Namespace, section: str, **content: Any) -> None:
     if not options.json:
         return
     sections = json.loads(options.json.read_text()) if options.json.exists() else {}
+    card = torch_native.caps().name
+    if sections and card != first_card(sections):
+        section += f" on {card}"
+    versions = {"torch": torch.__version__, "CuTe DSL": metadata.version("nvidia-cutlass-dsl")}
+    if "flag_gems" in sys.modules:
+        versions["FlagGems"] = metadata.version("flag_gems")
     sections[section] = {
-        "card": torch_native.caps().name,
-        "versions": {"torch": torch.__version__, "CuTe DSL": metadata.version("nvidia-cutlass-dsl")},
+        "card": card,
+        "versions": versions,
         "commit": options.commit or subprocess.getoutput("git describe --always --dirty 2>/dev/null"),
         "command": f"{options.command} {shlex.join(sys.argv[1:])}",
         **content,

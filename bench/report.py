@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from bench.clocks import Rates
 from bench.plots import plot_by_length, plot_by_size
+from bench.record import first_card
 from bench.suites import SUITES
 from bench.summary import NAMES, Result, mean_of, over_limit, speedup, suite_table
 from bench.targets import CASE_FILES, targets
@@ -57,7 +58,7 @@ def _variants(sections: Sections) -> str:
     """The suites that were run again with another op or dtype."""
     rows = []
     for name, section in sections.items():
-        if name in SUITES or "results" not in section:
+        if name in SUITES or "results" not in section or section["card"] != first_card(sections):
             continue
         usual = {result["name"]: result["graph"]["ours"] for result in _results(sections, name.split()[0])}
         for group in dict.fromkeys(result["group"] for result in section["results"]):
@@ -66,6 +67,19 @@ def _variants(sections: Sections) -> str:
             speedups = [mean_of(speedup(result, "aten", clock) for result in own) for clock in ("graph", "single")]
             rows.append([name, group, *speedups, None if group == "cat" else ratio])
     return _table(rows, ["run", "group", "vs ATen", "vs ATen, single", "time over bfloat16 sum's"], 3)
+
+
+def _other_cards(sections: Sections) -> str:
+    by_card: dict[str, list[dict[str, Any]]] = {}
+    for name, section in sections.items():
+        if name in (f"{suite} on {section['card']}" for suite in SUITES):
+            by_card.setdefault(section["card"], []).append(section)
+    parts = []
+    for card, own in by_card.items():
+        read, write, copy = (rate / 1e6 for rate in own[0]["rates"])
+        parts.append(f"{card}, whose limit is {read:.2f} TB/s to read, {write:.2f} to write and {copy:.2f} to copy:")
+        parts.append(suite_table([result for section in own for result in section["results"]], "github"))
+    return "\n\n".join(parts) or "None was measured."
 
 
 def _losses(results: Sequence[Result]) -> str:
@@ -87,6 +101,7 @@ def page(sections: Sections) -> str:
         variants=_variants(sections),
         host=_table(sections["host time"]["rows"], sections["host time"]["headers"]),
         models=_table(sections["whole models"]["rows"], sections["whole models"]["headers"]),
+        other_cards=_other_cards(sections),
         losses=_losses(results),
     )
 
