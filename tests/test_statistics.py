@@ -18,6 +18,10 @@ MOMENTS = ("var", "var_mean", "vector_norm")
 @also_as_if_large
 @also_on_gpu
 class Statistics(OpTest):
+    def test_variance_of_many_short_columns(self):
+        for length in (20, 23):
+            self.assert_like_torch("var_mean", self.random(length, 9001, dtype=torch.float16), 0)
+
     def test_rows_columns_and_everything(self):
         for name in EXTREMES + MOMENTS:
             for shape, dim in (((5, 777), 1), ((300, 24), 0), ((600, 1024), None)):

@@ -104,15 +104,17 @@ class _Columns:
     def alone(self) -> Tiling | None:
         """Each thread keeps whole outputs to itself."""
         length, width = self.length, self.width
-        fills_the_card = 4 * self.positions > self.wave and length <= 4 * SHORT_COLUMN
+        least_threads = self.wave // (4 if length <= SHORT_COLUMN else 2)
+        fills_the_card = self.positions > least_threads and length <= 4 * SHORT_COLUMN
         if length > max(self.depth, GATHER) and not fills_the_card:
             return None
-        many = self.light and self.positions > 4 * self.wave
+        many = self.positions > 4 * self.wave and (self.light or self.depth == 16)
         depth = 4 if self.shifted else 16 if width == 1 and not many else 8
         if many and length <= SHORT_COLUMN and (length - 1) % 8 < 4:
             depth = 4  # a round of 8 would end in as many masked loads as real ones
         depth = min(depth, ceil_power_of_two(max(length, 4 if width == 1 else 2)))
-        repeat = 16 // depth if width == 1 and many else 1
+        most = 4 if self.light else 2 if 2 * self.problem.program.field_words <= MAX_ACCUMULATOR_WORDS else 1
+        repeat = min(16 // depth, most) if width == 1 and many else 1
         return Tiling(False, width, self.shifted, depth, repeat, 1, THREADS // 2, 1, 1, ceil_div(length, depth))
 
     def fewest_lanes(self) -> Tiling | None:

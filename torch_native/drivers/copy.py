@@ -92,7 +92,8 @@ def _geometry(problem: CopyProblem, pattern: Pattern, copies: list[Copy], caps: 
     elif len(copies) > CAPACITIES[2]:
         threads = 2 * THREADS
     scattered = pattern.woven or (problem.rows > 1 and vectors * size <= SECTOR_BYTES * problem.rows * len(copies))
-    depth = min(MAX_DEPTH, THREAD_BYTES // (2 * size if scattered and size >= 4 else size)) or 1
+    is_halved = (scattered and size >= 4) or pattern.source is Source.CONSTANT  # a constant has no loads to overlap
+    depth = min(MAX_DEPTH, THREAD_BYTES // (2 * size if is_halved else size)) or 1
     # Whole vectors keep one depth at every size, so that a growing tensor keeps its kernel.
     return threads, min(depth, 4) if vectors < 2 * caps.sm_count * caps.max_threads_per_sm else depth
 

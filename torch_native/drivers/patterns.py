@@ -125,7 +125,7 @@ def by_pattern(problem: CopyProblem, copies: list[Copy], caps: HWCaps) -> Iterat
 def _woven(problem: CopyProblem, aligned: Pattern, copies: list[Copy], full: int, caps: HWCaps) -> Pattern | None:
     """A pattern in which one thread after another writes the target in order, whichever copy each piece belongs to.
 
-    It pays where the copies would otherwise come back to a sector, or to a page of DRAM, after it has left L2.
+    It pays where the copies would otherwise write parts of sectors, or come back to lines that have left L2.
     """
     size, pattern = total_bytes(problem, copies), aligned._replace(woven=True)
     run, piece = size // (len(copies) * problem.rows), aligned.unit * aligned.width
@@ -138,7 +138,7 @@ def _woven(problem: CopyProblem, aligned: Pattern, copies: list[Copy], full: int
         pays = finds_entries_quickly and 2 * size > WOVEN_L2_SHARE * caps.l2_bytes
     else:
         shares_sectors = any(total_bytes(problem, [copy]) % (problem.rows * SECTOR_BYTES) for copy in copies)
-        pays = shares_sectors and run < WOVEN_RUN_BYTES and size > WOVEN_L2_SHARE * caps.l2_bytes
+        pays = shares_sectors and run < WOVEN_RUN_BYTES
     if not (pays or run < SECTOR_BYTES):
         return None
     pieces = (volume(copy.axes[1:]) if pattern.shifted else total_bytes(problem, [copy]) // piece for copy in copies)
