@@ -94,6 +94,7 @@ def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
 def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
     if case.op == "fill_":
         argument.copy_(torch.logical_not(expected))
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(argument) if tensor.numel()}
     for result, wanted in zip(tensors_of(function(argument)), tensors_of(expected), strict=True):
         if case.op in (*JOINS, "fill_") or not wanted.is_floating_point():
             correct = result.dtype == wanted.dtype and torch.equal(result, wanted)
@@ -105,3 +106,5 @@ def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
             correct = result.shape == wanted.shape and torch.allclose(result, wanted, tolerance, tolerance * spread)
         if not correct:
             raise ValueError(f"wrong result for {case.name}")
+        if case.op != "fill_" and result.untyped_storage().data_ptr() in storages:
+            raise ValueError(f"the result for {case.name} is an input, not a new tensor")
