@@ -42,5 +42,6 @@ class Docs(unittest.TestCase):
     def test_the_readme_repeats_the_results(self):
         for suite in ("models", "cliffs", "published"):
             results = SECTIONS[suite]["results"]
-            figures = mean_of(speedup(result, "aten") for result in results), mean_of(map(over_limit, results))
-            self.assertIn("| {} | {:.2f}x | {:.2f}x |".format(len(results), *figures), README)
+            speedups = [mean_of(speedup(result, peer) for result in results) for peer in ("aten", "best")]
+            figures = len(results), *speedups, mean_of(map(over_limit, results))
+            self.assertIn("| {} | {:.2f}x | {:.2f}x | {:.2f}x |".format(*figures), README)
