@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -43,19 +44,29 @@ def train_conv_net(model: nn.Module, images: torch.Tensor) -> None:
     model(images).square().mean().backward()
 
 
+def busy_time(intervals: Iterable[tuple[int, int]]) -> int:
+    """The length of the union of these intervals. A dependent launch overlaps the one that it waits for."""
+    total = reached = 0
+    for start, end in sorted(intervals):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
 def profile(work: Callable[[], object]) -> tuple[float, int]:
     """Device microseconds in the overridden ops, and how many of ATen's kernels for them ran."""
-    with torch.profiler.profile() as profiler:
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as profiler:
         work()
         torch.cuda.synchronize()
-    events = profiler.events()
 
-    def is_outermost(event: object) -> bool:
-        parent = getattr(event, "cpu_parent", None)
-        return parent is None or (parent.name not in OVERRIDDEN_OPS and is_outermost(parent))
+    def is_overridden(op: Any) -> bool:
+        return op is not None and (op.name in OVERRIDDEN_OPS or is_overridden(op.cpu_parent))
 
-    time = sum(event.device_time_total for event in events if event.name in OVERRIDDEN_OPS and is_outermost(event))
-    return time, sum(bool(ATEN_KERNELS.search(event.name)) for event in events)
+    # The CUDA runtime's calls are among these events too, with numbers of their own that can equal an op's.
+    ops = {event.id for event in profiler.function_events if event.name.startswith("aten::") and is_overridden(event)}
+    kernels = [event for event in profiler.kineto_results.events() if event.device_type().name == "CUDA"]
+    intervals = [(kernel.start_ns(), kernel.end_ns()) for kernel in kernels if kernel.linked_correlation_id() in ops]
+    return busy_time(intervals) / 1000, sum(bool(ATEN_KERNELS.search(kernel.name())) for kernel in kernels)
 
 
 def graph_milliseconds(work: Callable[[], object]) -> list[float]:
