@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings import driver
 
 Function = Callable[[Any], Any]
 
@@ -28,6 +29,15 @@ def _evictor() -> torch.Tensor:
     return torch.randn(ROTATED_BYTES // 4, device="cuda")
 
 
+def _evict_l2() -> None:
+    """Lines that a peer loaded with `evict_last` outlast any amount of reading, and would speed up every contestant."""
+    torch.cuda.synchronize()
+    (error,) = driver.cuCtxResetPersistingL2Cache()
+    if error:
+        raise RuntimeError(f"L2 could not be reset: {error!r}")
+    _evictor().sum()
+
+
 @cache
 def _capture_site() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     """A stream to capture on, and a graph that keeps one memory pool alive for all others."""
@@ -44,7 +54,7 @@ def _medians(actions: Sequence[Callable[[], object]], repeats: int, wait: float)
     for _ in range(repeats):
         for turn in order.sample(range(len(actions)), len(actions)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            _evictor().sum()
+            _evict_l2()
             torch.cuda._sleep(int(wait * CYCLES_PER_MICROSECOND))
             start.record()
             actions[turn]()
@@ -68,7 +78,7 @@ def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats
             finally:
                 graphs[-1].capture_end()
         graphs[-1].replay()
-    return [each / len(arguments) for each in _medians([graph.replay for graph in graphs], repeats, 60)]
+    return [each / len(arguments) for each in _medians([graph.replay for graph in graphs], repeats, 150)]
 
 
 def single_clock(functions: Sequence[Function], argument: Any, repeats: int = 31) -> list[float]:

@@ -1,11 +1,20 @@
-"""The benchmark times only a contestant that has done the work."""
+"""The benchmark times only a contestant that has done the work, and records what it measured."""
 
+import json
+import tempfile
 import unittest
+from pathlib import Path
+from unittest import mock
 
 import torch
 
+from bench import record
 from bench.case import Case, Input
 from bench.contestants import aten, check
+from bench.models import busy_time
+from bench.report import page
+from tests.support import ROOT
+from torch_native.hw_caps import B200
 
 CAT = Case("test", "empty_cache", "cat", (Input.dense(0), Input.dense(4, 8)), {"dim": 0})
 FILL = Case("test", "fill", "fill_", (Input.dense(4, 8),), {"value": 1.5})
@@ -27,3 +36,24 @@ class ResultCheck(unittest.TestCase):
 
     def test_a_fill_must_write_its_input(self):
         self.assert_refused(FILL, lambda x: x, "wrong result")
+
+
+class BusyTime(unittest.TestCase):
+    def test_overlaps_count_once_and_gaps_not_at_all(self):
+        self.assertEqual(busy_time([(50, 60), (0, 10), (2, 4), (5, 12)]), 22)
+        self.assertEqual(busy_time([]), 0)
+
+
+class ResultsFile(unittest.TestCase):
+    def test_another_card_is_reported_beside_the_first(self):
+        before = json.loads((ROOT / "docs/results.json").read_text())
+        path = Path(self.enterContext(tempfile.TemporaryDirectory()), "results.json")
+        path.write_text(json.dumps(before))
+        options = record.parser_for("bench", None).parse_args(["--json", str(path), "--commit", "abc"])
+        with mock.patch("torch_native.caps", return_value=B200):
+            record.save(options, "cliffs", rates=[7e6, 6e6, 5e6], results=before["cliffs"]["results"])
+
+        after = json.loads(path.read_text())
+        self.assertIn(f"{B200.name}, whose limit is 7.00 TB/s to read", page(after))
+        del after[f"cliffs on {B200.name}"]
+        self.assertEqual(after, before)
