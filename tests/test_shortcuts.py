@@ -28,6 +28,7 @@ class Shortcuts(OpTest):
             ("mean", lambda x: x, {"dim": [1], "dtype": torch.float64}),
             ("aminmax", lambda x: x, {"dim": 1}),
             ("cat", lambda x: [x, x + 1], {}),
+            ("stack", lambda x: [x, x], {}),
             ("fill", lambda x: x, {"value": 2}),
         ):
             thrice(getattr(torch_native, name), wrap(x), **options)
@@ -42,6 +43,14 @@ class Shortcuts(OpTest):
             actual = x.sum(1)
         self.assert_same_bits(actual, expected)
 
+    def test_an_override_tells_dims_from_flags(self):
+        x = self.random(4, 4, 4)
+        calls = [([0],), ([0], True), ([0, 1],), ([0, 1], True), ([1],), ([],), (0,), ()]
+        expected = [x.amax(*options) for options in calls]
+        with torch_native.enabled():
+            actual = [thrice(x.amax, *options) for options in calls]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
     def test_tensors_that_look_the_same(self):
         x = self.random(4, 64)
         unaligned, nested = self.random(257)[1:].view(4, 64), torch.nested.nested_tensor([x, x])
@@ -50,6 +59,8 @@ class Shortcuts(OpTest):
             self.assert_like_torch("sum", other, 1)
             self.assertEqual(torch_native.sum(other, 1).requires_grad, other.requires_grad)
             thrice(torch_native.cat, [x, x + 1])
+            self.assert_like_torch("cat", [x, other])
+            thrice(torch_native.cat, [x, x])
             self.assert_like_torch("cat", [x, other])
         self.assert_like_torch("sum", nested, 1)
         self.assert_like_torch("sum", x.to_sparse_csr(), 1)

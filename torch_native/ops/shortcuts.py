@@ -59,6 +59,8 @@ def with_shortcuts(name: str, long_way: LongWay, pair: Pair, counter: list[int] 
                 options: Any = _spell(args, kwargs)
             elif len(args) == 2 and type(args[1]) is int:  # a lone dim spells itself
                 options = args[1]
+            elif not public and len(args) > 1 and type(args[1]) is list:  # so do the dims and flags of the dispatcher
+                options = (*args[1], args[2:])
             else:
                 options = (rest := args[1:]) and dumps(rest, _MARSHAL_VERSION)
             tensors = args[0]
@@ -78,12 +80,8 @@ def with_shortcuts(name: str, long_way: LongWay, pair: Pair, counter: list[int] 
         return long_way(args, kwargs, partial(learn, key, tensors, args, kwargs))
 
     def learn(key: tuple[Any, ...], tensors: Sequence[Tensor], args: Any, kwargs: Any, call: Call) -> None:
-        """Only a plan that has run before is worth a guard. A guard takes no tensor twice."""
-        if (
-            not call[0].steps
-            or len(set(map(id, tensors))) < len(tensors)
-            or not _are_aligned([*map(_address, tensors)])
-        ):
+        """Only a plan that has run before is worth a guard."""
+        if not call[0].steps or not _are_aligned([*map(_address, tensors)]):
             return
         if not _has_foreign_scalar((*args[1:], *kwargs.values())):
             if len(shortcuts) >= PLAN_CACHE_SIZE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,7 +41,10 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 
 def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A check that as many distinct tensors differ from these only in their addresses. It keeps none alive."""
+    """A check that as many tensors differ from these only in their addresses. It keeps none alive."""
+    if len(set(map(id, tensors))) < len(tensors):  # torch's guard takes no tensor twice
+        each = [guard_for([tensor]) for tensor in tensors]
+        return lambda *others: all(map(operator.call, each, others))
     guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check  # type: ignore[no-any-return]
 
