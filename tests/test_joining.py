@@ -59,6 +59,21 @@ class Joining(OpTest):
             with self.subTest(name):
                 self.check(tensors, dim)
 
+    def test_inputs_of_about_one_size_get_a_layer_each(self):
+        half = self.half
+        for tensors, dim in (
+            ([half(4200), half(4096), half(3500)], 0),
+            ([half(9, 512), half(9, 1024)[:, :448], half(9, 512)], 1),
+            ([half(7, 701)[:, 1:], half(6, 700), half(7, 700)], 0),
+            ([self.random(8), *(half(1100) for _ in range(3))], 0),
+            ([half(50), half(1), *(half(50) for _ in range(600))], 0),
+        ):
+            with self.subTest(first=tensors[0].shape):
+                if not self.as_if_large or dim == 0:  # large inputs side by side are woven
+                    launches = torch_native.explain("cat", tensors, dim).plan.launches
+                    self.assertGreater(max(launch.layers for launch in launches), 2)
+                self.check(tensors, dim)
+
     def test_transposed_inputs_of_every_size_use_a_tile(self):
         for dtype in (torch.uint8, torch.float32, torch.float64, torch.complex128):
             tensors = [self.random(270, 300, dtype=dtype).T]

@@ -61,6 +61,15 @@ class Layouts(OpTest):
                 self.check_exactly(x, dim)
                 self.assert_like_torch("mean", x, dim)
 
+    def test_short_unaligned_columns_take_half_a_vector_if_that_is_aligned(self):
+        for columns, width in ((1004, 4), (1002, 1)):
+            for rows in (3, 13):
+                x = self.random(rows, columns, dtype=torch.bfloat16)
+                if self.as_if_large:
+                    self.assertEqual(torch_native.explain("sum", x, 0).plan.launches[0].config.width, width)
+                self.check_exactly(x, 0)
+                self.assert_like_torch("argmax", x, 0)
+
     def test_split_paths_are_reached(self):
         if self.as_if_large:
             self.skipTest("these shapes are chosen for an H100")

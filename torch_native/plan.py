@@ -9,13 +9,14 @@ from torch_native.kernels.configs import Config, ReduceConfig
 
 class Launch(NamedTuple):
     config: Config
-    grid: int
+    grid: int  # blocks in all
     block: int
     cluster: int
     shared_bytes: int
     dependent: bool  # may start while the launch before it still runs
     operands: tuple[int, ...]  # positions in the call's list: inputs, outputs, scalars, scratch
     fields: tuple[int, ...]  # the rest of the kernel's parameter
+    layers: int = 1  # the grid's second dim
 
     @property
     def kernel(self) -> str:

@@ -44,18 +44,20 @@ def _calls(op: str, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[
     def fits(*shape: int) -> bool:
         return math.prod(shape) * dtype.itemsize < MAX_BYTES
 
-    matrices = [meta(*shape) for shape in product(EXTENTS, repeat=2) if fits(*shape)]
+    half_aligned = product(EXTENTS[:30], [8 * extent + 4 for extent in EXTENTS])
+    matrices = [meta(*shape) for shape in (*product(EXTENTS, repeat=2), *half_aligned) if fits(*shape)]
     batches = [
         meta(*shape) for shape in product((2, 32, 1024), EXTENTS[:100:3], (3, 49, 64, 768, 4096)) if fits(*shape)
     ]
     if op in ("cat", "stack"):
-        for x, dim in product(matrices[::11] + batches, (0, -1)):
-            yield ([x, x], dim), {}
+        for x, count, dim in product(matrices[::11] + batches, (2, 3), (0, -1)):
+            yield ([x] * count, dim), {}
         for x in batches:  # a cache that grows, and the halves of attention heads
             yield ([x, x[:, :1]], 1), {}
             yield ([x.transpose(0, 1)] * 2, -1), {}
         for count, dim, length in product((8, 100, 300), (0, -1), (1, 16, 1001, 4096)):
             yield ([meta(64, length)] * count, dim), {}
+            yield ([meta(64, length), meta(128, length) if dim == 0 else meta(64, 2 * length)] * (count // 2), dim), {}
     elif op in ("fill", "fill_", "zero_"):
         for x in matrices[::11]:
             for view in (x, x[:, 1:], x[:, : x.shape[1] // 2]):

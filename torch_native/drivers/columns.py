@@ -70,8 +70,12 @@ def _vector(problem: Problem, length: int, elements: int) -> tuple[int, bool]:
     edges = problem.misalignment | inner * item | stride_bits(outer, 1) | stride_bits(problem.reduced, 1)
     if edges % (width * item) == 0:
         return width, False
-    pays = elements > SMALL_UNALIGNED_ELEMENTS and length > SHORT_COLUMN and inner >= width and width * item >= 4
-    return (width, True) if pays and width > 1 and not problem.partials else (1, False)
+    if elements <= SMALL_UNALIGNED_ELEMENTS or width == 1 or problem.partials:
+        return 1, False
+    if length > SHORT_COLUMN and inner >= width and width * item >= 4:
+        return width, True
+    # Half a vector may still be aligned. It is worth a kernel where it saves three loads of four.
+    return (width // 2, False) if width == GATHER and edges % (width * item // 2) == 0 else (1, False)
 
 
 class _Columns:

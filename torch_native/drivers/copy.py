@@ -27,7 +27,7 @@ from torch_native.drivers.patterns import (
     total_bytes,
 )
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import SECTOR_BYTES, WARP, CopyConfig, CopyEntry, Source, Weave, log2
+from torch_native.kernels.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, CopyEntry, Source, Weave, log2
 from torch_native.kernels.programs import Cast
 from torch_native.plan import Launch, Plan
 
@@ -35,6 +35,7 @@ THREADS = 256  # in a block: more shares the search for an entry wider, fewer sp
 THREAD_BYTES = 32  # what a thread moves: more keeps more in flight, less starts small copies sooner
 MAX_DEPTH = 16  # loads in flight in one thread, which bounds its registers
 CAPACITIES = (4, 32, 128, 256, 512)  # entries in a table: each size is a kernel, and a larger table launches slower
+LAYER_PADDING = 1.25  # a layer for each copy, as large as the largest, saves a search but launches idle blocks
 MAX_PARAMETER_BYTES = 32764
 
 
@@ -94,8 +95,18 @@ def _geometry(problem: CopyProblem, pattern: Pattern, copies: list[Copy], caps: 
     scattered = pattern.woven or (problem.rows > 1 and vectors * size <= SECTOR_BYTES * problem.rows * len(copies))
     is_halved = (scattered and size >= 4) or pattern.source is Source.CONSTANT  # a constant has no loads to overlap
     depth = min(MAX_DEPTH, THREAD_BYTES // (2 * size if is_halved else size)) or 1
+    if size < VECTOR_BYTES and 2 * vectors <= caps.sm_count * threads:  # idle SMs take a share of the narrow stores
+        depth = 1
     # Whole vectors keep one depth at every size, so that a growing tensor keeps its kernel.
     return threads, min(depth, 4) if vectors < 2 * caps.sm_count * caps.max_threads_per_sm else depth
+
+
+def _is_layered(pattern: Pattern, copies: list[Copy]) -> bool:
+    """Never a pair: it may be a cache and its next token, which keep their kernel as the cache grows."""
+    if pattern.source is not Source.STRIDED or pattern.woven or len(copies) <= 2:
+        return False
+    sizes = [volume(copy.axes) for copy in copies]
+    return max(sizes) * len(sizes) <= LAYER_PADDING * sum(sizes)
 
 
 def _launch(
@@ -113,6 +124,7 @@ def _launch(
         pattern.width,
         pattern.shifted,
         pattern.woven,
+        _is_layered(pattern, copies),
         threads,
         depth,
         rank,
@@ -127,8 +139,11 @@ def _launch(
     unused = config.capacity - len(copies)
 
     entries = [_entry(problem, pattern, copy, depth) for copy in copies]
-    shared_bytes, weave = 0, Weave(0, *divisor(1, wide))
-    if pattern.source is Source.TRANSPOSED:
+    shared_bytes, layers, weave = 0, 1, Weave(0, *divisor(1, wide))
+    if config.layered:
+        starts, layers = [0] * len(entries), len(entries)
+        grid = layers * ceil_div(max(entry.positions for entry, _ in entries), threads * depth)
+    elif pattern.source is Source.TRANSPOSED:
         *starts, grid = accumulate((entry.positions for entry, _ in entries), initial=0)
         shared_bytes = (threads * depth + threads) * max(4, pattern.unit)
     elif pattern.woven:
@@ -144,4 +159,4 @@ def _launch(
         fields += own[: config.entry_fields]
     fields += [*[0] * (unused * config.entry_fields), *weave]
     operands = (*(operand for copy in copies for operand in copy.operands), *[problem.target] * (unused + 1))
-    return Launch(config, grid, threads, 1, shared_bytes, dependent, operands, tuple(fields)), rest
+    return Launch(config, grid, threads, 1, shared_bytes, dependent, operands, tuple(fields), layers), rest

@@ -22,10 +22,11 @@ class Grid(NamedTuple):
     threads: int
     cluster: int = 1
     shared_bytes: int = 0
+    layers: int = 1
 
 
 def run(code: Code, kernel: str, grid: Grid, parameter: bytes, memory: GlobalMemory) -> None:
-    if grid.threads % WARP or grid.blocks % grid.cluster or min(grid[:3]) < 1:
+    if grid.threads % WARP or grid.blocks % (grid.cluster * grid.layers) or min(grid[:3]) < 1:
         raise KernelFault(f"{kernel}: cannot launch {grid}")
     batch = max(1, BATCH_THREADS // (grid.threads * grid.cluster)) * grid.cluster
     for first in range(0, grid.blocks, batch):
@@ -55,7 +56,9 @@ class _Machine:
         self.code, self.grid, self.memory, self.parameter = code, grid, memory, np.frombuffer(parameter, np.uint8)
         self.threads = np.arange(blocks * grid.threads)
         self.blocks = self.threads // grid.threads
-        special = {"%tid.x": self.threads % grid.threads, "%ctaid.x": first_block + self.blocks}
+        layer, in_layer = np.divmod(first_block + self.blocks, grid.blocks // grid.layers)
+        in_block = self.threads % grid.threads
+        special = {"%tid.x": in_block, "%tid.y": 0 * in_block, "%ctaid.x": in_layer, "%ctaid.y": layer}
         self.registers = Registers(code, len(self.threads), {name: x.astype(np.uint32) for name, x in special.items()})
         self.clocks = Clocks(len(self.threads))
         self.shared = SharedMemory(blocks, grid.shared_bytes, grid.threads, self.clocks)

@@ -26,11 +26,12 @@ Field = Any  # an int on the host, and a register in the kernel
 class Header(NamedTuple):
     """What precedes the parameter in host memory, in 64-bit words."""
 
-    grid: Field
+    grid: Field  # blocks in all
     block: Field
     cluster: Field
     shared_bytes: Field
     dependent: Field  # may start while the launch before it still runs
+    layers: Field  # the grid's second dim
 
 
 class Divisor(NamedTuple):
@@ -109,8 +110,8 @@ class Source(Enum):
 class CopyConfig(NamedTuple):
     """One compiled `TileCopy`.
 
-    Its block has `capacity` starts in rising order, unless that is one. Then come the operands, which are as many
-    sources and the target, as many entries, and the `Weave`.
+    Its block has `capacity` starts in rising order, unless that is one or entries are layered. Then come the
+    operands, which are as many sources and the target, as many entries, and the `Weave`.
     """
 
     source: Source
@@ -119,6 +120,7 @@ class CopyConfig(NamedTuple):
     width: int  # units in a vector
     shifted: bool  # runs need not be aligned vectors: they are cut at the target's vector boundaries
     woven: bool  # entries start at columns of the target and share blocks; otherwise each has blocks of its own
+    layered: bool  # each entry has a layer of the grid, so that no block has to search for its own
     threads: int
     depth: int  # vectors that a thread moves
     rank: int
@@ -127,7 +129,7 @@ class CopyConfig(NamedTuple):
 
     @property
     def leading_fields(self) -> int:
-        return self.capacity if self.capacity > 1 else 0
+        return self.capacity if self.capacity > 1 and not self.layered else 0
 
     @property
     def operands(self) -> int:
@@ -160,7 +162,7 @@ class CopyEntry(NamedTuple):
     and `span` is log2 of a tile's extent along the first.
     """
 
-    start: Field  # its first block, or its first column if entries are woven
+    start: Field  # its first block, or its first column if entries are woven; unused if they are layered
     positions: Field
     target_offset: Field
     run: Field  # units along the innermost axis

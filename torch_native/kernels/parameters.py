@@ -104,7 +104,7 @@ class Kernel:
         header = Header(*(Int32(Int64(read(Int64.mlir_type, word))) for word in range(len(Header._fields))))
         block = Block(read(ir.Type.parse(f"!llvm.array<{self.words} x i64>"), len(header)))
         self.entry(block).launch(
-            grid=[header.grid, 1, 1],
+            grid=[header.grid // header.layers, header.layers, 1],
             block=[header.block, 1, 1],
             cluster=[header.cluster, 1, 1] if self.clustered else None,
             smem=header.shared_bytes,

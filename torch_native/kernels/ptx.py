@@ -48,6 +48,21 @@ def unsigned64(value: Register) -> Register:
     return value if isinstance(value, Int64) else Int64(arith.extui(Int64.mlir_type, value.ir_value()))
 
 
+def computed_now(value: Register) -> Register:
+    """The same value. The compiler may not put off computing it until it is used."""
+    return emit(f"mov.b{type(value).width} $0, $1;", [type(value)], value)[0]
+
+
+def layer() -> Register:
+    """The block's place along the grid's second dim.
+
+    Adding the thread's, which is 0, hides that the warp agrees on it. Parameters that it selects are then loaded all
+    at once, where the warp's uniform unit would wait for each of their cache lines in turn.
+    """
+    block, thread = (emit(f"mov.u32 $0, %{name}.y;", [Int32], pure=True)[0] for name in ("ctaid", "tid"))
+    return block + thread
+
+
 def shuffle_xor(word: Register, distance: int) -> Register:
     return emit(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [Int32], word)[0]
 

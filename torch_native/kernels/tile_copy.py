@@ -1,6 +1,6 @@
 """`TileCopy`: the one copy body. A launch works through a table of strided copies into one target.
 
-    locate   a thread finds its entry: by its block, or by its column of the target if entries are woven
+    locate   a thread finds its entry: its layer of the grid, or a search by its block or its column of the target
     load     `depth` vectors, all in flight at once
     cast     each element, if the formats differ
     store    aligned vectors, or single units at the two ends of an unaligned run
@@ -52,13 +52,13 @@ class _Thread:
             weave = Reader(block, self.index, entries + config.capacity * entry_bytes).record(Weave)
             band, key = divide(key * config.threads + self.thread, Divisor(*weave[1:]))
 
-        number = self.search(key)
+        number = self.index(ptx.layer()) if config.layered else self.search(key)
         reader = Reader(block, self.index, entries, None if number is None else number * entry_bytes)
         self.axes, self.entry = reader.axes(config.rank, 2), reader.record(CopyEntry)
         self.source = block.read(Int64, self.operands, None if number is None else number * 8)
         self.target = block.read(Int64, entries - 8) + ptx.unsigned64(self.entry.target_offset)
 
-        self.tile = key if number is None else key - self.entry.start
+        self.tile = key if number is None or config.layered else key - self.entry.start
         if config.woven:
             self.first = ptx.select(band < weave.bands, band * self.entry.columns + self.tile, self.entry.positions)
             self.step = weave.bands * self.entry.columns

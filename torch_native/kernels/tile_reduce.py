@@ -13,8 +13,7 @@ Vector `v` goes to load `v // lanes` of lane `v % lanes`, so loads, shared memor
 of that tree. Its bits depend neither on how the levels are shared out, nor on the address of the data.
 """
 
-from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
@@ -37,8 +36,6 @@ from torch_native.kernels.configs import (
 from torch_native.kernels.parameters import Block, Kernel, Reader, divide
 from torch_native.kernels.ptx import Register, Words
 
-Sink = Callable[[Register, Accumulator, Register], None]  # takes an output of the block, its accumulator, and a guard
-
 
 class TileReduce(Kernel):
     def __init__(self, config: ReduceConfig) -> None:
@@ -58,6 +55,11 @@ class _Load(NamedTuple):
     index: Register  # of its first element
     exists: Register  # if not, the last vector is loaded in its place and masked
     elements_left: Register  # in the innermost axis, from its first element on
+
+
+class _Destination(NamedTuple):
+    addresses: list[Register]  # in each output
+    room: Register  # neighbouring elements that may be stored from there on
 
 
 class _Thread:
@@ -88,52 +90,67 @@ class _Thread:
             major, minor = divide(tile, grid_minor)
             tile, self.chunk = (major, minor) if config.rows else (minor, major)
         self.tile_start = (tile * config.repeat) << self.across_log2
+        self.destinations = cache(self.find_destinations)
+        self.positions = [
+            self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)
+        ]
 
     def run(self) -> None:
         config = self.config
         if config.writes_partials:
             ptx.allow_next_launch()
-        if config.clustered:
-            sent = Int32(4 * config.program.field_words * self.kept_width) << self.across_log2 + self.cluster_log2
-            control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
-            ptx.cluster_arrive()
-        positions = [
-            self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)
-        ]
-        accumulators = self.accumulate(positions)
+        accumulators = [registers(self.algebra.identity)] * (config.repeat * self.kept_width)
+        starts = [self.kept_offset(position) for position in self.positions]
+        first_round = (self.chunk << self.cluster_log2) + self.rank
+        if config.looped:
+            rounds = self.arguments.rounds
+            self.open_mailbox()
+            accumulators = control.loop(
+                Int32(rounds),
+                accumulators,
+                lambda trip, before: self.fold_round(*self.load_round(starts, first_round * rounds + trip), before),
+            )
+        else:  # whatever the loads do not need is done while they are in flight
+            vectors, loads = self.load_round(starts, first_round)
+            self.open_mailbox()
+            if config.clustered or not config.rows:  # other rows gain no time for the registers that this takes
+                self.destinations()
+            accumulators = self.fold_round(vectors, loads, accumulators)
 
         if config.gather > 1:
             self.merge_through_shared_memory(accumulators)
             return
         if config.rows:
             accumulators = self.algebra.fold_lanes(accumulators, self.lanes_log2)
-        for copy, position in enumerate(positions):
-            own = accumulators[copy * self.kept_width : (copy + 1) * self.kept_width]
-            self.store(position, self.index(0), own, self.lane == 0)
+        for copy, destination in enumerate(self.destinations()):
+            self.store(destination, accumulators[copy * self.kept_width : (copy + 1) * self.kept_width])
 
-    def accumulate(self, positions: list[Register]) -> list[Accumulator]:
-        """Loads and folds this thread's share of the input: one accumulator for each output that it works on."""
-        config, arguments = self.config, self.arguments
-        starts = [self.kept_offset(position) for position in positions]
-        first_round = ((self.chunk << self.cluster_log2) + self.rank) * (arguments.rounds if config.looped else 1)
+    def open_mailbox(self) -> None:
+        if self.config.clustered:
+            block_bytes = Int32(4 * self.config.program.field_words * self.kept_width) << self.across_log2
+            sent = block_bytes << self.cluster_log2
+            control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
+            ptx.cluster_arrive()
 
-        def one_round(trip: Register, accumulators: list[Accumulator]) -> list[Accumulator]:
-            first = (first_round + trip) * config.depth
-            loads = [self.locate(((first + load) << self.lanes_log2) + self.lane) for load in range(config.depth)]
-            vectors = self.load([start + load.offset for start in starts for load in loads])
+    def load_round(self, starts: list[Register], number: Register) -> tuple[list[list[Words]], list[_Load]]:
+        first = number * self.config.depth
+        loads = [self.locate(((first + load) << self.lanes_log2) + self.lane) for load in range(self.config.depth)]
+        return self.load([start + load.offset for start in starts for load in loads]), loads
 
-            def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
-                pairs = zip(before if config.looped else nothing, self.fold(vectors, loads, masked), strict=True)
-                return [registers(self.algebra.combine(*pair)) for pair in pairs]
+    def fold_round(
+        self, vectors: list[list[Words]], loads: list[_Load], before: list[Accumulator]
+    ) -> list[Accumulator]:
+        config = self.config
 
-            if config.rows and (config.shifted or config.program.field_words == 1 or config.width == 16):
-                return fold(True, accumulators)  # the masks cost less than a branch around them
-            whole = ptx.whole_warp(loads[-1].exists)
-            return control.usually(whole, accumulators, partial(fold, False), partial(fold, True))
+        def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
+            before = before if config.looped else [self.algebra.identity] * len(before)  # constants fold away
+            pairs = zip(before, self.fold(vectors, loads, masked), strict=True)
+            return [registers(self.algebra.combine(*pair)) for pair in pairs]
 
-        nothing = [self.algebra.identity] * (config.repeat * self.kept_width)
-        start = [registers(accumulator) for accumulator in nothing]
-        return control.loop(Int32(arguments.rounds), start, one_round) if config.looped else one_round(0, start)
+        if config.rows and (config.shifted or config.program.field_words == 1 or config.width == 16):
+            return fold(True, before)  # the masks cost less than a branch around them
+        whole = ptx.whole_warp(loads[-1].exists)
+        return control.usually(whole, before, partial(fold, False), partial(fold, True))
 
     def kept_offset(self, position: Register) -> Register:
         """A thread beyond the last output works on that one, and stores nothing."""
@@ -217,18 +234,8 @@ class _Thread:
         by_lane = mailbox + MAILBOX_BYTES
         by_block = by_lane + (pitch << self.lanes_log2)
 
-        def store(output: Register, accumulator: Accumulator, wanted: Register) -> None:
-            across, element = _split_bits(output, log2(self.kept_width))
-            self.store(self.tile_start + across, self.index(element), [accumulator], wanted)
-
-        def send(output: Register, accumulator: Accumulator, wanted: Register) -> None:
-            place = by_block + self.rank * pitch + output * size
-            control.when(wanted, lambda: memory.send(place, self.algebra.pack(accumulator), mailbox))
-
-        def merge(table: Register, lines_log2: Register, gather: int, sink: Sink, received: bool = False) -> None:
-            """Deals the threads out again, a group to an output. Each folds `gather` lines, then the group folds."""
-            group_log2 = ptx.larger(lines_log2 - log2(gather), 0)
-            output, member = _split_bits(self.thread, group_log2)
+        def merge(table: Register, lines_log2: Register, gather: int, received: bool) -> None:
+            output, member, group_log2 = self.deal(lines_log2, gather)
             first, step = table + ptx.smaller(output, outputs - 1) * size + member * pitch, pitch << group_log2
 
             def read(item: int) -> Accumulator:
@@ -241,7 +248,11 @@ class _Thread:
                     control.wait_until(lambda: ptx.mailbox_is_full(mailbox))
                 items = [read(item) for item in range(gather)]
                 (merged,) = self.algebra.fold_lanes([self.algebra.fold(items)], group_log2)
-                sink(output, merged, (member == 0) & (output < outputs))
+                if received or not config.clustered:
+                    self.store(self.destinations()[0], [merged])
+                else:
+                    place, words = by_block + self.rank * pitch + output * size, self.algebra.pack(merged)
+                    control.when((member == 0) & (output < outputs), lambda: memory.send(place, words, mailbox))
 
             control.when(ptx.whole_warp((self.thread & -WARP) < outputs << group_log2), in_busy_warp)
 
@@ -250,25 +261,51 @@ class _Thread:
         ptx.block_barrier()
         if config.clustered:
             ptx.cluster_wait()  # for the first block to have started, and opened its mailbox
-        merge(by_lane, self.lanes_log2, config.gather, send if config.clustered else store)
+        merge(by_lane, self.lanes_log2, config.gather, received=False)
         if config.clustered:
-            control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, GATHER, store, True))
+            control.when(self.rank == 0, lambda: merge(by_block, self.cluster_log2, GATHER, received=True))
 
-    def store(self, position: Register, element: Register, accumulators: list[Accumulator], wanted: Register) -> None:
-        """Projects and stores the accumulators of neighbouring outputs, from `element` of a kept position on."""
-        config, arguments = self.config, self.arguments
-        coordinates = self.kept.coordinates(position)
+    def deal(self, lines_log2: Register, gather: int) -> tuple[Register, Register, Register]:
+        """Deals the threads out again, a group to an output. Each folds `gather` lines, and then the group folds.
+
+        Returns this thread's output, its place in the group, and log2 of the group's size.
+        """
+        group_log2 = ptx.larger(lines_log2 - log2(gather), 0)
+        return *_split_bits(self.thread, group_log2), group_log2
+
+    def find_destinations(self) -> list[_Destination]:
+        """Where this thread's results go, if it ends up with any."""
+        config = self.config
+        if config.gather == 1:
+            return [self.destination(position, self.index(0), self.lane == 0) for position in self.positions]
+        last_merge = (self.cluster_log2, GATHER) if config.clustered else (self.lanes_log2, config.gather)
+        output, member, _ = self.deal(*last_merge)
+        across, element = _split_bits(output, log2(self.kept_width))
+        wanted = (member == 0) & (across >> self.across_log2 == 0)
+        return [self.destination(self.tile_start + across, self.index(element), wanted)]
+
+    def destination(self, position: Register, element: Register, wanted: Register) -> _Destination:
+        arguments, coordinates = self.arguments, self.kept.coordinates(position)
         coordinates[0] = coordinates[0] * self.kept_width + element
-        wanted &= position < arguments.kept_positions
-        projected = [self.algebra.project(accumulator, arguments.count) for accumulator in accumulators]
-        for output, size in enumerate(config.program.output_bytes):
-            offset = self.kept.offset(coordinates, 1 + output) + self.chunk * arguments.chunk_stride
+        room = self.index(1) if self.config.rows else arguments.kept_inner - coordinates[0]
+        room = ptx.select(wanted & (position < arguments.kept_positions), room, 0)
+        chunk = self.chunk * arguments.chunk_stride
+        addresses = [
+            ptx.computed_now(target + ptx.unsigned64(self.kept.offset(coordinates, which) + chunk))
+            for which, target in enumerate(self.targets, start=1)
+        ]
+        return _Destination(addresses, ptx.computed_now(room))
+
+    def store(self, destination: _Destination, accumulators: list[Accumulator]) -> None:
+        """Projects and stores the accumulators of neighbouring outputs."""
+        config = self.config
+        projected = [self.algebra.project(accumulator, self.arguments.count) for accumulator in accumulators]
+        for output, (address, size) in enumerate(zip(destination.addresses, config.program.output_bytes, strict=True)):
             values, step = [words[output] for words in projected], self.kept.strides[0][1 + output]
             if config.vector_stores:
                 values, size = [memory.join(values, size)], size * len(values)
             for at, words in enumerate(values):
-                inside = wanted if config.rows else wanted & (coordinates[0] + at < arguments.kept_inner)
-                memory.store("global", self.targets[output] + ptx.unsigned64(offset + at * step), words, size, inside)
+                memory.store("global", address + ptx.unsigned64(at * step), words, size, destination.room > at)
 
 
 def _split_bits(value: Register, low_bits: Register) -> tuple[Register, Register]:

@@ -62,7 +62,8 @@ def _layout(config: Config) -> tuple[struct.Struct, Callable[..., None], int]:
 
 def _template(launch: Launch) -> tuple[array[int], Callable[..., None], int, Callable[[list[int]], Any]]:
     whole, put_operands, place = _layout(launch.config)
-    return array("Q", whole.pack(*launch[1:6], *launch.fields)), put_operands, place, itemgetter(*launch.operands)
+    words = array("Q", whole.pack(*launch[1:6], launch.layers, *launch.fields))
+    return words, put_operands, place, itemgetter(*launch.operands)
 
 
 class Executable:
@@ -132,7 +133,7 @@ class Executable:
         for launch, (code, template, put_operands, place, pick) in zip(self.plan.launches, self._load(), strict=True):
             words = template[:]
             put_operands(words, place, *pick(addresses))
-            grid = interpreter.Grid(launch.grid, launch.block, launch.cluster, launch.shared_bytes)
+            grid = interpreter.Grid(launch.grid, launch.block, launch.cluster, launch.shared_bytes, launch.layers)
             interpreter.run(code, launch.kernel, grid, words.tobytes()[HEADER_BYTES:], memory)
         memory.check_outputs_written()
 
