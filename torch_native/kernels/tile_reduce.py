@@ -90,7 +90,7 @@ class _Thread:
             major, minor = divide(tile, grid_minor)
             tile, self.chunk = (major, minor) if config.rows else (minor, major)
         self.tile_start = (tile * config.repeat) << self.across_log2
-        self.destinations = cache(self.find_destinations)
+        self.destinations = cache(self.find_destinations)  # found by whichever stage asks first
         self.positions = [
             self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)
         ]
@@ -99,23 +99,7 @@ class _Thread:
         config = self.config
         if config.writes_partials:
             ptx.allow_next_launch()
-        accumulators = [registers(self.algebra.identity)] * (config.repeat * self.kept_width)
-        starts = [self.kept_offset(position) for position in self.positions]
-        first_round = (self.chunk << self.cluster_log2) + self.rank
-        if config.looped:
-            rounds = self.arguments.rounds
-            self.open_mailbox()
-            accumulators = control.loop(
-                Int32(rounds),
-                accumulators,
-                lambda trip, before: self.fold_round(*self.load_round(starts, first_round * rounds + trip), before),
-            )
-        else:  # whatever the loads do not need is done while they are in flight
-            vectors, loads = self.load_round(starts, first_round)
-            self.open_mailbox()
-            if config.clustered or not config.rows:  # other rows gain no time for the registers that this takes
-                self.destinations()
-            accumulators = self.fold_round(vectors, loads, accumulators)
+        accumulators = self.accumulate()
 
         if config.gather > 1:
             self.merge_through_shared_memory(accumulators)
@@ -125,32 +109,44 @@ class _Thread:
         for copy, destination in enumerate(self.destinations()):
             self.store(destination, accumulators[copy * self.kept_width : (copy + 1) * self.kept_width])
 
-    def open_mailbox(self) -> None:
-        if self.config.clustered:
-            block_bytes = Int32(4 * self.config.program.field_words * self.kept_width) << self.across_log2
-            sent = block_bytes << self.cluster_log2
-            control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
-            ptx.cluster_arrive()
+    def accumulate(self) -> list[Accumulator]:
+        """Loads and folds this thread's share of the input: one accumulator for each output that it works on."""
+        config, arguments = self.config, self.arguments
+        starts = [self.kept_offset(position) for position in self.positions]
+        first_round = ((self.chunk << self.cluster_log2) + self.rank) * (arguments.rounds if config.looped else 1)
 
-    def load_round(self, starts: list[Register], number: Register) -> tuple[list[list[Words]], list[_Load]]:
-        first = number * self.config.depth
-        loads = [self.locate(((first + load) << self.lanes_log2) + self.lane) for load in range(self.config.depth)]
-        return self.load([start + load.offset for start in starts for load in loads]), loads
+        def one_round(trip: Register, accumulators: list[Accumulator]) -> list[Accumulator]:
+            first = (first_round + trip) * config.depth
+            loads = [self.locate(((first + load) << self.lanes_log2) + self.lane) for load in range(config.depth)]
+            vectors = self.load([start + load.offset for start in starts for load in loads])
+            self.use_the_wait(trip)
 
-    def fold_round(
-        self, vectors: list[list[Words]], loads: list[_Load], before: list[Accumulator]
-    ) -> list[Accumulator]:
+            def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
+                pairs = zip(before if config.looped else nothing, self.fold(vectors, loads, masked), strict=True)
+                return [registers(self.algebra.combine(*pair)) for pair in pairs]
+
+            if config.rows and (config.shifted or config.program.field_words == 1 or config.width == 16):
+                return fold(True, accumulators)  # the masks cost less than a branch around them
+            whole = ptx.whole_warp(loads[-1].exists)
+            return control.usually(whole, accumulators, partial(fold, False), partial(fold, True))
+
+        nothing = [self.algebra.identity] * (config.repeat * self.kept_width)
+        start = [registers(accumulator) for accumulator in nothing]
+        return control.loop(Int32(arguments.rounds), start, one_round) if config.looped else one_round(Int32(0), start)
+
+    def use_the_wait(self, trip: Register) -> None:
+        """Prepares the later stages while the first loads are in flight."""
         config = self.config
+        if config.clustered:
+            control.when(trip == 0, self.open_mailbox)
+        if not config.looped and (config.clustered or not config.rows):  # elsewhere it only takes registers
+            self.destinations()
 
-        def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
-            before = before if config.looped else [self.algebra.identity] * len(before)  # constants fold away
-            pairs = zip(before, self.fold(vectors, loads, masked), strict=True)
-            return [registers(self.algebra.combine(*pair)) for pair in pairs]
-
-        if config.rows and (config.shifted or config.program.field_words == 1 or config.width == 16):
-            return fold(True, before)  # the masks cost less than a branch around them
-        whole = ptx.whole_warp(loads[-1].exists)
-        return control.usually(whole, before, partial(fold, False), partial(fold, True))
+    def open_mailbox(self) -> None:
+        block_bytes = Int32(4 * self.config.program.field_words * self.kept_width) << self.across_log2
+        sent = block_bytes << self.cluster_log2
+        control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
+        ptx.cluster_arrive()
 
     def kept_offset(self, position: Register) -> Register:
         """A thread beyond the last output works on that one, and stores nothing."""
@@ -285,6 +281,7 @@ class _Thread:
         return [self.destination(self.tile_start + across, self.index(element), wanted)]
 
     def destination(self, position: Register, element: Register, wanted: Register) -> _Destination:
+        """That of the outputs from `element` of a kept position on."""
         arguments, coordinates = self.arguments, self.kept.coordinates(position)
         coordinates[0] = coordinates[0] * self.kept_width + element
         room = self.index(1) if self.config.rows else arguments.kept_inner - coordinates[0]
