@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cutlass
-from cutlass import cute
+from cutlass import Int32, cute
 
 from torch_native.kernels import ptx
 from torch_native.kernels.ptx import Register
@@ -16,6 +16,16 @@ Change = Callable[[State], State]
 @cute.jit
 def when(condition: Register, action: Callable[[], object]) -> None:
     if condition:
+        action()
+
+
+@cute.jit
+def branch(condition: Register, action: Callable[[], object]) -> None:
+    """`when`, as a loop of one trip or none, which the assembler cannot predicate.
+
+    It would predicate one thread's steps on a mailbox as steps of the whole warp, and racecheck reports those.
+    """
+    for _ in cutlass.range(ptx.computed_now(Int32(condition)), unroll=1):
         action()
 
 

@@ -145,7 +145,7 @@ class _Thread:
     def open_mailbox(self) -> None:
         block_bytes = Int32(4 * self.config.program.field_words * self.kept_width) << self.across_log2
         sent = block_bytes << self.cluster_log2
-        control.when(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
+        control.branch(self.thread == 0, lambda: ptx.open_mailbox(memory.shared_base(), sent))
         ptx.cluster_arrive()
 
     def kept_offset(self, position: Register) -> Register:
