@@ -17,6 +17,7 @@ from bench.case import JOINS, Case, tensors_of
 from bench.clocks import Function
 from examples.logsumexp import LogSumExp, logsumexp
 from torch_native.kernels.configs import Config
+from torch_native.ops.tensors import shares_storage
 
 MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
 MAX_FLAG_GEMS_ELEMENTS = 2**31 - 1  # some of its kernels index in 32 bits
@@ -94,7 +95,6 @@ def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
 def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
     if case.op == "fill_":
         argument.copy_(torch.logical_not(expected))
-    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(argument) if tensor.numel()}
     for result, wanted in zip(tensors_of(function(argument)), tensors_of(expected), strict=True):
         if case.op in (*JOINS, "fill_") or not wanted.is_floating_point():
             correct = result.dtype == wanted.dtype and torch.equal(result, wanted)
@@ -106,5 +106,5 @@ def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
             correct = result.shape == wanted.shape and torch.allclose(result, wanted, tolerance, tolerance * spread)
         if not correct:
             raise ValueError(f"wrong result for {case.name}")
-        if case.op != "fill_" and result.untyped_storage().data_ptr() in storages:
+        if case.op != "fill_" and any(shares_storage(result, tensor) for tensor in tensors_of(argument)):
             raise ValueError(f"the result for {case.name} is an input, not a new tensor")
