@@ -35,7 +35,9 @@ def parse(ptx: str) -> Code:
     lines = [line.split("//")[0].strip() for line in ptx.splitlines()]
     first = lines.index("{") + 1
     for number, text in enumerate(lines[first:], start=first + 1):
-        if text in ("", "}") or text.startswith(".pragma"):
+        if text.startswith((".file", ".section")):  # debug information follows the kernel
+            break
+        if text in ("", "}") or text.startswith((".pragma", ".loc\t", ".loc ")):
             continue
         if text.endswith(":"):
             code.labels[text[:-1]] = len(code.instructions)

@@ -1,10 +1,16 @@
-"""Run-time control flow around plain functions, so that the kernels themselves are ordinary Python."""
+"""Run-time control flow around plain functions, so that the kernels themselves are ordinary Python.
 
-from collections.abc import Callable
+The regions are built directly, not from Python's `if` and `for`. Which of those statements' assignments the DSL
+carries out of a region depends on its front end: under CUTE_DSL_ENABLE_PYIR it silently drops a nested list.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import scf
 
 from torch_native.kernels import ptx
 from torch_native.kernels.ptx import Register
@@ -13,36 +19,57 @@ State = Any  # nested lists of registers
 Change = Callable[[State], State]
 
 
-@cute.jit
-def when(condition: Register, action: Callable[[], object]) -> None:
-    if condition:
-        action()
+def _values(state: State) -> list[ir.Value]:
+    return [value for part in state for value in _values(part)] if isinstance(state, list) else [state.ir_value()]
 
 
-@cute.jit
-def branch(condition: Register, action: Callable[[], object]) -> None:
-    """`when`, as a loop of one trip or none, which the assembler cannot predicate.
+def _shaped_like(state: State, values: Sequence[ir.Value]) -> State:
+    def rebuild(part: State, rest: Iterator[ir.Value]) -> State:
+        return [rebuild(each, rest) for each in part] if isinstance(part, list) else type(part)(next(rest))
 
-    It would predicate one thread's steps on a mailbox as steps of the whole warp, and racecheck reports those.
-    """
-    for _ in cutlass.range(ptx.computed_now(Int32(condition)), unroll=1):
-        action()
+    return rebuild(state, iter(values))
 
 
-@cute.jit
-def update_if(condition: Register, state: State, change: Change) -> State:
-    if condition:
-        state = change(state)
-    return state
-
-
-@cute.jit
 def either(condition: Register, state: State, then: Change, otherwise: Change) -> State:
-    if condition:  # noqa: SIM108  (the DSL compiles only the statement to a branch)
-        state = then(state)
-    else:
-        state = otherwise(state)
-    return state
+    """`then(state)` where the condition holds, and `otherwise(state)` elsewhere."""
+    choice = scf.IfOp(condition.ir_value(), [value.type for value in _values(state)], has_else=True)
+    for block, change in ((choice.then_block, then), (choice.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(_values(change(state)))
+    return _shaped_like(state, choice.results)
+
+
+def update_if(condition: Register, state: State, change: Change) -> State:
+    return either(condition, state, change, lambda unchanged: unchanged)
+
+
+def when(condition: Register, action: Callable[[], object]) -> None:
+    update_if(condition, [], lambda nothing: (action(), nothing)[1])
+
+
+def loop(trips: Register, state: State, body: Callable[[Register, State], State]) -> State:
+    """`state = body(trip, state)` for each trip, in a loop that stays rolled."""
+    repeated = scf.ForOp(Int32(0).ir_value(), trips.ir_value(), Int32(1).ir_value(), _values(state))
+    repeated.attributes["loop_annotation"] = cutlass.LoopUnroll(count=1)
+    with ir.InsertionPoint(repeated.body):
+        scf.YieldOp(_values(body(Int32(repeated.induction_variable), _shaped_like(state, repeated.inner_iter_args))))
+    return _shaped_like(state, repeated.results)
+
+
+def wait_until(condition: Callable[[], Register]) -> None:
+    waiting = scf.WhileOp([Boolean.mlir_type], [condition().ir_value()])
+    with ir.InsertionPoint(test := waiting.before.blocks.append(Boolean.mlir_type)):
+        scf.ConditionOp((~Boolean(test.arguments[0])).ir_value(), test.arguments)
+    with ir.InsertionPoint(waiting.after.blocks.append(Boolean.mlir_type)):
+        scf.YieldOp([condition().ir_value()])
+
+
+def branch(condition: Register, action: Callable[[], object]) -> None:
+    """`when`, as a loop of one trip or none, which the assembler cannot turn into predicated instructions.
+
+    Racecheck takes one thread's predicated steps on an mbarrier for steps of its whole warp, and reports a race.
+    """
+    loop(ptx.computed_now(Int32(condition)), [], lambda trip, nothing: (action(), nothing)[1])
 
 
 def usually(condition: Register, state: State, then: Change, otherwise: Change) -> State:
@@ -54,18 +81,3 @@ def usually(condition: Register, state: State, then: Change, otherwise: Change) 
         return otherwise(state)
 
     return either(condition, state, then, rarely)
-
-
-@cute.jit
-def wait_until(condition: Callable[[], Register]) -> None:
-    done = condition()
-    while not done:
-        done = condition()
-
-
-@cute.jit
-def loop(trips: Register, state: State, body: Callable[[Register, State], State]) -> State:
-    """`state = body(trip, state)` for each trip, in a loop that stays rolled."""
-    for trip in cutlass.range(trips, unroll=1):
-        state = body(trip, state)
-    return state

@@ -13,7 +13,7 @@ Vector `v` goes to load `v // lanes` of lane `v % lanes`, so loads, shared memor
 of that tree. Its bits depend neither on how the levels are shared out, nor on the address of the data.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
@@ -90,7 +90,7 @@ class _Thread:
             major, minor = divide(tile, grid_minor)
             tile, self.chunk = (major, minor) if config.rows else (minor, major)
         self.tile_start = (tile * config.repeat) << self.across_log2
-        self.destinations = cache(self.find_destinations)  # found by whichever stage asks first
+        self.early_destinations: list[_Destination] = []
         self.positions = [
             self.tile_start + (self.index(copy) << self.across_log2) + self.across for copy in range(config.repeat)
         ]
@@ -140,7 +140,7 @@ class _Thread:
         if config.clustered:
             control.when(trip == 0, self.open_mailbox)
         if not config.looped and (config.clustered or not config.rows):  # elsewhere it only takes registers
-            self.destinations()
+            self.early_destinations = self.destinations()
 
     def open_mailbox(self) -> None:
         block_bytes = Int32(4 * self.config.program.field_words * self.kept_width) << self.across_log2
@@ -269,9 +269,11 @@ class _Thread:
         group_log2 = ptx.larger(lines_log2 - log2(gather), 0)
         return *_split_bits(self.thread, group_log2), group_log2
 
-    def find_destinations(self) -> list[_Destination]:
+    def destinations(self) -> list[_Destination]:
         """Where this thread's results go, if it ends up with any."""
         config = self.config
+        if self.early_destinations:
+            return self.early_destinations
         if config.gather == 1:
             return [self.destination(position, self.index(0), self.lane == 0) for position in self.positions]
         last_merge = (self.cluster_log2, GATHER) if config.clustered else (self.lanes_log2, config.gather)
