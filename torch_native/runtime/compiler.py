@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import cutlass
 from cutlass import Int64, cute
 from cutlass.cute.runtime import load_module, make_fake_stream
+from cutlass.cutlass_dsl import CuTeDSL
 
 from torch_native.kernels.configs import Config, ReduceConfig
-from torch_native.kernels.parameters import Kernel
 from torch_native.kernels.tile_copy import TileCopy
 from torch_native.kernels.tile_reduce import TileReduce
 from torch_native.runtime.store import Artifact
@@ -18,13 +21,24 @@ from torch_native.runtime.store import Artifact
 _SYMBOL = "launch"
 
 
-def kernel_for(config: Config) -> Kernel:
-    return TileReduce(config) if isinstance(config, ReduceConfig) else TileCopy(config)
+def settings() -> dict[str, object]:
+    """The CUDA version of the compiler that the DSL picked at import, and each switch that it says affects code."""
+    switches = CuTeDSL._get_dsl().envar
+    names = {entry.key_name for entry in switches._ENV_VAR_SPEC if entry.affects_compile}
+    # Two are not read as the DSL has them: `arch` would start CUDA, and `shared_libs` says where it is installed.
+    return {name: getattr(switches, name) for name in sorted(names - {"arch", "shared_libs"})} | {
+        "arch": os.environ.get("CUTE_DSL_ARCH"),
+        "shared_libs": [Path(path).name for path in (switches.shared_libs or "").split(os.pathsep)],
+        "cuda": str(cutlass.CUDA_VERSION),
+    }
 
 
-def compile_kernel(kernel: Kernel, architecture: str) -> Artifact:
+def compile_kernel(config: Config, architecture: str) -> Artifact:
+    if settings()["dryrun"]:
+        raise RuntimeError("torch_native cannot compile its kernels while CUTE_DSL_DRYRUN is set")
+    kernel = TileReduce(config) if isinstance(config, ReduceConfig) else TileCopy(config)
     with tempfile.TemporaryDirectory() as folder:
-        options = f"--enable-tvm-ffi --gpu-arch {architecture} --keep-ptx --dump-dir {folder}"
+        options = shlex.join(["--enable-tvm-ffi", "--gpu-arch", architecture, "--keep-ptx", "--dump-dir", folder])
         compiled = cute.compile(kernel, Int64(0), make_fake_stream(), options=options)
         path = Path(folder, "kernel.o")
         compiled.export_to_c(str(path), _SYMBOL)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import os
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
@@ -12,46 +10,36 @@ from itertools import repeat
 from tqdm import tqdm
 
 from torch_native.kernels.configs import Config
-from torch_native.runtime import store
+from torch_native.runtime import store, toolchain
 
 HostFunction = Callable[[int, int], None]
 
-_lock = threading.RLock()  # the DSL is not thread-safe
 _loaded: dict[tuple[Config, str], HostFunction] = {}  # never emptied: a CUDA graph may hold any of them
 compiled_count = 0  # kernels that this process has compiled
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
-
-
 def artifact(config: Config, architecture: str) -> store.Artifact:
-    global compiled_count
-    path = store.entry_path(config, architecture)
-    with _lock:
-        found = store.read(path)
-        if found is None:
-            from torch_native.runtime import compiler
+    compiler, path = toolchain.compiler(), store.entry_path(config, architecture)
 
-            found = compiler.compile_kernel(compiler.kernel_for(config), architecture)
+    def compile_and_store() -> store.Artifact:
+        global compiled_count
+        found = store.read(path)  # another thread may have had the lock for the same kernel
+        if found is None:
+            found = compiler.compile_kernel(config, architecture)
             compiled_count += 1
             store.write(path, found)
-    return found
+        return found
+
+    return store.read(path) or toolchain.uninterrupted(compile_and_store)
 
 
 def host_function(config: Config, architecture: str) -> HostFunction:
     key = (config, architecture)
-    function = _loaded.get(key)
-    if function is None:
-        with _lock:
-            from torch_native.runtime import compiler
-
-            function = _loaded[key] = _loaded.get(key) or compiler.load(artifact(config, architecture))
-    return function
+    if key not in _loaded:
+        compiler, found = toolchain.compiler(), artifact(config, architecture)
+        with toolchain.lock:  # in this thread, whose current device is the kernel's
+            _loaded[key] = _loaded.get(key) or compiler.load(found)
+    return _loaded[key]
 
 
 def _ensure(config: Config, architecture: str) -> None:

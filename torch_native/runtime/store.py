@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
+import re
 import uuid
 import zipfile
 import zlib
@@ -14,11 +15,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from torch_native.kernels.configs import Config
+from torch_native.runtime import toolchain
+from torch_native.runtime.torch_private import torch_home
 
-_TOOLCHAIN = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
+_PACKAGES = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
 
 
 class Artifact(NamedTuple):
@@ -27,9 +28,13 @@ class Artifact(NamedTuple):
 
 
 def directory() -> Path:
-    return Path(
-        os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch.hub.get_dir()).with_name("torch_native")
-    ).expanduser()
+    return Path(os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch_home(), "torch_native")).expanduser()
+
+
+def _processor() -> tuple[str, list[str]]:
+    """The DSL builds a kernel's host function for the instruction sets of the CPU that it runs on."""
+    features = re.findall(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
+    return platform.machine(), sorted(set(" ".join(features).split()))
 
 
 @cache
@@ -37,8 +42,9 @@ def _build_identity() -> str:
     """Everything that a kernel depends on besides its configuration and its architecture."""
     package = Path(__file__).parent.parent
     sources = [path.read_bytes() for path in (*sorted(package.glob("kernels/*.py")), package / "runtime/compiler.py")]
-    versions = [(name, found.version) for name in _TOOLCHAIN for found in metadata.distributions(name=name)]
-    return repr((hashlib.sha256(b"".join(sources)).hexdigest(), sorted(set(versions)), platform.machine()))
+    versions = sorted({(name, found.version) for name in _PACKAGES for found in metadata.distributions(name=name)})
+    digest = hashlib.sha256(b"".join(sources)).hexdigest()
+    return repr((digest, versions, toolchain.compiler().settings(), _processor()))
 
 
 def entry_path(config: Config, architecture: str) -> Path:

@@ -27,6 +27,8 @@ _dispatch_mode_count = _C._len_torch_dispatch_stack
 is_transforming = _C._are_functorch_transforms_active
 _is_jit_tracing = _C._is_tracing
 
+torch_home = torch.hub._get_torch_home
+
 PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
 
 

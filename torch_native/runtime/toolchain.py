@@ -1,0 +1,45 @@
+"""The CuTe DSL as this process has it: what it can compile for, and the one safe way into it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+# The DSL's own list from SM90 on. It is repeated here because planning does not import the DSL.
+ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_110a", "sm_120a", "sm_121a")
+
+# The DSL is not thread-safe. A fork waits for it too, since a child would inherit its locks but not their holder.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def uninterrupted(work: Callable[[], Result]) -> Result:
+    """Does the work under the lock, in a thread that no signal reaches. Ctrl-C stops the wait, but not the work.
+
+    The DSL cannot recover from an exception in the middle of its import.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        with lock:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="torch_native compiler").start()
+    return outcome.result()
+
+
+@cache
+def compiler() -> ModuleType:
+    """`runtime.compiler`. It imports the DSL, which takes seconds."""
+    return uninterrupted(lambda: import_module("torch_native.runtime.compiler"))
