@@ -13,7 +13,6 @@ from tests.support import OpTest, also_on_gpu, meta, run_python
 from torch_native import Reduction, ReductionError, reduce
 from torch_native import math as functions
 from torch_native.expressions import builtin
-from torch_native.expressions.reduction import from_signature, signature
 from torch_native.expressions.values import as_value
 from torch_native.runtime import library, store
 
@@ -70,6 +69,19 @@ class Custom(OpTest):
         x = self.random(5, 6, 7, dtype=torch.int64).permute(2, 1, 0)
         weights = torch.arange(35, device=self.device).view(7, 1, 5)
         self.assert_same_bits(reduce(x, Weighted(), (0, 2), keepdim=True), (x * weights).sum((0, 2), keepdim=True) + 35)
+
+    def test_a_default_keeps_its_value_unless_it_is_index_or_count(self):
+        x = torch.arange(6.0, device=self.device)
+        for members, expected in (
+            ({"load": lambda self, x, shift=1.0: x + shift}, 21),
+            ({"load": lambda self, x, position: x + position}, 30),
+            ({"load": lambda self, x, index=0: x + index}, 30),
+            ({"load": lambda self, x, shift=1.0, *, index: x + shift + index}, 36),
+            ({"load": lambda self, x, **options: x + len(options)}, 15),
+            ({"project": lambda self, a, eps=0.5: a + eps}, 15.5),
+            ({"project": lambda self, a, eps=0.5, count=None: a + eps + count}, 21.5),
+        ):
+            self.assertEqual(reduce(x, type("Mine", (Adding,), members)()).item(), expected)
 
     def test_parameters_compile_nothing(self):
         x = self.random(4, 8, 64)
@@ -136,7 +148,7 @@ class Custom(OpTest):
                     return combine(combine(a, nothing), combine(nothing, b))
 
             with self.subTest(reduction):
-                padded = from_signature((Padded, *signature(reduction)[1:]))
+                padded = Padded(**vars(reduction))
                 torch.testing.assert_close(reduce(x, padded, 1), reduce(x, reduction, 1), rtol=0, atol=0)
 
     def test_bad_arguments(self):

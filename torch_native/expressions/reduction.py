@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from torch_native.caching import BoundedCache
 from torch_native.errors import ReductionError
 from torch_native.expressions import formats
 from torch_native.expressions.formats import Format, Number
 from torch_native.expressions.functions import Complex
+from torch_native.expressions.guards import Guard, is_immutable
 from torch_native.expressions.values import ARITHMETIC_TYPES, Value, argument, record
 from torch_native.kernels.programs import Function, Program, intern_program
 
 MAX_FIELD_BYTES = 128  # a block's accumulators must fit in shared memory
+_MEMBERS = ("fields", "outputs", "identity", "load", "combine", "project")
 _FIELD_TYPES = (*ARITHMETIC_TYPES, torch.complex64, torch.complex128)
 
 
@@ -28,7 +31,8 @@ class Reduction:
     accumulator is one value if there is one field, and otherwise a tuple.
 
     Attributes of the instance that are ints or floats are run-time parameters: a new value compiles nothing.
-    Its other attributes must be hashable, and are compiled in, as are the attributes of the class.
+    Its other attributes must be hashable, and are compiled in, as is whatever else the methods read. When one of
+    those values changes, the methods run again.
     """
 
     # Set while the methods run.
@@ -67,27 +71,42 @@ def _is_parameter(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def signature(reduction: Reduction) -> tuple[Hashable, ...]:
-    """What decides the code of a reduction: its class, and its attributes with `int` or `float` for a parameter."""
+class Definition:
+    """What decides the code of a reduction: its class, its attributes, and the other values that its methods read.
+
+    Caches take it as a key, by identity. So `definition_of` gives a new one as soon as any of these has changed.
+    """
+
+    def __init__(self, kind: type[Reduction], attributes: dict[str, Any]) -> None:
+        self.kind, self.attributes = kind, attributes  # each parameter is zero
+        self.guard = Guard(self.instance(), *_MEMBERS)
+
+    def instance(self) -> Reduction:
+        reduction = object.__new__(self.kind)
+        vars(reduction).update(self.attributes)
+        return reduction
+
+
+_definitions: BoundedCache[Definition] = BoundedCache(1024)
+
+
+def definition_of(reduction: Reduction) -> Definition:
+    """A reduction whose guard cannot watch all that it reads gets a new definition, and is traced, at every call."""
     if not isinstance(reduction, Reduction):
         raise TypeError(f"expected an instance of a torch_native.Reduction subclass, not {reduction!r}")
-    attributes = []
+    attributes, key = {}, [type(reduction)]
     for name, value in vars(reduction).items():
         if _is_parameter(value):
-            value = int if isinstance(value, int) else float
+            value = 0 if isinstance(value, int) else 0.0
         elif value.__hash__ is None or isinstance(value, torch.Tensor):
             kinds = "an int or a float, to be passed at run time, or else hashable and not a tensor, to be compiled in"
             raise ReductionError(f"{type(reduction).__name__}.{name}: an attribute must be {kinds}")
-        attributes.append((name, value))
-    return (type(reduction), *attributes)
-
-
-def from_signature(signature: Sequence[Any]) -> Reduction:
-    """An instance with this signature. Its parameters are zero."""
-    kind, *attributes = signature
-    reduction: Reduction = object.__new__(kind)
-    vars(reduction).update((name, value() if value in (int, float) else value) for name, value in attributes)
-    return reduction
+        attributes[name] = value
+        key += name, repr(value) if is_immutable(value) else id(value)  # type: ignore[arg-type]
+    definition = _definitions.get(tuple(key))
+    if definition is None or not definition.guard.holds():
+        definition = _definitions.put(tuple(key), Definition(type(reduction), attributes))
+    return definition
 
 
 def _parameter_type(dtype: torch.dtype) -> torch.dtype:
@@ -107,8 +126,8 @@ def parameter_words(reduction: Reduction, dtype: torch.dtype) -> tuple[int, ...]
 class Tracer:
     """Runs the methods of a reduction on placeholders."""
 
-    def __init__(self, signature: Sequence[Any], dtype: torch.dtype, long_index: bool) -> None:
-        self.reduction = from_signature(signature)
+    def __init__(self, definition: Definition, dtype: torch.dtype, long_index: bool) -> None:
+        self.reduction = definition.instance()
         self.parameters = 0
         state = vars(self.reduction)
         state.update(
@@ -129,11 +148,10 @@ class Tracer:
     def program(self, source: Format, targets: Sequence[Format]) -> Program:
         element = formats.read(source, self.reduction.dtype)
         index = argument("index", 0, torch.int64).to(self.reduction.index_dtype)
-        load = self._accumulator_from("load", element, optional=index)
+        load = self._accumulator_from("load", element, index=index)
         with self._blame("project"):
-            results = self._call(
-                self.reduction.project, [self._accumulator("fields")], argument("count", 0, torch.int64)
-            )
+            count = argument("count", 0, torch.int64)
+            results = _call(self.reduction.project, self._accumulator("fields"), count=count)
             outputs = zip(_several(results, len(targets), "output"), targets, strict=True)
             project = record(word for output, target in outputs for word in formats.write(output, target))
         scalars = _scalars(self._fields("fields"))
@@ -192,17 +210,28 @@ class Tracer:
         fields = self._fields(name)
         return fields[0] if len(fields) == 1 else tuple(fields)
 
-    def _accumulator_from(self, method: str, *arguments: Any, optional: Value | None = None) -> Function:
+    def _accumulator_from(self, method: str, *arguments: Any, **optional: Value) -> Function:
         with self._blame(method):
-            results = self._call(getattr(self.reduction, method), arguments, optional)
+            results = _call(getattr(self.reduction, method), *arguments, **optional)
             return record(
                 _scalars(list(map(formats.coerce, _several(results, len(self.fields), "field"), self.fields)))
             )
 
-    @staticmethod
-    def _call(method: Callable[..., Any], arguments: Sequence[Any], optional: Value | None) -> Any:
-        wanted = optional is not None and len(inspect.signature(method).parameters) > len(arguments)
-        return method(*arguments, optional) if wanted else method(*arguments)
+
+def _call(method: Callable[..., Any], *arguments: Any, **optional: Value) -> Any:
+    """An optional value goes to the parameter of its name, or else to the next one, unless that has a default."""
+    spare = list(inspect.signature(method).parameters.values())[len(arguments) :] if optional else []
+    keywords = {}
+    for name, value in optional.items():
+        if any(each.name == name and each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD) for each in spare):
+            keywords[name] = value
+        elif (
+            spare
+            and spare[0].kind < spare[0].KEYWORD_ONLY
+            and (spare[0].name == name or spare[0].default is spare[0].empty)
+        ):
+            arguments += (value,)
+    return method(*arguments, **keywords)
 
 
 def _several(results: Any, count: int, noun: str) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_native.expressions.reduction import Reduction, from_signature, parameter_words, signature
+from torch_native.expressions.reduction import Definition, Reduction, definition_of, parameter_words
 from torch_native.ops.reducing import Dims, Recipe, reduction_call
 from torch_native.ops.routing import Op
 from torch_native.ops.tensors import Declined, DimOutOfRange
@@ -15,12 +15,12 @@ from torch_native.runtime.executable import Call
 from torch_native.runtime.torch_private import is_transformed
 
 
-def _custom(source: torch.dtype, count: int, out: None, reduction: tuple[Any, ...]) -> Recipe:
-    return Recipe(from_signature(reduction), source)
+def _custom(source: torch.dtype, count: int, out: None, definition: Definition) -> Recipe:
+    return Recipe(definition.instance(), source)
 
 
 def _prepare(x: Tensor, reduction: Reduction, dim: Dims = None, keepdim: bool = False) -> Call:
-    call = reduction_call(_custom, x, dim, keepdim, None, signature(reduction))
+    call = reduction_call(_custom, x, dim, keepdim, None, definition_of(reduction))
     return (*call[:4], parameter_words(reduction, x.dtype))
 
 

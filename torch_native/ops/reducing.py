@@ -14,7 +14,7 @@ from torch_native.drivers.cache import planned
 from torch_native.drivers.reduce import plan_reduction
 from torch_native.drivers.tiling import Problem
 from torch_native.expressions.formats import READABLE, WRITABLE, Format
-from torch_native.expressions.reduction import Reduction, Tracer, parameter_words, signature
+from torch_native.expressions.reduction import Definition, Reduction, Tracer, definition_of, parameter_words
 from torch_native.kernels.programs import Program
 from torch_native.ops.tensors import (
     Declined,
@@ -74,7 +74,7 @@ def _split_dims(dim: int | tuple[int, ...] | None, rank: int) -> tuple[list[int]
 
 @lru_cache(maxsize=1024)
 def _program(
-    reduction: tuple[Hashable, ...],
+    reduction: Definition,
     source: tuple[Any, ...],
     dtype: torch.dtype,
     long_index: bool,
@@ -103,7 +103,7 @@ def _plan(
 
     reduction, dtype, warning = rule(source[0], count, outs[0][2][0] if outs else None, *options)
     out_formats = tuple([out[2] for out in outs]) if outs else None
-    program, dtypes = _program(signature(reduction), source, dtype, count >= 2**31, out_formats)
+    program, dtypes = _program(definition_of(reduction), source, dtype, count >= 2**31, out_formats)
 
     kept: list[Axis] = [(shape[at], strides[at] * item) for at in kept_dims]
     out_dims = range(len(shape)) if keepdim else kept_dims

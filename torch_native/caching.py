@@ -1,0 +1,39 @@
+"""A cache whose entries differ in size."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class BoundedCache(Generic[Item]):
+    """Drops its oldest entries once their sizes add up to more than the capacity. Reading takes no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.size = capacity, 0
+        self._items: dict[Hashable, Item] = {}
+        self._sizes: OrderedDict[Hashable, int] = OrderedDict()
+        self._lock = lock = threading.RLock()
+        self.get = self._items.get
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+    def put(self, key: Hashable, item: Item, size: int = 1) -> Item:
+        with self._lock:
+            self.size += size - self._sizes.pop(key, 0)
+            self._items[key], self._sizes[key] = item, size
+            while self.size > self.capacity:
+                oldest, freed = self._sizes.popitem(last=False)
+                self.size -= freed
+                del self._items[oldest]
+        return item
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+            self._sizes.clear()
+            self.size = 0
