@@ -18,6 +18,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c "from clang_format import clang_format; clang_format()" --dry-run --Werror torch_native/calls/replay.cpp
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 bench: $(SETUP)
@@ -36,5 +37,5 @@ $(SANITIZERS): $(SETUP)
 .venv/ready: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/pip install -q $(TORCH)
-	.venv/bin/pip install -q -e ".[test,lint]"
+	.venv/bin/pip install -q -e ".[test,lint,cu13]"
 	touch $@

@@ -12,9 +12,10 @@ from tqdm import tqdm
 import torch_native
 from bench import clocks, record
 from bench.case import Case, tensors_of
-from bench.contestants import CONTESTANTS, aten, check, configs_of, warm_up
+from bench.contestants import CONTESTANTS, aten, check, plan_of, warm_up
 from bench.suites import BUILT_INS, SUITES
 from bench.summary import Result, case_table, suite_table
+from bench.targets import target_table
 from torch_native.hw_caps import H100
 from torch_native.runtime.library import precompile
 
@@ -67,6 +68,7 @@ def main() -> None:
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--brief", action="store_true", help="print only the summary")
+    parser.add_argument("--targets", action="store_true", help="also print the speed targets beside their figures")
     options = parser.parse_args()
 
     dtype = options.dtype and getattr(torch, options.dtype)
@@ -78,7 +80,7 @@ def main() -> None:
 
     os.environ["TORCH_NATIVE_STRICT"] = "1"
     caps = torch_native.caps()
-    precompile((config for case in cases for config in configs_of(case)), caps.architecture, options.jobs)
+    precompile((launch.config for case in cases for launch in plan_of(case).launches), caps.architecture, options.jobs)
     for peer in options.peers:
         warm_up(peer, cases, options.jobs)
     rates = clocks.H100_RATES if caps.name == H100.name else clocks.measure_rates([torch, torch_native])
@@ -87,6 +89,8 @@ def main() -> None:
     results = [measure(case, names, options.clocks, rates) for case in tqdm(cases, "timing", disable=None)]
 
     print(*[] if options.brief else [case_table(results)], suite_table(results), caps.name, sep="\n\n")
+    if options.targets:
+        print(target_table(results))
     for suite in options.suite:
         own = [result for result in results if result["suite"] == suite]
         record.save(options, " ".join(filter(None, (suite, options.op, options.dtype))), rates=rates, results=own)

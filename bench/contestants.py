@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -16,8 +16,8 @@ import torch_native
 from bench.case import JOINS, Case, tensors_of
 from bench.clocks import Function
 from examples.logsumexp import LogSumExp, logsumexp
-from torch_native.kernels.configs import Config
-from torch_native.ops.tensors import shares_storage
+from torch_native.plans.plan import Plan
+from torch_native.torch_private import shares_storage
 
 MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
 MAX_FLAG_GEMS_ELEMENTS = 2**31 - 1  # some of its kernels index in 32 bits
@@ -67,11 +67,11 @@ CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {
 }
 
 
-def configs_of(case: Case) -> Iterator[Config]:
-    """The kernels that a case needs."""
+def plan_of(case: Case, argument: Any = None) -> Plan:
+    """Our plan for the case, on this argument or on meta tensors."""
     op, *extra = ("reduce", LogSumExp()) if case.op == "logsumexp" else (case.op,)
-    plan = torch_native.explain(op, case.make("meta"), *extra, **case.options).plan
-    return (launch.config for launch in plan.launches) if plan else iter(())
+    argument = case.make("meta") if argument is None else argument
+    return torch_native.explain(op, argument, *extra, **case.options).plan or Plan(())
 
 
 def _warm(peer: str, case: Case) -> None:

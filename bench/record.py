@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import torch_native
+from torch_native.calls.cards import present_caps
 
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -25,7 +26,7 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
 
 
 def require_gpu() -> None:
-    if not torch.cuda.is_available() or torch_native.caps().cc < (9, 0):
+    if not present_caps():
         sys.exit("The benchmarks need an SM90+ GPU.")
 
 

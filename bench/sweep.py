@@ -1,6 +1,7 @@
 """Times other launch choices beside the policy's, to retune it for a card.
 
-For a reduction it tries other tilings. For a copy it varies each constant of the copy driver in turn.
+`tilings` tries other tilings on each reduction. `constants` varies each number in the tuning, on the cases whose plans
+that changes, and prints the time with it over the time without.
 """
 
 from __future__ import annotations
@@ -9,42 +10,62 @@ import argparse
 import json
 import random
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
-from unittest import mock
 
+import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
 import torch_native
-from bench.case import JOINS, Case, Input
+from bench.case import Case, Input
 from bench.clocks import calls_for, graph_clock
-from bench.contestants import configs_of, ours
+from bench.contestants import ours, plan_of
 from bench.suites import SUITES
-from torch_native.drivers import copy, patterns, reduce
-from torch_native.drivers.axes import ceil_div, ceil_power_of_two, volume
-from torch_native.drivers.cache import forget_plans
-from torch_native.drivers.tiling import Problem, Tiling
+from torch_native.calls.cards import planning_with
+from torch_native.drivers.tiling import Tiling
+from torch_native.drivers.tuning import Card, Tuning
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import MAX_THREADS, WARP, Config
+from torch_native.plans.axes import ceil_div, ceil_power_of_two, volume
+from torch_native.plans.blocks import schema_of
+from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, WARP, ReduceConfig
+from torch_native.plans.plan import MAX_GRID, Launch
+from torch_native.plans.problems import ReduceProblem
 from torch_native.runtime.library import precompile
 
-Choice = Tiling | dict[str, float] | None  # None is the policy's own
+Choices = dict[str, Tuning]  # by a label
 
 BLOCKS = (32, 64, 128, 256, 512)
-COPY_CONSTANTS: dict[str, tuple[float, ...]] = {
-    "THREADS": (128,),
-    "THREAD_BYTES": (16, 64),
-    "MAX_DEPTH": (8,),
-    "SMALL_BYTES": (1 << 19, 1 << 23),
-    "WOVEN_L2_SHARE": (0.1, 2),
-    "WOVEN_RUN_BYTES": (0, 4096),
-    "SHIFTED_RUN_BYTES": (32, 1024),
-}
-_policy = reduce.choose_tiling
+
+
+def is_launchable(launch: Launch) -> bool:
+    """Whether a launch is within what the hardware and the kernels allow."""
+    config = launch.config
+    fits = launch.block % WARP == 0 and 0 < launch.block <= MAX_THREADS and launch.shared_bytes < 99 << 10
+    fits = fits and 0 < launch.grid <= MAX_GRID and launch.grid % launch.cluster == 0
+    if not isinstance(config, ReduceConfig) or config.gather == 1:
+        return fits and config.depth > 0 and (launch.cluster == 1)
+    # Each merge needs a thread for every `gather` accumulators.
+    arguments = schema_of(config).unpack(launch.parameter)
+    outputs = (1 if config.rows else config.width) << arguments.across_log2
+    groups = (1 << arguments.lanes_log2) // config.gather, launch.cluster // GATHER
+    return fits and config.registers <= MAX_REGISTERS and groups[0] > 0 and outputs * max(groups) <= launch.block
+
+
+def _join_cases() -> Iterator[Case]:
+    """Joins of many inputs, of short runs and of small beside large, which the other suites have few of."""
+    for count, rows, length in product((6, 24, 200), (1, 512, 65536), (8, 100, 160, 201)):
+        if count * rows * length < 1 << 28:
+            yield Case("joins", f"{count}_of_{rows}x{length}", "cat", (Input.dense(rows, length),) * count, {"dim": 1})
+    for rows in (32, 512):
+        stepped = Input((8192, 512), (1024, 2), 0, torch.bfloat16)
+        yield Case("joins", f"stepped_and_{rows}", "cat", (stepped, Input.dense(rows, 512)), {"dim": 0})
 
 
 def _grid_cases() -> Iterator[Case]:
@@ -62,8 +83,8 @@ def _grid_cases() -> Iterator[Case]:
             )
 
 
-def _row_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[Tiling]:
-    positions = ceil_div(problem.reduced[0][0], chosen.width) * volume(problem.reduced[1:])
+def _row_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Iterator[Tiling]:
+    positions = ceil_div(problem.reduced[0].extent, chosen.width) * volume(problem.reduced[1:])
     slots = ceil_power_of_two(positions)
     for chunk, depth, threads, repeat in product(
         {min(slots, 256 << step) for step in range(5)}, (1, 2, 4, 8), BLOCKS, (1, 2, 4)
@@ -74,19 +95,19 @@ def _row_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[Til
             and (repeat == 1 or (lanes <= WARP and depth * repeat <= 8))
             and (chunks == 1 or lanes == threads)
         ):
-            tiling = Tiling(True, chosen.width, chosen.shifted, depth, repeat, lanes, threads // lanes, 1, chunks)
+            tiling = Tiling(True, chosen.width, chosen.unaligned, depth, repeat, lanes, threads // lanes, 1, chunks)
             yield tiling
             if 1 < chunks <= caps.max_cluster and lanes > WARP and volume(problem.kept) * chunks < 2048:
                 yield tiling._replace(cluster=ceil_power_of_two(chunks), chunks=1)
 
 
-def _column_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[Tiling]:
-    length, inner = volume(problem.reduced), problem.kept[0][0]
+def _column_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Iterator[Tiling]:
+    length, inner = volume(problem.reduced), problem.kept[0].extent
     accesses = {
-        (chosen.width, chosen.shifted),
-        *([(1, False)] if chosen.shifted or length * volume(problem.kept) < 1 << 21 else []),
+        (chosen.width, chosen.unaligned),
+        *([(1, False)] if chosen.unaligned or length * volume(problem.kept) < 1 << 21 else []),
     }
-    for (width, shifted), threads, across, depth in product(
+    for (width, unaligned), threads, across, depth in product(
         accesses, BLOCKS[1:], (1, 2, 4, 8, 16, 32, 64, 128, 256), (1, 2, 4, 8, 16)
     ):
         lanes, vectors = threads // across, ceil_div(inner, width)
@@ -95,7 +116,7 @@ def _column_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[
         if lanes > 1 and not min(vectors, 2 if width > 1 else 8) <= across < 2 * vectors:
             continue
         tiles, rounds = ceil_div(vectors, across) * volume(problem.kept[1:]), ceil_div(length, lanes * depth)
-        tiling = Tiling(False, width, shifted, depth, 1, lanes, across, rounds=rounds)
+        tiling = Tiling(False, width, unaligned, depth, 1, lanes, across, rounds=rounds)
         options = [
             tiling,
             *(tiling._replace(repeat=repeat) for repeat in (2, 4) if lanes == 1 and depth * repeat * width <= 32),
@@ -113,64 +134,117 @@ def _column_tilings(problem: Problem, chosen: Tiling, caps: HWCaps) -> Iterator[
                 yield option
 
 
-def choices_for(case: Case, caps: HWCaps, most: int) -> list[Choice]:
-    if case.op in (*JOINS, "fill_"):
-        return [None, *({name: value} for name, values in COPY_CONSTANTS.items() for value in values)]
-    with mock.patch.object(reduce, "choose_tiling", wraps=_policy) as spy:
-        forget_plans()
-        list(configs_of(case))
-    problem = spy.call_args_list[0].args[0]
-    chosen = _policy(problem, caps)
-    others = sorted(set((_row_tilings if chosen.rows else _column_tilings)(problem, chosen, caps)) - {chosen})
-    return [chosen, *random.Random(0).sample(others, min(most, len(others)))]
+def tiling_choices(case: Case, card: Card, most: int) -> Choices:
+    def forcing(tiling: Tiling, problem: ReduceProblem, usual: Tiling) -> Tiling:
+        return usual if problem.partials else tiling
+
+    stages: list[tuple[ReduceProblem, Tiling]] = []
+
+    def noting(problem: ReduceProblem, usual: Tiling) -> Tiling:
+        stages.append((problem, usual))
+        return usual
+
+    with planning_with(tuning=replace(card.tuning, retile=noting)):
+        plan_of(case)
+    if not stages:
+        return {}
+    problem, chosen = stages[0]
+    others = sorted(set((_row_tilings if chosen.rows else _column_tilings)(problem, chosen, card.caps)) - {chosen})
+    sample = random.Random(0).sample(others, min(most, len(others)))
+    return {str(tiling): replace(card.tuning, retile=partial(forcing, tiling)) for tiling in sample}
 
 
-def applying(choice: Choice) -> AbstractContextManager[Any]:
-    forget_plans()
-    if isinstance(choice, Tiling):
-        return mock.patch.object(
-            reduce, "choose_tiling", lambda problem, caps: _policy(problem, caps) if problem.partials else choice
-        )
-    if not choice:
-        return nullcontext()
-    ((name, value),) = choice.items()
-    return mock.patch.object(copy if hasattr(copy, name) else patterns, name, value)
+def variations(tuning: Any, factor: int) -> Iterator[tuple[str, Any]]:
+    """A label and a tuning for each number over and times the factor, and for the opposite of each flag."""
+    for name in (field.name for field in fields(tuning) if field.name not in ("index32_limit", "retile")):
+        value = getattr(tuning, name)
+        if is_dataclass(value):
+            changes = [(f"{name}.{label}", changed) for label, changed in variations(value, factor)]
+        elif isinstance(value, bool):
+            changes = [(f"{name} off", not value)]
+        elif isinstance(value, tuple):
+            changes = [(f"{name} first and last", (value[0], value[-1]))]
+        else:
+            changes = [(f"{name} /{factor}", type(value)(value / factor)), (f"{name} x{factor}", factor * value)]
+        yield from ((label, replace(tuning, **{name: changed})) for label, changed in changes)
+
+
+def constant_choices(cases: Sequence[Case], tunings: Choices, most: int) -> list[Choices]:
+    """For each case, the variations that are timed on it: each gets a sample of the cases whose plans it changes."""
+    arguments = [case.make("meta") for case in cases]
+    usual = list(map(plan_of, cases, arguments))
+    choices: list[Choices] = [{} for _ in cases]
+    for label, tuning in tqdm(tunings.items(), "planning", disable=None):
+        numbers, left = random.Random(label).sample(range(len(cases)), len(cases)), most
+        with planning_with(tuning=tuning):
+            for number in numbers:
+                try:
+                    plan = plan_of(cases[number], arguments[number])
+                except (ArithmeticError, ValueError):  # the policy does not allow this value here
+                    continue
+                if plan != usual[number] and all(map(is_launchable, plan.launches)):
+                    choices[number][label], left = tuning, left - 1
+                if not left:
+                    break
+    return choices
+
+
+def ratios_of(case: Case, choices: Choices) -> dict[str, float]:
+    """Each choice's time over the policy's."""
+
+    def tuned(tuning: Tuning | None, argument: Any) -> Any:
+        with planning_with(tuning=tuning):
+            return ours(case)(argument)
+
+    arguments = [case.make() for _ in range(calls_for(sum(each.distinct_bytes for each in case.inputs)))]
+    usual, *others = graph_clock([partial(tuned, tuning) for tuning in (None, *choices.values())], arguments, repeats=5)
+    return {label: round(time / usual, 4) for label, time in zip(choices, others, strict=True)}
 
 
 def main() -> None:
-    suites = {**SUITES, "grid": _grid_cases}
+    suites = {**SUITES, "grid": _grid_cases, "joins": _join_cases}
     parser = argparse.ArgumentParser("python -m bench.sweep", description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=suites, default=["grid"])
+    parser.add_argument("what", nargs="?", choices=("tilings", "constants"), default="tilings")
+    parser.add_argument("--suite", nargs="+", choices=suites, help="default: grid for tilings, and all for constants")
     parser.add_argument("--filter", default="", help="a regular expression to find in suite/name")
-    parser.add_argument("--most", type=int, default=100, help="tilings to try for each case")
-    parser.add_argument("--json", type=Path, help="write every time here, a line for each case")
+    parser.add_argument("--most", type=int, help="tilings for each case (100), or cases for each constant (12)")
+    parser.add_argument("--only", default="", help="a regular expression to find in a constant's name")
+    parser.add_argument("--factor", type=int, default=2, help="by which each constant is varied")
+    parser.add_argument("--json", type=Path, help="write every ratio here, a line for each case")
     options = parser.parse_args()
 
-    caps = torch_native.caps()
-    cases = [
-        case for suite in options.suite for case in suites[suite]() if re.search(options.filter, f"{suite}/{case.name}")
-    ]
-    work = [(case, choices_for(case, caps, options.most)) for case in cases]
-    configs: list[Config] = []
-    for case, choices in work:
-        for choice in choices:
-            with applying(choice):
-                configs += configs_of(case)
-    precompile(configs, caps.architecture)
+    card, of_tilings = Card.of(torch_native.caps()), options.what == "tilings"
+    cases = [case for suite in options.suite or (["grid"] if of_tilings else suites) for case in suites[suite]()]
+    cases = [case for case in cases if re.search(options.filter, f"{case.suite}/{case.name}")]
+    if of_tilings:
+        choices = [tiling_choices(case, card, options.most or 100) for case in cases]
+    else:
+        tunings = {
+            label: each for label, each in variations(card.tuning, options.factor) if re.search(options.only, label)
+        }
+        choices = constant_choices(cases, tunings, options.most or 12)
+    work = [(case, own) for case, own in zip(cases, choices, strict=True) if own]
+    configs = []
+    for case, own in work:
+        for tuning in (card.tuning, *own.values()):
+            with planning_with(tuning=tuning):
+                configs += [launch.config for launch in plan_of(case).launches]
+    precompile(configs, card.caps.architecture)
 
-    rows = []
-    for case, choices in tqdm(work, "timing", disable=None):
-        arguments = [case.make() for _ in range(calls_for(sum(each.distinct_bytes for each in case.inputs)))]
-        times = []
-        for choice in choices:
-            with applying(choice):
-                times.append((round(graph_clock([ours(case)], arguments, repeats=3)[0], 3), choice))
-        fastest, best = min(times, key=lambda timed: timed[0])
-        rows.append([case.name, times[0][0], fastest, times[0][0] / fastest, best and str(best)])
+    by_case, by_choice = [], defaultdict(list)
+    for case, own in tqdm(work, "timing", disable=None):
+        ratios = ratios_of(case, own)
+        by_case.append([case.name, min(ratios.values()), min(ratios, key=ratios.__getitem__)])
+        for label, ratio in ratios.items():
+            by_choice[label].append(ratio)
         if options.json:
             with options.json.open("a") as file:
-                print(json.dumps({"suite": case.suite, "name": case.name, "times": times}), file=file)
-    print(tabulate(rows, ["case", "policy µs", "best µs", "ratio", "best choice"], floatfmt=".2f"))
+                print(json.dumps({"suite": case.suite, "name": case.name, "ratios": ratios}), file=file)
+    if of_tilings:
+        print(tabulate(by_case, ["case", "best time over the policy's", "its tiling"], floatfmt=".3f"))
+    else:
+        rows = [[label, len(own), geometric_mean(own), min(own), max(own)] for label, own in sorted(by_choice.items())]
+        print(tabulate(rows, ["change", "cases", "time over the policy's", "least", "most"], floatfmt=".3f"))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import unittest
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -12,16 +13,31 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_native
-from torch_native.drivers import columns, patterns, rows
-from torch_native.drivers.cache import forget_plans
+from torch_native.calls import native
+from torch_native.calls.cards import forget_plans, planning_with, present_caps
+from torch_native.calls.declaration import OPS, UNLISTED
+from torch_native.drivers.tuning import HOPPER
 from torch_native.hw_caps import H100
-from torch_native.ops import shortcuts
 from torch_native.runtime.executable import Executable
 
 ROOT = Path(__file__).parent.parent
-HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+HAS_GPU = present_caps() is not None
 needs_gpu = unittest.skipUnless(HAS_GPU, "Hopper+ required")
 TINY_CARD = replace(H100, sm_count=4, l2_bytes=0)
+NOTHING_IS_SMALL = replace(
+    HOPPER,
+    rows=replace(HOPPER.rows, small_vectors_per_sm=-1),
+    columns=replace(
+        HOPPER.columns,
+        small_elements=0,
+        small_unaligned_elements=0,
+        short_column=16,
+        medium_column=64,
+        folded_length=64,
+    ),
+    copy=replace(HOPPER.copy, small_bytes=0, spare_vector_bytes=0),
+)
+NO_COMPILER = {"CXX": "no-such-compiler"}  # spares a process with a cache of its own the C++ build
 
 TORCH_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -69,31 +85,28 @@ class OpTest(unittest.TestCase):
 
     def setUp(self):
         if self.as_if_large:
-            self.enterContext(mock.patch("torch_native.ops.tensors.caps_of", return_value=TINY_CARD))
-            self.enterContext(mock.patch.multiple(patterns, SMALL_BYTES=0))
-            self.enterContext(mock.patch.multiple(rows, SMALL_VECTORS_PER_SM=-1))
-            self.enterContext(
-                mock.patch.multiple(
-                    columns, SMALL_ELEMENTS=0, SMALL_UNALIGNED_ELEMENTS=0, SHORT_COLUMN=16, ABREAST_LENGTH=64
-                )
-            )
-            forget_plans()
-            self.addCleanup(forget_plans)
+            self.enterContext(planning_with(TINY_CARD, NOTHING_IS_SMALL))
         torch.manual_seed(0)
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="1"))
         if self.device == "cpu":
             self.enterContext(torch_native.interpret())
 
     def watch_runs(self):
-        """A mock that is called whenever one of our plans runs."""
-        runs = mock.Mock()
+        """A mock that is called whenever one of our plans is made ready. Reset it with `forget_runs`."""
+        forget_plans()
+        return self.enterContext(mock.patch.object(Executable, "steps", autospec=True, side_effect=Executable.steps))
 
-        def watched(function):
-            return lambda *args: (runs(), function(*args))[1]
+    def forget_runs(self, runs):
+        native.forget_records()
+        runs.reset_mock()
 
-        self.enterContext(mock.patch.object(Executable, "run", watched(Executable.run)))
-        self.enterContext(mock.patch.object(shortcuts, "current_stream", watched(shortcuts.current_stream)))
-        return runs
+    @contextmanager
+    def only_replays(self):
+        """No call inside may be decided in Python."""
+        with ExitStack() as patches:
+            for op in (*OPS.values(), *UNLISTED.values()):
+                patches.enter_context(mock.patch.object(op, "prepare", side_effect=AssertionError("not replayed")))
+            yield
 
     def random(self, *shape, dtype=torch.float32):
         """The tensor is its whole storage, so a read past either end is caught."""
@@ -120,18 +133,23 @@ class OpTest(unittest.TestCase):
             long = [dim for dim, extent in enumerate(expected.shape) if extent > 1]
             self.assertEqual([actual.stride(dim) for dim in long], [expected.stride(dim) for dim in long])
 
+    def assert_refused_like_torch(self, name, *args, **kwargs):
+        self.assertFalse(self.compare_with_torch(name, *args, **kwargs), "torch takes this call")
+
     def assert_like_torch(self, name, *args, **kwargs):
-        """The same exception type, or the same shapes, dtypes, strides and values."""
+        self.assertTrue(self.compare_with_torch(name, *args, **kwargs), "torch refuses this call")
+
+    def compare_with_torch(self, name, *args, **kwargs):
+        """The same exception type, or the same shapes, dtypes, strides and values. Returns whether it is valid."""
         reference = getattr(torch.linalg if name == "vector_norm" else torch, name)
         try:
             expected = reference(*args, **kwargs)
-        except Exception as error:
-            if self.device == "cpu" and "not implemented for" in str(error):
-                return  # the kernels follow CUDA, which has more dtypes
+        except TORCH_ERRORS as error:
+            self.assertFalse(self.device == "cpu" and "not implemented for" in str(error), "the CPU has no reference")
             with self.assertRaises(type(error)) as caught:
                 getattr(torch_native, name)(*args, **kwargs)
             self.assertNotIsInstance(caught.exception, torch_native.StrictError)
-            return
+            return False
         actual = getattr(torch_native, name)(*args, **kwargs)
         self.assertIs(type(actual), type(expected))
         pairs = [(actual, expected)] if isinstance(expected, torch.Tensor) else zip(actual, expected, strict=True)
@@ -149,6 +167,7 @@ class OpTest(unittest.TestCase):
                 torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * spread, equal_nan=True)
             else:
                 torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        return True
 
 
 @needs_gpu

@@ -7,6 +7,7 @@ import torch
 import torch_native
 from tests.support import GpuTest
 from tests.test_planning import random_matrices
+from torch_native.calls.cards import forget_plans
 
 
 class Huge(GpuTest):
@@ -78,7 +79,7 @@ class Streams(GpuTest):
         x, value, graph = self.integers(), self.tensor(1), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             results, filled = work(x), torch_native.fill(x, value)
-        torch_native.drivers.cache.forget_plans()
+        forget_plans()
         for number in range(3):
             x.copy_(self.integers()), value.fill_(number)
             graph.replay()
@@ -89,7 +90,7 @@ class Streams(GpuTest):
         x = self.random(9, dtype=torch.int8)
         self.assertEqual(torch_native.fill_(x, torch.tensor(7)).tolist(), [7] * 9)
         self.assertRaisesRegex(RuntimeError, "overflow", torch_native.fill_, x, torch.tensor(300))
-        self.assert_like_torch("cat", [x, x.cpu()])
+        self.assert_refused_like_torch("cat", [x, x.cpu()])
 
     def test_cat_and_fill_take_no_memory_beyond_the_output(self):
         x = self.integers()
@@ -103,7 +104,7 @@ class Streams(GpuTest):
     def test_autocast(self):
         for requires_grad in (False, True):
             x = self.random(4, 64, dtype=torch.bfloat16).requires_grad_(requires_grad)
-            for _ in range(3):  # leaves a shortcut that must not be taken
+            for _ in range(3):  # leaves a record that must not be replayed
                 torch_native.sum(x, dim=1)
             with torch.autocast("cuda", torch.bfloat16):
                 for name in ("sum", "mean", "amax", "var", "vector_norm"):

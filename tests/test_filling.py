@@ -100,6 +100,11 @@ class Filling(OpTest):
             x = torch_native.zero_(self.random(4))
         self.assertRaisesRegex(RuntimeError, "nference", torch_native.zero_, x)
 
+    def test_a_tensor_value_cannot_fill_elements_that_share_memory(self):
+        x = self.tensor([1.0]).expand(3)
+        self.assertRaisesRegex(RuntimeError, "single memory location", torch_native.fill_, x, self.tensor(2.0))
+        self.assertEqual(x.tolist(), [1] * 3)
+
     def test_random_views(self):
         @seeded(60)
         @given(st.data())

@@ -35,7 +35,7 @@ BODY
 """
 
 
-def run(body):
+def run(body, dependent=False):
     """64 threads. %rd1 points to a thread's input, %rd2 to its output, %rd3 to scratch, and %r2 to its shared word."""
     source, target, scratch = (
         torch.arange(64, dtype=torch.int32),
@@ -45,7 +45,7 @@ def run(body):
     parameter = struct.pack("3Q", source.data_ptr(), target.data_ptr(), scratch.data_ptr())
     memory = interpreter.GlobalMemory.of([source], [target], [scratch])
     code = interpreter.parse(KERNEL.replace("BODY", body.replace("; ", ";\n").replace(": ", ":\n")))
-    interpreter.run(code, "faulty", interpreter.Grid(1, 64, shared_bytes=256), parameter, memory)
+    interpreter.run(code, "faulty", interpreter.Grid(1, 64, shared_bytes=256, dependent=dependent), parameter, memory)
     memory.check_outputs_written()
     return target.tolist()
 
@@ -81,6 +81,14 @@ class Checker(unittest.TestCase):
         self.assert_fault("@%p1 bar.sync 0;", "barrier cannot complete", 0, "bar.sync")
         self.assert_fault("@%p1 shfl.sync.bfly.b32 %r3, %r1, 1, 31, -1;", "barrier cannot complete", 32, "shfl")
 
+    def test_a_dependent_launch_waits_before_it_reads_scratch_or_ends(self):
+        store = "st.global.u32 [%rd2], %r1;"
+        self.assertRaisesRegex(KernelFault, "before the wait", run, "ld.global.u32 %r3, [%rd3];", dependent=True)
+        self.assertRaisesRegex(
+            KernelFault, "without waiting", run, f"{store} @%p1 griddepcontrol.wait;", dependent=True
+        )
+        self.assertEqual(run(f"{store} griddepcontrol.wait;", dependent=True), list(range(64)))
+
     def test_output_left_unwritten(self):
         self.assertRaisesRegex(KernelFault, "no thread wrote byte 320", run, "@%p1 st.global.u32 [%rd2], %r1;")
 
@@ -106,7 +114,7 @@ class Mutations(unittest.TestCase):
         ptx, changes = re.subn(pattern, replacement, library.artifact(launch.config, "sm_90a").ptx)
         self.assertGreater(changes, 0)
         out = torch.empty(2)
-        parameter = struct.pack(f"2Q{len(launch.fields)}I0Q", x.data_ptr(), out.data_ptr(), *launch.fields)
+        parameter = struct.pack("2Q", x.data_ptr(), out.data_ptr()) + launch.parameter[16:]
         grid = interpreter.Grid(launch.grid, launch.block, launch.cluster, launch.shared_bytes)
         interpreter.run(interpreter.parse(ptx), "mutant", grid, parameter, interpreter.GlobalMemory.of([x], [out], []))
         return torch.equal(out, x.float().sum(1))

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import torch
 
 import torch_native
 from examples.logsumexp import logsumexp
 from tests.support import GpuTest, OpTest, also_on_gpu, bits
-from torch_native.drivers.cache import forget_plans
+from torch_native.calls.cards import planning_with
 from torch_native.hw_caps import H100
 
 LENGTHS = (3, 7, 16, 49, 200, 256, 1000, 4096, 8191, 40000, 200003)
@@ -48,7 +47,6 @@ class Rows(Invariance):
 
     def test_the_size_of_the_card_changes_the_plan_but_not_the_bits(self):
         """On a card with one SM these batches count as large, so they get the tilings of large batches."""
-        self.addCleanup(forget_plans)
         changed = 0
         for op, length in [(torch_native.sum, n) for n in LENGTHS] + [
             (torch_native.var, n) for n in (49, 1000, 8191, 40000)
@@ -56,12 +54,23 @@ class Rows(Invariance):
             x = self.random(max(4, 200_000 // length), length) + 100
             outcomes = []
             for sm_count in (1, 1000):
-                forget_plans()
-                with mock.patch("torch_native.ops.tensors.caps_of", return_value=replace(H100, sm_count=sm_count)):
+                with planning_with(replace(H100, sm_count=sm_count)):
                     outcomes.append((op(x, 1), torch_native.explain(op, x, 1).plan))
             self.assert_same_bits(outcomes[0][0], outcomes[1][0])
             changed += outcomes[0][1] != outcomes[1][1]
         self.assertGreater(changed, 4)
+
+    def test_the_largest_cluster_changes_the_plan_but_not_the_bits(self):
+        for op, length in ((torch_native.sum, 20000), (torch_native.sum, 131072), (torch_native.var, 40001)):
+            x, columns = self.random(2, length) + 100, self.random(20000, 8, dtype=torch.int8).float()
+            expected = op(x, 1)
+            self.assertGreater(torch_native.explain(op, x, 1).plan.launches[0].cluster, 8)
+            for limit in (1, 4, 14):
+                with planning_with(replace(H100, cluster_limit=limit)):
+                    plans = torch_native.explain(op, x, 1).plan, torch_native.explain("sum", columns, 0).plan
+                    self.assertLessEqual(max(launch.cluster for plan in plans for launch in plan.launches), limit)
+                    self.assert_same_bits(op(x, 1), expected)
+                    self.assert_same_bits(torch_native.sum(columns, 0), columns.sum(0))
 
     def test_error_is_within_twice_torchs(self):
         for length in (7, 16, 100, 1000):

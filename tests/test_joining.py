@@ -1,10 +1,22 @@
+import warnings
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import BITS_ONLY, DTYPES, TORCH_ERRORS, OpTest, also_as_if_large, also_on_gpu, bits, seeded
+from tests.support import BITS_ONLY, DTYPES, OpTest, also_as_if_large, also_on_gpu, bits, seeded
+
+
+def pattern_of(launch):
+    config = launch.config
+    traits = {
+        "transposed": "transposed" in launch.kernel,
+        "interleaved": config.interleaved,
+        "unaligned": config.unaligned,
+    }
+    return f"{' '.join(name for name, holds in traits.items() if holds) or 'aligned'} {launch.vector_bytes}"
 
 
 @also_as_if_large
@@ -39,27 +51,35 @@ class Joining(OpTest):
 
     def test_each_access_pattern(self):
         half = self.half
-        cases = {
-            "aligned": ([half(5, 512), half(5, 256)], 1),
-            "unaligned target": ([half(3), half(1024)], 0),
-            "unaligned source": ([half(7, 331)[:, 1:], half(7, 300)], 1),
-            "unaligned rows": ([half(7, 331)[:, 1:], half(3, 330)], 0),
-            "woven, shifted": ([half(45, 16), half(45, 401), half(45, 1)], 1),
-            "woven": ([half(1000, 3), half(1000, 1)], 1),
-            "woven, deep": ([half(150001, 3), half(150001, 1)], 1),
-            "woven vectors": ([half(100, 16) for _ in range(27)], 1),
-            "rotary halves": ([half(1, 9, 4, 128).transpose(1, 2)[..., 64:], half(1, 4, 9, 64)], -1),
-            "broadcast": ([half(9, 5, 128), half(9, 1, 64).expand(9, 5, 64), half(9, 5, 1).expand(9, 5, 8)], -1),
-            "stepped beside a large one": ([half(300, 512), half(300, 600)[:, ::2]], 1),
-            "transposed": ([half(1, 1, 200).expand(3, 1, 200), half(3, 200, 70).transpose(1, 2)], 1),
-            "transposed, narrow": ([half(9000, 9).T, half(20000, 3).T[:, :9000], half(9000, 3).T], 0),
-            "many": ([half(size % 7) for size in range(600)], 0),
-        }
-        for name, (tensors, dim) in cases.items():
-            with self.subTest(name):
+        # Each has the patterns that it gets if it counts as large, with the bytes of their vectors.
+        cases = [
+            (["aligned 16"], [half(5, 512), half(5, 8)], 1),
+            (["unaligned 16"], [half(3), half(1024)], 0),
+            (["interleaved unaligned 16"], [half(7, 331)[:, 1:], half(7, 300)], 1),
+            (["unaligned 16"], [half(7, 331)[:, 1:], half(3, 330)], 0),
+            (["interleaved unaligned 16"], [half(45, 140), half(45, 401), half(45, 3)], 1),
+            (["interleaved 2"], [half(1000, 3), half(1000, 1)], 1),
+            (["interleaved 2"], [half(150001, 3), half(150001, 1)], 1),
+            (["aligned 16"], [half(100, 16) for _ in range(27)], 1),
+            (["interleaved 16"], [half(1, 9, 4, 128).transpose(1, 2)[..., 64:], half(1, 4, 9, 64)], -1),
+            (
+                ["interleaved 2"],
+                [half(9, 5, 128), half(9, 1, 64).expand(9, 5, 64), half(9, 5, 1).expand(9, 5, 8)],
+                -1,
+            ),
+            (["aligned 16", "aligned 2"], [half(300, 512), half(300, 512)[:, ::2]], 1),
+            (["transposed 2", "aligned 16"], [half(1, 1, 200).expand(3, 1, 200), half(3, 200, 70).transpose(1, 2)], 1),
+            (["transposed 2", "aligned 2"], [half(9000, 9).T, half(20000, 3).T[:, :9000], half(9000, 3).T], 0),
+            (["unaligned 16", "unaligned 16"], [half(size % 7) for size in range(600)], 0),
+        ]
+        for number, (patterns, tensors, dim) in enumerate(cases):
+            with self.subTest(number):
+                if self.as_if_large:
+                    launches = torch_native.explain("cat", tensors, dim).plan.launches
+                    self.assertEqual([pattern_of(launch) for launch in launches], patterns)
                 self.check(tensors, dim)
 
-    def test_inputs_of_about_one_size_get_a_layer_each(self):
+    def test_inputs_of_about_one_size_go_by_grid_y(self):
         half = self.half
         for tensors, dim in (
             ([half(4200), half(4096), half(3500)], 0),
@@ -69,9 +89,9 @@ class Joining(OpTest):
             ([half(50), half(1), *(half(50) for _ in range(600))], 0),
         ):
             with self.subTest(first=tensors[0].shape):
-                if not self.as_if_large or dim == 0:  # large inputs side by side are woven
+                if not self.as_if_large or dim == 0:  # large inputs side by side are interleaved
                     launches = torch_native.explain("cat", tensors, dim).plan.launches
-                    self.assertGreater(max(launch.layers for launch in launches), 2)
+                    self.assertGreater(max(launch.grid_y for launch in launches), 2)
                 self.check(tensors, dim)
 
     def test_transposed_inputs_of_every_size_use_a_tile(self):
@@ -94,11 +114,12 @@ class Joining(OpTest):
     def test_promotion(self):
         pairs = [
             (torch.float16, torch.bfloat16), (torch.uint8, torch.int8), (torch.bool, torch.int64),
-            (torch.int64, torch.float16), (torch.float32, torch.complex128), (torch.float8_e5m2, torch.float32),
+            (torch.int64, torch.float16), (torch.float32, torch.complex128),
         ]  # fmt: skip
         for pair in pairs:
             with self.subTest(pair):
                 self.assert_like_torch("cat", [self.random(3, 301, dtype=dtype) for dtype in pair], 1)
+        self.assert_refused_like_torch("cat", [self.random(3, dtype=torch.float8_e5m2), self.random(3)])
         self.check([self.half(3, 512), self.random(3, 512)], 1)
         self.check([self.half(9, 301), self.half(9, 77), self.random(9, 1)], 1)
         self.check([self.half(300, 200).T, self.random(200, 3)], 1)
@@ -114,9 +135,9 @@ class Joining(OpTest):
             ([self.half(0), x], -2),
             ([self.random(0), x], 1),
             ([self.half(0), self.half(0)], 0),
-            ([self.half(0, 1), x], 0),
         ):
             self.assert_like_torch("cat", tensors, dim)
+        self.assert_refused_like_torch("cat", [self.half(0, 1), x], 0)
 
     def test_memory_format(self):
         last = self.half(2, 4, 5, 8).permute(0, 3, 1, 2)
@@ -132,7 +153,7 @@ class Joining(OpTest):
         self.assert_like_torch("cat", [self.half(2, 3, 4, 5, 8).permute(0, 4, 1, 2, 3)] * 2, 2)
         for dim in range(5):
             self.assert_like_torch("stack", [last, last], dim)
-            self.assert_like_torch("stack", [last[0], last[1]], dim)
+            self.assert_like_torch("stack", [last[0], last[1]], min(dim, 3))
 
     def test_stack(self):
         self.check([self.random() for _ in range(40)], 0, "stack")
@@ -157,10 +178,20 @@ class Joining(OpTest):
                 (([x[:2], x[:2]],), {"out": x if name == "cat" else x.view(2, 2, 3)}), (([x],), {"out": x.int()}),
             ):  # fmt: skip
                 with self.subTest(name, args=args):
-                    self.assertRaises(TORCH_ERRORS, getattr(torch, name), *args, **kwargs)
-                    self.assert_like_torch(name, *args, **kwargs)
-        self.assert_like_torch("cat", [x[0, 0]])
+                    self.assert_refused_like_torch(name, *args, **kwargs)
+        self.assert_refused_like_torch("cat", [x[0, 0]])
         self.assertTrue(torch.equal(bits(x), before))
+
+    def test_an_out_that_would_grow_into_an_input_is_refused(self):
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+        whole, other = (torch.arange(40.0, device=self.device) for _ in range(2))
+        for length in (0, 2):
+            tensors = [whole[4:20], whole[24:32]]
+            self.assert_same_bits(torch_native.cat(tensors, out=other[:length]), torch.cat(tensors))
+            self.assertRaisesRegex(
+                RuntimeError, "single memory location", torch_native.cat, tensors, out=whole[:length]
+            )
+        self.assertEqual(whole.tolist(), list(range(40)))
 
     def test_out_is_resized_or_keeps_its_strides(self):
         tensors, whole = [self.random(4, 3), self.random(4, 5)], torch.zeros(16, 4, device=self.device)
@@ -179,6 +210,9 @@ class Joining(OpTest):
                     shape[dim] = data.draw(strategies.EXTENTS)
                 dtype = data.draw(st.sampled_from([torch.float32] * 3 + [torch.bfloat16]))
                 tensors.append(self.strided(*data.draw(strategies.layouts(shape)), dtype))
-            self.assert_like_torch(name, tensors, dim)
+            self.assertEqual(
+                self.compare_with_torch(name, tensors, dim),
+                name == "stack" or dim < len(shape) or all(tensor.shape == (0,) for tensor in tensors),
+            )
 
         check()

@@ -6,8 +6,9 @@ from torch.autograd import forward_ad
 import torch_native
 from examples.expert_sum import ScaledSum
 from tests.support import OpTest, also_on_gpu
-from torch_native.integration.overloads import overloads
+from torch_native.calls.declaration import OPS
 
+OVERLOADS = [(op, overload) for op in OPS.values() for overload in op.overloads]
 DIFFERENTIABLE = {
     "sum": lambda lib, x: lib.sum(x, 1),
     "sum of all": lambda lib, x: lib.sum(input=x),
@@ -34,7 +35,7 @@ class Library(OpTest):
 
     def assert_served(self, compute, **tolerances):
         """`compute(library)` gives what it does with torch, and runs a kernel of ours."""
-        self.runs.reset_mock()
+        self.forget_runs(self.runs)
         torch.testing.assert_close(compute(torch_native), compute(torch), **tolerances)
         self.assertTrue(self.runs.called)
 
@@ -75,12 +76,12 @@ class Library(OpTest):
     def test_errors_with_gradients_are_torchs(self):
         x = self.random(2, 3).requires_grad_()
         for args, kwargs in (((x, 2), {}), ((x, "a"), {}), ((x, 1), {"out": self.random(2)})):
-            self.assert_like_torch("sum", *args, **kwargs)
+            self.assert_refused_like_torch("sum", *args, **kwargs)
         self.assert_like_torch("aminmax", x, dim=1)
 
     def test_opcheck_of_every_overload(self):
-        for overload in overloads():
-            schema, name = overload.aten._schema, overload.op.name
+        for op, overload in OVERLOADS:
+            schema, name = overload.aten._schema, op.name
             x = self.random(2, 3).requires_grad_(not schema.is_mutable and name != "aminmax")
             given = {
                 "self": x,
@@ -94,12 +95,10 @@ class Library(OpTest):
             given["ord"] = 2
             args = [given[each.name] for each in schema.arguments if each.name in given and not each.kwarg_only]
             outs = [each.name for each in schema.arguments if each.is_out]
-            results = getattr(torch.ops.aten, overload.op.aten_name)(*args) if outs else ()
+            results = getattr(torch.ops.aten, op.aten_name)(*args) if outs else ()
             kwargs = dict(zip(outs, map(torch.empty_like, [results] if len(outs) == 1 else results), strict=True))
             with self.subTest(overload.name):
-                ours = getattr(
-                    getattr(torch.ops.torch_native, overload.op.aten_name), schema.overload_name or "default"
-                )
+                ours = getattr(getattr(torch.ops.torch_native, op.aten_name), schema.overload_name or "default")
                 self.assertEqual(str(ours._schema), str(schema).replace("aten::", "torch_native::"))
                 torch.library.opcheck(ours, tuple(args), kwargs)
 

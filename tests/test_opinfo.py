@@ -10,7 +10,7 @@ import torch
 
 import torch_native
 from tests.support import OpTest, also_on_gpu
-from torch_native.ops.routing import OPS
+from torch_native.calls.declaration import OPS
 
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
 
@@ -43,7 +43,8 @@ class OpInfo(OpTest):
         self.assertTrue(samples)
 
         runs = self.watch_runs()
-        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        if name == "vector_norm":  # some of its orders go to torch
+            self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
         self.enterContext(warnings.catch_warnings(action="ignore"))
         reference, counts = OPS[name].reference, Counter()
         expected = [outcome(reference, sample) for sample in samples]
@@ -54,7 +55,7 @@ class OpInfo(OpTest):
             results = []
             with context:
                 for sample in samples:
-                    runs.reset_mock()
+                    self.forget_runs(runs)
                     results.append((outcome(function, sample), runs.called))
             for sample, wanted, (actual, ran) in zip(samples, expected, results, strict=True):
                 counts[route, "errors" if isinstance(wanted, type) else "on our kernels" if ran else "on torch's"] += 1

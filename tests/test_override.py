@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from contextlib import nullcontext
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 import torch_native
 from bench.models import conv_net, profile, train_conv_net
 from tests.support import OpTest, also_on_gpu, run_python
-from torch_native.integration.overloads import overloads
+from torch_native.calls.declaration import OPS
 
 
 def served():
@@ -43,7 +44,9 @@ class Override(OpTest):
 
     def test_selections_nest_and_aten_is_restored(self):
         def tables():
-            return [torch._C._dispatch_dump_table(overload.aten.name()) for overload in overloads()]
+            return [
+                torch._C._dispatch_dump_table(overload.aten.name()) for op in OPS.values() for overload in op.overloads
+            ]
 
         def run():
             x.sum(), x.mean(), x.fill_(1)
@@ -79,6 +82,47 @@ class Override(OpTest):
             with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
                 self.assert_same_bits(x.norm(3), expected)
         self.assertRegex(str(torch_native.report()), r"^ +1  vector_norm declined: the kernels have orders")
+
+    def test_dynamo_does_not_trace_into_it(self):
+        def looping(x):
+            total = 0
+            for row in x:
+                torch._dynamo.graph_break()
+                total = total + row.sum() + torch_native.sum(row)
+            return total
+
+        self.addCleanup(torch.compiler.reset)
+        x, graphs = self.random(3, 23, dtype=torch.int8).float(), []
+        expected = 2 * x.sum()
+        with torch_native.enabled():
+            actual = torch.compile(looping, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(x)
+        self.assert_same_bits(actual, expected)
+        self.assertEqual(served(), {"sum": 3})
+        self.assertNotRegex("".join(graphs), "empty|stride")
+
+    def test_another_librarys_override_may_go_first(self):
+        key, x = self.device.upper(), self.random(8)
+        expected, other = x.norm(3), torch.library.Library("aten", "IMPL")
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+        other.impl("linalg_vector_norm", lambda x, *args, **kwargs: x.new_zeros(()), key, allow_override=True)
+        with torch_native.enabled(), mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
+            self.assertEqual(x.norm(3).item(), 0)
+            other._destroy()
+            self.assert_same_bits(x.norm(3), expected)
+            x.norm(2)
+        self.assertEqual(served(), {"vector_norm": 1})
+
+    def test_an_error_in_a_backward_pass_keeps_its_type(self):
+        class Declines(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * 1)
+            backward = staticmethod(lambda context, gradient: gradient.norm(3))
+
+        with torch_native.enabled():
+            self.assertRaises(torch_native.StrictError, Declines.apply(self.random().requires_grad_()).backward)
+
+    def test_switching_while_other_threads_run_ops(self):
+        output = run_python("-m", "tests.switching", self.device, 3, TORCH_NATIVE_STRICT="0").stdout
+        self.assertRegex(output, r"[1-9]\d* rounds, [1-9]\d* switches, [1-9]\d* served")
 
     def check_training(self, model, step):
         gradients = []
@@ -121,3 +165,11 @@ class Example(OpTest):
     def test_transformer_prints_both_timings(self):
         output = run_python("examples/transformer.py", "--layers", "1", "--width", "32", "--tokens", "8").stdout
         self.assertEqual(output.count("ms enabled"), 2)
+
+
+@also_on_gpu
+class WithoutACompiler(OpTest):
+    def test_the_python_route_passes_the_overrides_tests(self):
+        tests = "overloads or selections or version or declined or dynamo or another or backward"
+        kind = f"tests/test_override.py::Override{'OnGpu' if self.device == 'cuda' else ''}"
+        self.assertIn("7 passed", run_python("-m", "pytest", "-q", kind, "-k", tests, "--python-route").stdout)

@@ -2,17 +2,20 @@
 
 import random
 import re
+import tracemalloc
 import unittest
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.sweep import is_launchable
 from tests.support import meta, seeded
 from torch_native import explain
-from torch_native.drivers.axes import divisor, merge
-from torch_native.drivers.cache import PLAN_CACHE_SIZE, planned
-from torch_native.kernels.configs import GATHER, MAX_THREADS, ReduceArguments
+from torch_native.drivers.cache import PLAN_CACHE_BYTES, plans
+from torch_native.plans.axes import Axis, merge
+from torch_native.plans.blocks import schema_of
+from torch_native.plans.schema import Divisor, Integer, Operand, Schema, Struct, Table
 from torch_native.runtime import library
 
 
@@ -30,13 +33,36 @@ def configs(*args, **kwargs):
 
 class Axes(unittest.TestCase):
     def test_merge(self):
-        self.assertEqual(merge([(5, 12), (1, 99), (3, 4), (7, 0), (2, 0), (2, 64)]), ((15, 4), (2, 64), (14, 0)))
+        axes = [Axis(5, 12), Axis(1, 99), Axis(3, 4), Axis(7, 0), Axis(2, 0), Axis(2, 64)]
+        self.assertEqual(merge(axes), (Axis(15, 4), Axis(2, 64), Axis(14, 0)))
+        for apart in (Axis(5, 12, (4,), 3), Axis(5, 12, (3,), 4)):
+            self.assertEqual(merge([Axis(3, 4, (1,), 1), apart]), (Axis(3, 4, (1,), 1), apart))
+
+
+class Blocks(unittest.TestCase):
+    def test_what_is_packed_by_name_is_read_by_name(self):
+        entry = Struct(extent=Integer(4)).padded()
+        schema = Schema(count=Integer(8), source=Operand(), entries=Table(entry, 3, unused=9), last=Integer(4))
+        block = schema.pack(count=2**40, source=1, entries=[Axis(5, 0), Axis(6, 0)], last=7)
+        found = schema.unpack(block)
+        self.assertEqual((found.count, found.source, found.last), (2**40, 1, 7))
+        self.assertEqual([found.entries.at(number).extent for number in range(3)], [5, 6, 9])
+        self.assertEqual((len(block), schema.operand_words), (48, (1,)))
+        self.assertRaisesRegex(TypeError, "last", schema.pack, count=1, source=0, entries=[])
+
+    def test_a_reductions_block(self):
+        (launch,) = explain("aminmax", meta(300, 24), dim=1).plan.launches
+        schema = schema_of(launch.config)
+        found = schema.unpack(launch.parameter)
+        self.assertEqual((found.source, found.targets, schema.operand_words), (0, [1, 2], (0, 1, 2)))
+        self.assertEqual((found.count, found.kept_positions, found.kept[0].source), (24, 300, 48))
 
     @seeded(300)
     @given(st.sampled_from([32, 64]), st.data())
     def test_divisor(self, bits, data):
         value, number = (data.draw(st.integers(low, 2 ** (bits - 1) - 1)) for low in (1, 0))
-        _, multiplier, shift = divisor(value, bits == 64)
+        schema = Schema(divisor=Divisor(Integer(bits // 8)))
+        _, multiplier, shift = schema.unpack(schema.pack(divisor=value)).divisor
         self.assertLess(multiplier, 2**bits)
         self.assertEqual(((number * multiplier >> bits) + number) >> shift, number // value)
 
@@ -65,18 +91,10 @@ class Policy(unittest.TestCase):
                     self.assertEqual(
                         [launch.dependent for launch in plan.launches], [False] + [True] * len(plan.scratch)
                     )
-                    for launch in plan.launches:
-                        self.assertTrue(launch.block % 32 == 0 and launch.block <= MAX_THREADS, launch)
-                        self.assertTrue(0 < launch.grid < 2**31 and launch.grid % launch.cluster == 0, launch)
-                        self.assertLess(launch.shared_bytes, 99 << 10)
-                        if launch.config.gather > 1:  # each merge needs a thread for every `gather` accumulators
-                            arguments = ReduceArguments(*launch.fields[-len(ReduceArguments._fields) - 3 : -3])
-                            outputs = (1 if launch.config.rows else launch.config.width) << arguments.across_log2
-                            groups = (1 << arguments.lanes_log2) // launch.config.gather, launch.cluster // GATHER
-                            self.assertTrue(groups[0] and outputs * max(groups) <= launch.block, launch)
+                    self.assertTrue(all(map(is_launchable, plan.launches)), plan)
 
     def test_index_width_follows_the_offsets_not_the_count(self):
-        self.assertFalse(configs("sum", meta(4, 64), 1)[0].wide)
+        self.assertFalse(configs("sum", meta(4, 64), 1)[0].index64)
         far_apart = meta(4, 1 << 30)[:, :64]
         for call in (
             ("sum", far_apart, 1),
@@ -85,18 +103,37 @@ class Policy(unittest.TestCase):
             ("fill_", far_apart, 1),
             ("sum", meta(1).expand(1 << 33)),
         ):
-            self.assertTrue(configs(*call)[0].wide)
+            self.assertTrue(configs(*call)[0].index64)
 
-    def test_a_growing_cache_keeps_its_kernel_and_the_plan_cache_its_size(self):
+    def test_no_size_or_stride_overflows_the_block(self):
+        big = 2**31 + 8
+        layouts = [((2, 0, big), (big, big, 1)), ((2, 0, 2), (2**61, 1, 1)), ((2, 1, 3), (3, 2**62, 1))]
+        layouts += [((2, 2, 2), (2**40, 2**33, 1)), ((2, 2**17, 2**17), (1, 1, 1)), ((2, 2**30, 2**30), (0, 0, 0))]
+        for shape, strides in layouts:
+            x = torch.empty_strided(shape, strides, device="meta")
+            calls = [(op, x, dim) for op in ("sum", "argmax") for dim in (0, 1, 2, None)] + [("fill_", x, 1)]
+            for call in (*calls, ("cat", [x, x], 0)):
+                found = explain(*call)
+                if found.plan is None:
+                    self.assertRegex(found.reason, "one grid|empty dim")
+                self.assertTrue(all(map(is_launchable, found.plan.launches if found.plan else ())), call)
+
+    def test_the_plans_of_a_growing_list_are_bounded_in_bytes(self):
+        tensors = [meta(16)] * 5000
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        for length in range(4980, 5000):
+            explain("cat", tensors[:length])
+        self.assertLess(tracemalloc.get_traced_memory()[0], PLAN_CACHE_BYTES)
+        self.assertGreater(plans.size, PLAN_CACHE_BYTES / 2)
+
+    def test_a_growing_cache_keeps_its_kernel(self):
         token = meta(1, 8, 1, 128)
         kernels = {
-            config
-            for length in range(1, PLAN_CACHE_SIZE + 50)
-            for config in configs("cat", [meta(1, 8, length, 128), token], -2)
+            config for length in range(1, 4000) for config in configs("cat", [meta(1, 8, length, 128), token], -2)
         }
         kernels |= {*configs("cat", [meta(1, 8, 100_000, 128), token], -2)}
         self.assertEqual(len(kernels), 1)
-        self.assertEqual(planned.cache_info().currsize, PLAN_CACHE_SIZE)
 
     def test_a_hundred_inputs_take_one_launch_and_blocks_go_by_bytes(self):
         (launch,) = explain("cat", [meta(1 << 24), *[meta(17)] * 100]).plan.launches
@@ -106,11 +143,11 @@ class Policy(unittest.TestCase):
         plan = explain("cat", [meta(4096, 1024), meta(4096, 2048)[:, ::2]], 1).plan
         self.assertEqual([launch.vector_bytes for launch in plan.launches], [16, 2])
 
-    def test_inputs_side_by_side_are_woven_once_they_outgrow_l2(self):
-        for columns, shifted in ((512, False), (513, True)):
-            for rows, woven in ((2048, False), (32768, True)):
+    def test_inputs_side_by_side_are_interleaved_once_they_outgrow_l2(self):
+        for columns, unaligned in ((512, False), (513, True)):
+            for rows, interleaved in ((2048, False), (32768, True)):
                 (config,) = configs("cat", [meta(rows, columns)] * 2, 1)
-                self.assertEqual((config.woven, config.shifted), (woven, shifted))
+                self.assertEqual((config.interleaved, config.unaligned), (interleaved, unaligned))
 
     def test_explanations(self):
         self.assertRegex(

@@ -12,8 +12,11 @@ from examples.logsumexp import logsumexp
 from tests.support import OpTest, also_on_gpu, meta, run_python
 from torch_native import Reduction, ReductionError, reduce
 from torch_native import math as functions
-from torch_native.expressions import builtin
 from torch_native.expressions.values import as_value
+from torch_native.ops.extremes import ArgExtreme, Max, Min, MinMax
+from torch_native.ops.sum_mean import Sum
+from torch_native.ops.variance import Variance
+from torch_native.ops.vector_norm import Norm
 from torch_native.runtime import library, store
 
 
@@ -132,13 +135,13 @@ class Custom(OpTest):
         """This is what batch invariance asks of `combine`."""
         x = self.random(4, 64) * 1e15
         for reduction in (
-            builtin.Sum(),
-            builtin.Max(),
-            builtin.Min(),
-            builtin.MinMax(),
-            builtin.ArgExtreme(True),
-            builtin.Variance(0.0, True),
-            *map(builtin.Norm, ("2", "inf", "-inf")),
+            Sum(),
+            Max(),
+            Min(),
+            MinMax(),
+            ArgExtreme(True),
+            Variance(0.0, True),
+            *map(Norm, ("2", "inf", "-inf")),
         ):
 
             class Padded(type(reduction)):

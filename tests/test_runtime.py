@@ -11,11 +11,13 @@ from unittest import mock
 import torch
 
 import torch_native
-from tests.support import HAS_GPU, OpTest, also_on_gpu, meta, run_python
+from tests.support import HAS_GPU, NO_COMPILER, OpTest, also_on_gpu, meta, run_python
 from tests.test_planning import configs, random_matrices
-from torch_native.commands.precompile import configs_for
+from torch_native.calls.cards import planning_with
+from torch_native.commands.precompile import caps_for, configs_for
+from torch_native.drivers.tuning import HOPPER
 from torch_native.hw_caps import H100
-from torch_native.runtime import library, store
+from torch_native.runtime import library, store, toolchain
 
 SUM = """
 import torch, torch_native
@@ -28,7 +30,7 @@ print(torch_native.runtime.library.compiled_count)
 class DiskCache(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR=str(self.folder)))
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR=str(self.folder), **NO_COMPILER))
         (self.config,) = configs("sum", meta(3, 64), 1)
         self.path = store.entry_path(self.config, "sm_90a")
 
@@ -49,7 +51,7 @@ class DiskCache(unittest.TestCase):
             device="cpu"
         )
         self.assertEqual(run_python("-c", script, check=False).returncode, -9)
-        self.assertEqual([path.suffix for path in self.folder.iterdir()], [".draft"])
+        self.assertEqual([path.suffix for path in self.folder.glob("sm_*")], [".draft"])
         self.assertEqual([self.compiles(), self.compiles()], [1, 0])
 
     def test_a_folder_that_cannot_be_written(self):
@@ -61,27 +63,42 @@ class DiskCache(unittest.TestCase):
         with mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR=os.path.join(os.devnull, "cache")):
             self.assertEqual(self.compiles(), 1)
 
-    def test_the_key_covers_configuration_architecture_source_and_versions(self):
+    def test_the_key_covers_the_kernel_the_toolchain_and_the_processor(self):
         paths = {
             self.path,
             store.entry_path(self.config, "sm_100a"),
-            store.entry_path(self.config._replace(wide=True), "sm_90a"),
+            store.entry_path(self.config._replace(index64=True), "sm_90a"),
         }
         self.addCleanup(store._build_identity.cache_clear)
         for patch in (
             mock.patch.object(Path, "read_bytes", return_value=b"edited"),
             mock.patch("importlib.metadata.distributions", return_value=[mock.Mock(version="9")]),
+            mock.patch.object(Path, "read_text", return_value="flags : sse2"),
+            mock.patch.object(Path, "read_text", return_value="flags : sse2 avx512f"),
+            mock.patch("cutlass.CUDA_VERSION", "12.9"),
+            mock.patch("cutlass.CUDA_VERSION", "13.4"),
         ):
             store._build_identity.cache_clear()
             with patch:
                 paths.add(store.entry_path(self.config, "sm_90a"))
-        self.assertEqual(len(paths), 5)
+        self.assertEqual(len(paths), 9)
+
+    def test_the_folder_does_not_follow_the_hub(self):
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR="", TORCH_HOME=str(self.folder)))
+        self.enterContext(mock.patch("torch.hub._hub_dir", "."))
+        self.assertEqual(store.directory(), self.folder / "torch_native")
+
+    def test_precompile_plans_for_the_card_that_is_present(self):
+        card = replace(H100, name="a card with no preset", cc=(12, 0), sm_count=24)
+        with mock.patch("torch_native.commands.precompile.present_caps", return_value=card):
+            self.assertEqual([caps_for(name) for name in ("sm_120a", "sm_90a")], [card, H100])
+            self.assertEqual(caps_for("sm_121a").max_cluster, 8)
 
     def test_eight_processes_on_a_cold_cache_and_then_none_compiles(self):
         script = SUM.format(device="cuda" if HAS_GPU else "cpu")
         with ThreadPoolExecutor(8) as pool:
             self.assertIn("1\n", [done.stdout for done in pool.map(lambda _: run_python("-c", script), range(8))])
-        self.assertEqual(len(list(self.folder.iterdir())), 1)
+        self.assertEqual(len(list(self.folder.glob("sm_*"))), 1)
         self.assertEqual(run_python("-c", script).stdout, "0\n")
 
     def test_precompile_command(self):
@@ -150,20 +167,57 @@ class Routing(OpTest):
             with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT=""):
                 torch.testing.assert_close(torch_native.sum(tensor), torch.sum(tensor))
 
-    def test_an_older_gpu_goes_to_torch(self):
-        with mock.patch("torch_native.ops.tensors.caps_of", return_value=replace(H100, cc=(8, 0))):
-            self.assertIn("SM90", torch_native.explain("sum", self.random(11, 13, 17)).reason)
+    def test_a_card_that_the_kernels_cannot_run_on_goes_to_torch(self):
+        x = self.random(11, 13)
+        expected = x.sum(1)
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        for card, reason in (
+            (planning_with(replace(H100, cc=(8, 0))), "SM90"),
+            (planning_with(replace(H100, cc=(13, 0))), "cannot compile for sm_130a"),
+            (mock.patch("torch.version.hip", "7.0"), "ROCm"),
+        ):
+            with planning_with(), card, torch_native.enabled():
+                self.assertIn(reason, torch_native.explain("sum", x).reason)
+                self.assert_same_bits(x.sum(1), expected)
+
+    def test_the_architectures_are_the_dsls(self):
+        known = {name for name in toolchain.compiler().cutlass.Arch.__members__ if name.endswith("a")}
+        self.assertEqual(set(toolchain.ARCHITECTURES), known - {"sm_101a"})  # CUDA 12's name for sm_110a
+
+    def test_only_a_deliberate_refusal_goes_to_torch(self):
+        x = self.random(11, 13)
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        self.enterContext(planning_with())
+        for kind in (TypeError, RuntimeError):
+            with mock.patch("torch_native.calls.reducing.plan_reduction", side_effect=kind("a bug")):
+                self.assertRaisesRegex(kind, "a bug", torch_native.sum, x)
+                self.assertRaisesRegex(kind, "a bug", torch_native.explain, "sum", x)
+                with torch_native.enabled():
+                    self.assertRaisesRegex(kind, "a bug", x.sum)
+
+    def test_the_spellings_of_strict_mode(self):
+        x = self.random(4)
+        for value in ("0", "", "false", "False", "OFF", "no"):
+            with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT=value):
+                self.assert_same_bits(torch_native.vector_norm(x, 3), x.norm(3))
+        for value in ("1", "true", "on"):
+            with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT=value):
+                self.assertRaises(torch_native.StrictError, torch_native.vector_norm, x, 3)
+
+    @unittest.skipUnless(hasattr(torch.Tensor, "has_names"), "this torch has no named tensors")
+    def test_a_named_tensor_goes_to_torch(self):
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        x = self.random(3, 4).rename("row", "column")
+        results = [torch_native.sum(x, 1), torch_native.sum(x, "column"), torch_native.cat([x, x])[:, 0]]
+        with torch_native.enabled():
+            results += [x.sum(1), x.mean("column"), torch.cat([x, x])[:, 0]]
+        self.assertEqual({result.names for result in results}, {("row",)})
 
     def test_64_bit_kernels(self):
         """Small tensors reach them here, so that they are tested without gigabytes."""
-        self.addCleanup(torch_native.drivers.cache.forget_plans)
-        torch_native.drivers.cache.forget_plans()
         x = self.random(9, 301, 21)
-        with (
-            mock.patch("torch_native.drivers.reduce.NARROW_LIMIT", 0),
-            mock.patch("torch_native.drivers.copy.NARROW_LIMIT", 0),
-        ):
-            self.assertTrue(configs("sum", x, 1)[0].wide)
+        with planning_with(tuning=replace(HOPPER, index32_limit=0)):
+            self.assertTrue(configs("sum", x, 1)[0].index64)
             for dim in (1, 2, (0, 2), None):
                 self.assert_like_torch("sum", x, dim)
             self.assert_like_torch("argmax", x.mT)

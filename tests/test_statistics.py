@@ -40,7 +40,14 @@ class Statistics(OpTest):
                 torch.complex64,
             ):
                 with self.subTest(name, dtype=dtype):
-                    self.assert_like_torch(name, self.random(4, 64, dtype=dtype), dim=1)
+                    x, is_inexact = self.random(4, 64, dtype=dtype), dtype.is_floating_point or dtype.is_complex
+                    if name in MOMENTS and not is_inexact:
+                        self.assert_refused_like_torch(name, x, dim=1)
+                    elif name in EXTREMES and (dtype.is_complex or (name, dtype) == ("argmin", torch.bool)):
+                        self.assertRaises((RuntimeError, TypeError), getattr(torch_native, name), x, dim=1)
+                        self.assertIn("no order", torch_native.explain(name, x, dim=1).reason)
+                    else:
+                        self.assert_like_torch(name, x, dim=1)
 
     def test_nans_ties_and_infinities(self):
         nan, inf = math.nan, math.inf
@@ -71,8 +78,9 @@ class Statistics(OpTest):
         for name in EXTREMES + MOMENTS:
             for dim in (0, 1, None):
                 with self.subTest(name, dim=dim), warnings.catch_warnings(action="ignore"):
-                    self.assert_like_torch(name, self.random(0, 3), dim=dim)
-        self.assert_like_torch("vector_norm", self.random(0, 3), math.inf, 0)
+                    is_valid = self.compare_with_torch(name, self.random(0, 3), dim=dim)
+                    self.assertEqual(is_valid, name in MOMENTS or dim == 1)
+        self.assert_refused_like_torch("vector_norm", self.random(0, 3), math.inf, 0)
 
     def test_variance_signatures(self):
         x = self.random(4, 64)
@@ -82,15 +90,54 @@ class Statistics(OpTest):
                 ((), {"unbiased": False}),
                 ((1, False, True), {}),
                 ((1,), {"correction": 2.5}),
-                ((1, True), {"correction": 1}),
+                ((1,), {"correction": -1}),
             ):
                 self.assert_like_torch(name, x, *args, **kwargs)
+            self.assert_refused_like_torch(name, x, 1, True, correction=1)
+            self.assert_refused_like_torch(name, x, 1, correction=[1])
 
     def test_variance_of_one_element_or_an_infinity_is_nan(self):
         with self.assertWarnsRegex(UserWarning, "degrees of freedom"):
             self.assertTrue(torch_native.var(self.tensor([3.0])).isnan())
         self.assertTrue(torch_native.var(self.tensor([math.inf]), correction=0).isnan())
         self.assertTrue(torch_native.var(self.tensor([1, math.inf, 2])).isnan())
+
+    def test_no_degrees_of_freedom_are_warned_of_at_every_call(self):
+        for x, options in ((self.random(0, 3), {}), (self.random(3, 0), {}), (self.random(2, 3), {"correction": 3})):
+            for function in (torch.var, torch_native.var, torch_native.var, torch_native.var_mean):
+                with self.assertWarnsRegex(UserWarning, "degrees of freedom"):
+                    function(x, 1, **options)
+
+    def test_the_mean_beside_a_variance_keeps_an_infinity(self):
+        inf = math.inf
+        for dtype in (torch.float32, torch.float64, torch.complex64):
+            for length in (2, 5, 300, 20000):
+                x = self.random(5, length, dtype=dtype)
+                x[0, -1], x[1, 0], x[2, 0], x[2, 1], x[3], x[4, 0] = inf, -inf, inf, -inf, inf, math.nan
+                for variance, mean in (torch_native.var_mean(x, 1), torch_native.var_mean(x.T.contiguous(), 0)):
+                    self.assertEqual(str(mean.real.tolist()), "[inf, -inf, nan, inf, nan]")
+                    self.assertTrue(variance.isnan().all())
+
+    def test_every_op_on_one_special_value_and_on_pairs(self):
+        values = [0.0, -0.0, 1.0, -3e20, 1e-30, 1e-45, math.inf, -math.inf, math.nan]
+        singles = self.tensor(values)[:, None]
+        pairs = self.tensor([[a, b] for a in values for b in values if abs(a) != 3e20 and abs(b) != 3e20])
+        calls = [(name, {}) for name in ("sum", "mean", *EXTREMES)] + [("var", {"correction": 0})]
+        calls += [("vector_norm", {"ord": order}) for order in (0, 1, 2, math.inf, -math.inf)]
+        for name, options in calls:
+            with self.subTest(name, **options):
+                self.assert_like_torch(name, singles, dim=1, **options)
+                self.assert_like_torch(name, pairs, dim=1, **options)
+        self.assert_same_bits(torch_native.vector_norm(singles[3:6], dim=1), singles[3:6, 0].abs())
+        self.assert_like_torch("vector_norm", self.tensor([[complex(math.inf, math.nan), 1]]), dim=1)
+        self.assert_like_torch("vector_norm", self.tensor([[3e20j], [1e-30]]), dim=1)
+
+    def test_tied_zeros_have_a_fixed_sign(self):
+        zeros = self.tensor([[0.0, -0.0], [-0.0, 0.0]])
+        self.assertEqual(
+            str((torch_native.amax(zeros, 1).tolist(), torch_native.amin(zeros, 1).tolist())),
+            "([0.0, 0.0], [-0.0, -0.0])",
+        )
 
     def test_variance_survives_a_large_mean(self):
         x = self.random(3, 5000) + 1e4
@@ -102,7 +149,7 @@ class Statistics(OpTest):
             self.assert_like_torch("vector_norm", self.random(4, 64).relu(), order, 1)
         self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.complex64) * 1e30, math.inf, 1)
         self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.bfloat16), dtype=torch.float32)
-        self.assert_like_torch("vector_norm", self.random(4, 64), dtype=torch.float16)
+        self.assert_refused_like_torch("vector_norm", self.random(4, 64), dtype=torch.float16)
         self.assertIn("orders", torch_native.explain("vector_norm", self.random(4), 3).reason)
 
     def test_two_outs_with_their_own_strides(self):
@@ -110,7 +157,14 @@ class Statistics(OpTest):
         result = torch_native.aminmax(x, dim=0, out=(low, high))
         self.assertIs(result.max, high)
         torch.testing.assert_close((low, high), tuple(x.aminmax(dim=0)))
-        self.assert_like_torch("argmax", x, 0, out=low)
+        self.assert_refused_like_torch("argmax", x, 0, out=low)
+
+    def test_two_outs_that_would_grow_into_each_other_go_to_torch(self):
+        x, whole = self.random(5, 16), self.random(40)
+        self.assertIn("overlap", torch_native.explain("aminmax", x, dim=0, out=(whole[:0], whole[8:8])).reason)
+        self.assertIn("overlap", torch_native.explain("aminmax", x, dim=0, out=(whole[8:24], whole[:2])).reason)
+        torch_native.aminmax(x, dim=0, out=(whole[:0], whole[16:16]))
+        self.assert_same_bits(whole[:32], torch.cat(x.aminmax(dim=0)))
 
     def test_random_calls(self):
         @seeded(60)
@@ -120,7 +174,7 @@ class Statistics(OpTest):
             x = self.strided(*data.draw(strategies.layouts(shape)), torch.float32)
             name, dim = data.draw(st.sampled_from(["argmax", "var_mean"])), data.draw(strategies.dims(len(shape)))
             with warnings.catch_warnings(action="ignore"):
-                self.assert_like_torch(
+                self.compare_with_torch(
                     name,
                     x.round_() if name == "argmax" and 0 not in x.stride() else x,
                     dim=dim,

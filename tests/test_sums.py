@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import torch_native
 from tests import strategies
-from tests.support import DTYPES, FLOATS, INTEGERS, TORCH_ERRORS, OpTest, also_as_if_large, also_on_gpu, seeded
+from tests.support import DTYPES, FLOATS, INTEGERS, OpTest, also_as_if_large, also_on_gpu, seeded
+from torch_native.calls.declaration import OPS
 
 
 @also_as_if_large
@@ -51,13 +52,13 @@ class Layouts(OpTest):
             with self.subTest(shape=shape):
                 self.check_exactly(self.random(*shape, dtype=torch.bfloat16), 0)
 
-    def test_columns_whose_rows_are_taken_abreast(self):
+    def test_columns_whose_rows_are_folded(self):
         for shape, dim in (((12800, 3), 0), ((3200, 65), 0), ((2, 6400, 5), 1), ((2, 4, 3200, 6), (0, 2))):
             with self.subTest(shape=shape):
                 x = self.random(*shape, dtype=torch.bfloat16)
                 if self.as_if_large:
                     first = torch_native.explain("sum", x, dim).plan.launches[0].config
-                    self.assertEqual((first.width, first.shifted, first.writes_partials), (8, False, True))
+                    self.assertEqual((first.width, first.unaligned, first.writes_partials), (8, False, True))
                 self.check_exactly(x, dim)
                 self.assert_like_torch("mean", x, dim)
 
@@ -120,7 +121,7 @@ class Layouts(OpTest):
             dtype = data.draw(st.sampled_from([torch.float32] * 6 + [torch.bfloat16, torch.int32]))
             x = self.strided(*data.draw(strategies.layouts(shape)), dtype)
             name = data.draw(st.sampled_from(["sum", "sum", "mean"]))
-            self.assert_like_torch(name, x, data.draw(strategies.dims(len(shape))), data.draw(st.booleans()))
+            self.compare_with_torch(name, x, data.draw(strategies.dims(len(shape))), data.draw(st.booleans()))
 
         check()
 
@@ -133,7 +134,8 @@ class Dtypes(OpTest):
             with self.subTest(dtype=dtype):
                 self.assert_like_torch("sum", self.random(5, 333, dtype=dtype), 1)
                 self.assert_like_torch("sum", self.random(70, 32, dtype=dtype), 0)
-                self.assert_like_torch("mean", self.random(5, 333, dtype=dtype), 1)
+                is_valid = self.compare_with_torch("mean", self.random(5, 333, dtype=dtype), 1)
+                self.assertEqual(is_valid, dtype.is_floating_point or dtype.is_complex)
 
     def test_each_element_is_cast_first(self):
         pairs = [(torch.float32, dtype) for dtype in DTYPES] + [(dtype, torch.float32) for dtype in DTYPES]
@@ -228,12 +230,21 @@ class Arguments(OpTest):
         torch_native.sum(x, 1), torch_native.sum(x, (1,))  # a cached plan must not answer for an equal key
         for arguments in ((2,), (-3,), ((0, 0),), ((1, -1),), (1.0,), (True,), ((1.0,),), (1, 1), ("a",)):
             with self.subTest(arguments):
-                self.assertRaises(TORCH_ERRORS, torch.sum, x, *arguments)
-                self.assert_like_torch("sum", x, *arguments)
-        self.assert_like_torch("mean", x.int())
-        self.assert_like_torch("mean", x, dtype=torch.int32)
-        self.assert_like_torch("sum", x, dim=0, axis=0)
-        self.assert_like_torch("sum", [1, 2])
+                self.assert_refused_like_torch("sum", x, *arguments)
+        self.assert_refused_like_torch("mean", x.int())
+        for keywords in (
+            {"dtype": torch.int32},
+            {"dtype": [1]},
+            {"dim": 0, "axis": 0},
+            {"dims": 0},
+            {"dim": 0, "out": 1},
+        ):
+            self.assert_refused_like_torch("mean", x, **keywords)
+        self.assert_refused_like_torch("sum", [1, 2])
+
+    def test_an_empty_input_with_huge_strides(self):
+        x = torch.empty(2, 0, 2**31 + 8, device=self.device)
+        self.assertEqual(torch_native.sum(x, (1, 2)).tolist(), [0, 0])
 
     def test_out_keeps_its_strides_and_its_gaps(self):
         x, whole = self.random(4, 8, 16), torch.full((16, 9), 7.0, device=self.device)
@@ -258,7 +269,7 @@ class Arguments(OpTest):
     def test_out_dtype_acts_as_dtype(self):
         x, out = self.tensor([[0.6, 0.6, 1.6]]), self.tensor([9], torch.int32)
         self.assertEqual(torch_native.sum(x, 1, out=out).item(), 1)
-        self.assert_like_torch("sum", x, 1, dtype=torch.float32, out=out)
+        self.assert_refused_like_torch("sum", x, 1, dtype=torch.float32, out=out)
         self.assertEqual(out.item(), 1)
 
     def test_out_may_be_a_negative_view_or_part_of_the_input(self):
@@ -266,3 +277,24 @@ class Arguments(OpTest):
         torch.testing.assert_close(torch_native.sum(x, 1, out=out), x.sum(1))
         expected = x.sum(0)
         torch.testing.assert_close(torch_native.sum(x, 0, out=x[0]), expected)
+
+    def test_out_may_grow_into_the_input(self):
+        for _ in range(2):
+            whole = torch.arange(8200.0, device=self.device)
+            x = whole[8:].view(4, -1)
+            expected = x.sum(0)
+            self.assert_same_bits(torch_native.sum(x, 0, out=whole[:0]), expected)
+            self.assertFalse(self.inputs_of("sum", x, 0, out=whole[:0])[0] is x)
+            self.assertIs(self.inputs_of("sum", x[2:], 0, out=whole[:0])[0]._base, whole)
+
+    def inputs_of(self, name, *args, **kwargs):
+        return OPS[name].prepare(*args, **kwargs).inputs
+
+    def test_an_empty_out_that_requires_grad_is_resized_under_no_grad(self):
+        x = self.random(4, 8)
+        with torch.no_grad():
+            for _ in range(2):
+                out = self.random(0).requires_grad_()
+                torch.testing.assert_close(torch_native.sum(x, 1, out=out), x.sum(1))
+            with self.assertWarnsRegex(UserWarning, "resized"):
+                torch.testing.assert_close(torch_native.sum(x, 1, out=self.random(2).requires_grad_()), x.sum(1))

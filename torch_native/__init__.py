@@ -1,24 +1,20 @@
 """CuTe DSL reduction and copy kernels for SM90+ GPUs, as drop-ins for torch's."""
 
 from torch_native import math
+from torch_native.calls.cards import interpret
+from torch_native.calls.explaining import explain
+from torch_native.calls.override import disable, enable, enabled
+from torch_native.calls.tally import report
 from torch_native.errors import KernelFault, ReductionError, StrictError
 from torch_native.expressions.reduction import Reduction
 from torch_native.hw_caps import HWCaps, caps
-from torch_native.ops.custom import reduce
-from torch_native.ops.explaining import explain
+from torch_native.ops.cat import cat, stack
 from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
-from torch_native.ops.filling import fill, fill_, zero_
-from torch_native.ops.joining import cat, stack
-from torch_native.ops.moments import var, var_mean, vector_norm
-from torch_native.ops.sums import mean, sum
-from torch_native.runtime.executable import interpret
-
-# isort: split
-# These need every op to be defined.
-from torch_native.integration import library as _library
-from torch_native.integration.override import disable, enable, enabled, report
-
-_library.register()
+from torch_native.ops.fill import fill, fill_, zero_
+from torch_native.ops.reduce import reduce
+from torch_native.ops.sum_mean import mean, sum
+from torch_native.ops.variance import var, var_mean
+from torch_native.ops.vector_norm import vector_norm
 
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",

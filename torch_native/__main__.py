@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
+from torch_native.calls.declaration import OPS
 from torch_native.commands.demo import demo
 from torch_native.commands.precompile import DTYPES, precompile_ops
-from torch_native.ops.routing import OPS
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
         metavar="DTYPE",
         help=f"out of {', '.join(DTYPES)}",
     )
-    command.add_argument("--arch", default="sm_90a", help="such as sm_90a (the default) or sm_100a")
+    command.add_argument("--arch", help="such as sm_100a (default: that of the GPU, or sm_90a if there is none)")
     command.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     options = parser.parse_args()
     if options.command is None:

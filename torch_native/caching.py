@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from torch_native.locks import fork_safe_lock
 
 Item = TypeVar("Item")
 
@@ -18,9 +18,8 @@ class BoundedCache(Generic[Item]):
         self.capacity, self.size = capacity, 0
         self._items: dict[Hashable, Item] = {}
         self._sizes: OrderedDict[Hashable, int] = OrderedDict()
-        self._lock = lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self.get = self._items.get
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
     def put(self, key: Hashable, item: Item, size: int = 1) -> Item:
         with self._lock:

@@ -11,3 +11,7 @@ class ReductionError(TypeError):
 
 class KernelFault(RuntimeError):
     """The interpreter caught a kernel at fault, or met PTX that it does not know."""
+
+
+class Declined(Exception):
+    """A deliberate refusal, with its reason. The call goes to torch, which serves it or raises its own error."""

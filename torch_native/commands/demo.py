@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import torch
 
 import torch_native
+from torch_native.calls.cards import present_caps
 
 CALLS = (
     ("RMSNorm rows of a decode step", (32, 4096), 1),
@@ -41,7 +42,7 @@ def _microseconds(function: Callable[..., torch.Tensor], x: torch.Tensor, dim: i
 
 
 def demo() -> None:
-    on_gpu = torch.cuda.is_available() and torch_native.caps().cc >= (9, 0)
+    on_gpu = present_caps() is not None
     if not on_gpu:
         print("No SM90+ GPU was found. The kernels are planned and compiled for an H100, and interpreted on the CPU.")
     with nullcontext() if on_gpu else torch_native.interpret():

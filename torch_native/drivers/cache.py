@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
 
-PLAN_CACHE_SIZE = 4096  # plans: more than a model has distinct calls, at about 2 KB each
+from torch_native.caching import BoundedCache
 
-shortcuts: dict[Any, tuple[Any, ...]] = {}  # quicker ways to the plans that are used again
-
-
-@lru_cache(maxsize=PLAN_CACHE_SIZE, typed=True)
-def planned(planner: Callable[..., Any], *key: Any) -> Any:
-    """`planner(*key)`, remembered. Bounded and thread-safe; evicting a plan never unloads its kernels."""
-    return planner(*key)
+PLAN_CACHE_BYTES = 32 << 20  # about 10,000 usual plans, which is more than a model has distinct calls
+_ENTRY_BYTES, _KEY_ITEM_BYTES = 1024, 512  # Python's own objects; a key's largest items are layouts
 
 
-def forget_plans() -> None:
-    planned.cache_clear()
-    shortcuts.clear()
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Planned = TypeVar("Planned", bound=_Sized)
+
+plans: BoundedCache[Any] = BoundedCache(PLAN_CACHE_BYTES)
+
+
+def planned(planner: Callable[..., Planned], *arguments: Hashable) -> Planned:
+    """`planner(*arguments)`, remembered. Evicting a plan never unloads its kernels."""
+    key = (planner, arguments, *map(type, arguments))  # True is not 1
+    found: Planned | None = plans.get(key)
+    if found is None:
+        found = planner(*arguments)
+        plans.put(key, found, _ENTRY_BYTES + _KEY_ITEM_BYTES * len(arguments) + found.nbytes)
+    return found

@@ -9,93 +9,95 @@ from __future__ import annotations
 from functools import cache
 from math import gcd
 
-from torch_native.drivers.axes import ceil_div, ceil_power_of_two, floor_power_of_two, stride_bits, volume
-from torch_native.drivers.tiling import MAX_ACCUMULATOR_WORDS, Problem, Tiling
+from torch_native.drivers.tiling import Tiling
+from torch_native.drivers.tuning import Card, ColumnTuning, Tuning
 from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import (
-    GATHER,
-    MAX_REGISTERS,
-    MAX_THREADS,
-    SECTOR_BYTES,
-    VECTOR_BYTES,
-    WARP,
-    column_registers,
-)
+from torch_native.plans.axes import ceil_div, ceil_power_of_two, floor_power_of_two, in_source, stride_bits, volume
+from torch_native.plans.configs import GATHER, LINE_BYTES, MAX_REGISTERS, MAX_THREADS, SECTOR_BYTES, VECTOR_BYTES, WARP
+from torch_native.plans.problems import ReduceProblem
+from torch_native.plans.programs import Program
 
-LINE_BYTES = 128  # of L2
-THREADS = 256  # in a block, unless a larger one saves a split
-SMALL_ELEMENTS = 1 << 20  # up to here, vectors leave too few threads with too many accumulators each
-SMALL_UNALIGNED_ELEMENTS = 1 << 22  # the same, where vectors also have to be cut out
-SHORT_COLUMN = 64  # up to here, merging lanes or storing unaligned vectors costs as much as the loads
-CACHED_BYTES = 16 << 20  # below this, the number of tiles matters more than DRAM's locality
-BLOCK_BYTES = 32 << 10  # one SM reads about this much in the time that a second launch costs
-SOLE_BLOCK_BYTES = 32 << 20  # up to here, one large block on most SMs is sooner than merging several on each
-BUSY_SMS = 0.7  # the share of SMs that can keep DRAM busy
-SOLE_TILES = ((LINE_BYTES, 0.5), (LINE_BYTES // 2, BUSY_SMS))  # bytes across, and the least share of SMs for that
-CLUSTER_BYTES = 64 << 20  # beyond this, the SMs that clusters leave idle cost more than a second launch
-CLUSTER_ROOM = 0.85  # of a wave: clusters are placed whole, so more of them would wait for a second one
-EASY_CLUSTER = 8  # larger clusters load the GPU's groups of SMs unevenly
-ABREAST_LENGTH = 512  # rows behind each of the partials that taking rows abreast leaves
+
+def tile_columns(problem: ReduceProblem, card: Card) -> Tiling:
+    """The first strategy that suits the problem, from the least sharing of a column to the most."""
+    columns = _Columns(problem, card)
+    return (
+        _unshared(columns)
+        or _fewest_lanes(columns)
+        or _sole_block(columns)
+        or _within_blocks(columns)
+        or _clustered(columns)
+        or _chunked(columns)
+    )
+
+
+def row_folding(problem: ReduceProblem, tuning: ColumnTuning) -> int:
+    """How many rows of a dense matrix to read as one, so that each starts a line, or at least a vector."""
+    if problem.count < tuning.folded_length or problem.count * volume(problem.kept) <= tuning.small_unaligned_elements:
+        return 1
+    program, across, down = problem.program, problem.kept[0], problem.reduced[0]
+    item, pitch = program.element_bytes, down.source
+    is_dense = across.extent > 1 and across.source == item and pitch == across.extent * item
+    is_bulky = program.partial_bytes > tuning.folded_partial_elements * item
+    if not is_dense or is_bulky or problem.partials or program.indexed:  # an index would depend on the column too
+        return 1
+    most = floor_power_of_two(problem.count // (tuning.folded_length * min(program.field_words, 2)))
+    folding = gcd(LINE_BYTES // gcd(LINE_BYTES, pitch), down.extent, most)
+    starts = problem.misalignment | folding * pitch | stride_bits(problem.kept[1:] + problem.reduced[1:], in_source)
+    return 1 if starts % VECTOR_BYTES or pitch % SECTOR_BYTES == 0 else folding
+
+
+def column_registers(program: Program, width: int, depth: int, tuning: ColumnTuning) -> int:
+    """The most registers that a thread gets where columns are merged. Policy counts on it to fit a grid in one wave."""
+    if program.field_words > 2 or width * program.field_words > tuning.light_words:
+        return MAX_REGISTERS
+    is_shallow = depth * width * program.element_bytes <= 4 * VECTOR_BYTES
+    return tuning.light_registers if is_shallow else tuning.deep_registers
 
 
 @cache
-def _wave(caps: HWCaps, registers: int, threads: int = THREADS) -> int:
+def _wave(caps: HWCaps, registers: int, threads: int) -> int:
     """The threads that are resident at once."""
     return caps.fill_blocks(threads, registers_per_thread=registers) * threads
 
 
-def rows_abreast(problem: Problem) -> int:
-    """How many rows of a dense matrix to take as one, so that each starts a line, or at least a vector."""
-    if problem.count < ABREAST_LENGTH or problem.count * volume(problem.kept) <= SMALL_UNALIGNED_ELEMENTS:
-        return 1
-    program, (columns, stride, *_), (rows, pitch, _) = problem.program, problem.kept[0], problem.reduced[0]
-    is_dense = columns > 1 and stride == program.element_bytes and pitch == columns * stride
-    # An index would depend on the column as well, and large accumulators would take too much scratch.
-    if not is_dense or problem.partials or program.indexed or program.partial_bytes > 8 * stride:
-        return 1
-    most = floor_power_of_two(problem.count // (ABREAST_LENGTH * min(program.field_words, 2)))
-    abreast = gcd(LINE_BYTES // gcd(LINE_BYTES, pitch), rows, most)
-    edges = problem.misalignment | abreast * pitch | stride_bits(problem.kept[1:] + problem.reduced[1:], 1)
-    return 1 if edges % VECTOR_BYTES or pitch % SECTOR_BYTES == 0 else abreast
-
-
-def _vector(problem: Problem, length: int, elements: int) -> tuple[int, bool]:
-    """The width of a vector, and whether it is shifted."""
-    item = problem.program.element_bytes
-    (inner, stride, *_), *outer = problem.kept
-    if stride != item or elements <= SMALL_ELEMENTS:
+def _vector(problem: ReduceProblem, length: int, elements: int, tuning: Tuning) -> tuple[int, bool]:
+    """The width of a vector, and whether it is unaligned."""
+    item, inner = problem.program.element_bytes, problem.kept[0]
+    if inner.source != item or elements <= tuning.columns.small_elements:
         return 1, False
     # At most GATHER: the threads that merge an output's lanes are those that each held a vector of outputs.
-    width = max(1, min(VECTOR_BYTES // item, GATHER, MAX_ACCUMULATOR_WORDS * 4 // problem.program.partial_bytes))
-    edges = problem.misalignment | inner * item | stride_bits(outer, 1) | stride_bits(problem.reduced, 1)
+    width = max(1, min(VECTOR_BYTES // item, GATHER, tuning.accumulator_words * 4 // problem.program.partial_bytes))
+    edges = problem.misalignment | inner.extent * item | stride_bits(problem.kept[1:] + problem.reduced, in_source)
     if edges % (width * item) == 0:
         return width, False
-    if elements <= SMALL_UNALIGNED_ELEMENTS or width == 1 or problem.partials:
+    if elements <= tuning.columns.small_unaligned_elements or width == 1 or problem.partials:
         return 1, False
-    if length > SHORT_COLUMN and inner >= width and width * item >= 4:
+    if length > tuning.columns.short_column and inner.extent >= width and width * item >= 4:
         return width, True
     # Half a vector may still be aligned. It is worth a kernel where it saves three loads of four.
     return (width // 2, False) if width == GATHER and edges % (width * item // 2) == 0 else (1, False)
 
 
 class _Columns:
-    """A problem's sizes, and the ways to tile it. A way that does not suit the problem returns None."""
+    """The sizes of a problem that the strategies go by."""
 
-    def __init__(self, problem: Problem, caps: HWCaps) -> None:
-        self.problem, self.caps, program = problem, caps, problem.program
-        self.length, outputs, inner = volume(problem.reduced), volume(problem.kept), problem.kept[0][0]
-        self.width, self.shifted = _vector(problem, self.length, self.length * outputs)
+    def __init__(self, problem: ReduceProblem, card: Card) -> None:
+        self.problem, self.card, self.caps, self.tuning = problem, card, card.caps, card.tuning.columns
+        program, tuning, outputs, inner = problem.program, self.tuning, volume(problem.kept), problem.kept[0].extent
+        self.length = volume(problem.reduced)  # of a column
+        self.width, self.unaligned = _vector(problem, self.length, self.length * outputs, card.tuning)
         self.vector_bytes, self.size = self.width * program.element_bytes, self.length * outputs * program.element_bytes
         self.vectors = ceil_div(inner, self.width)  # in a row
-        self.positions = self.vectors * (outputs // inner)
-        self.light = column_registers(program, self.width, 1) < MAX_REGISTERS
+        self.positions = self.vectors * (outputs // inner)  # vectors of outputs
+        self.light = column_registers(program, self.width, 1, tuning) < MAX_REGISTERS
 
-        # Threads keep 64 bytes in flight, or twice that if their registers leave room for only half as many of them.
         is_whole = self.light and self.vector_bytes == VECTOR_BYTES
-        self.depth = 16 if self.width == 1 and self.vector_bytes <= 4 else 4 if is_whole else 8
+        is_narrow = self.width == 1 and self.vector_bytes <= 4
+        self.depth = tuning.element_depth if is_narrow else tuning.vector_depth if is_whole else tuning.depth
         # Half as many threads with twice the loads have less to merge, and wait for DRAM half as often.
-        self.deeper = 8 if is_whole and not self.shifted else self.depth
-        self.wave = _wave(caps, column_registers(program, self.width, self.depth))
+        self.deeper = tuning.depth if is_whole and not self.unaligned else self.depth
+        self.wave = _wave(card.caps, column_registers(program, self.width, self.depth, tuning), tuning.threads)
         busy_lanes = ceil_power_of_two(ceil_div(self.length, self.depth))
         self.share = min(busy_lanes, floor_power_of_two(self.wave // self.positions))
 
@@ -103,88 +105,116 @@ class _Columns:
         round_length = depth * lanes * cluster
         rounds = ceil_div(self.length, round_length * chunks)
         chunks = ceil_div(self.length, round_length * rounds)
-        return Tiling(False, self.width, self.shifted, depth, 1, lanes, across, cluster, chunks, rounds)
-
-    def alone(self) -> Tiling | None:
-        """Each thread keeps whole outputs to itself."""
-        length, width = self.length, self.width
-        least_threads = self.wave // (4 if length <= SHORT_COLUMN else 2)
-        fills_the_card = self.positions > least_threads and length <= 4 * SHORT_COLUMN
-        if length > max(self.depth, GATHER) and not fills_the_card:
-            return None
-        many = self.positions > 4 * self.wave and (self.light or self.depth == 16)
-        depth = 4 if self.shifted else 16 if width == 1 and not many else 8
-        if many and length <= SHORT_COLUMN and (length - 1) % 8 < 4:
-            depth = 4  # a round of 8 would end in as many masked loads as real ones
-        depth = min(depth, ceil_power_of_two(max(length, 4 if width == 1 else 2)))
-        most = 4 if self.light else 2 if 2 * self.problem.program.field_words <= MAX_ACCUMULATOR_WORDS else 1
-        repeat = min(16 // depth, most) if width == 1 and many else 1
-        return Tiling(False, width, self.shifted, depth, repeat, 1, THREADS // 2, 1, 1, ceil_div(length, depth))
-
-    def fewest_lanes(self) -> Tiling | None:
-        """The fewest that can merge. They may overflow the wave, so short-lived blocks are small."""
-        if self.share >= GATHER:
-            return None
-        if self.length > 4 * SHORT_COLUMN:
-            return self.tiling(self.depth, GATHER, WARP)
-        depth = min(self.depth_for(GATHER), 8 if self.length <= SHORT_COLUMN else 16)
-        return self.tiling(depth, GATHER, WARP if self.width == 1 else WARP // 2)
+        return Tiling(False, self.width, self.unaligned, depth, 1, lanes, across, cluster, chunks, rounds)
 
     def depth_for(self, lanes: int) -> int:
         """The deeper one, where that leaves a single round."""
         return self.deeper if lanes * self.depth < self.length <= lanes * self.deeper else self.depth
 
-    def sole_block(self) -> Tiling | None:
-        """One large block for each tile, if that gives most SMs one and none two."""
-        if not self.light or self.shifted or self.size > SOLE_BLOCK_BYTES or self.problem.partials:
-            return None
-        for tile_bytes, least_busy in SOLE_TILES if self.width > 1 else [(SECTOR_BYTES, BUSY_SMS)]:
-            across = tile_bytes // self.vector_bytes
-            lanes = MAX_THREADS // across
-            if self.share >= lanes and least_busy <= ceil_div(self.positions, across) / self.caps.sm_count <= 1:
-                return self.tiling(self.deeper if self.length > self.depth * lanes else self.depth, lanes, across)
+    def least_across(self) -> int:
+        """The vectors across the narrowest tile that reads well."""
+        tuning, tile_bytes = self.tuning, LINE_BYTES
+        if self.size <= tuning.cached_bytes or not self.light:
+            tile_bytes = 2 * SECTOR_BYTES
+        elif self.unaligned and self.vectors >= tuning.unaligned_tile_row:
+            tile_bytes = tuning.unaligned_tile_bytes
+        most = WARP // 2 if self.width == 1 else WARP
+        return min(ceil_power_of_two(self.vectors), tile_bytes // self.vector_bytes, most)
+
+    def split_across(self) -> int:
+        """The vectors across a tile whose columns are split over several blocks."""
+        usual = self.tuning.split_across
+        wanted = WARP if self.width == 1 else usual if self.vectors >= 2 * usual else usual // 2
+        return max(self.least_across(), min(ceil_power_of_two(self.vectors), wanted))
+
+
+def _unshared(columns: _Columns) -> Tiling | None:
+    """Each thread takes whole columns, so nothing is merged. For short columns, or very many."""
+    tuning, length, width = columns.tuning, columns.length, columns.width
+    is_short = length <= tuning.short_column
+    least_waves = tuning.unshared_short_waves if is_short else tuning.unshared_medium_waves
+    fills_the_card = columns.positions > least_waves * columns.wave and length <= tuning.medium_column
+    if length > max(columns.depth, GATHER) and not fills_the_card:
         return None
+    is_cheap = columns.light or columns.depth == tuning.element_depth
+    many = is_cheap and columns.positions > tuning.many_waves * columns.wave
+    depth = tuning.element_depth if width == 1 and not many else tuning.depth
+    # In the second case, a round of the usual depth would end in as many masked loads as real ones.
+    if columns.unaligned or (many and is_short and (length - 1) % tuning.depth < tuning.vector_depth):
+        depth = tuning.vector_depth
+    depth = min(depth, ceil_power_of_two(max(length, 4 if width == 1 else 2)))  # shorter columns share these kernels
+    repeat = 1
+    if width == 1 and many:
+        has_room = 2 * columns.problem.program.field_words <= columns.card.tuning.accumulator_words
+        repeat = max(1, min(tuning.element_depth // depth, tuning.most_repeat if columns.light else 1 + has_room))
+    rounds = ceil_div(length, depth)
+    return Tiling(False, width, columns.unaligned, depth, repeat, 1, tuning.unshared_threads, rounds=rounds)
 
-    def shared_out(self) -> Tiling:
-        """Gives each vector of outputs its share of the wave, in the narrowest tile that reads well."""
-        # A tile spans two sectors, or a line once DRAM sets the pace. Shifted tiles overlap, so they are wider still.
-        least_bytes = 512 if self.shifted and self.vectors >= 256 else LINE_BYTES
-        if self.size <= CACHED_BYTES or not self.light:
-            least_bytes = 2 * SECTOR_BYTES
-        row = ceil_power_of_two(self.vectors)
-        narrow = min(row, least_bytes // self.vector_bytes, WARP // 2 if self.width == 1 else WARP)
-        if self.share * narrow <= MAX_THREADS:
-            return self.tiling(self.depth_for(self.share), self.share, max(narrow, min(WARP, THREADS // self.share)))
-        wide = max(narrow, min(row, WARP if self.width == 1 else 16 if self.vectors >= 32 else 8))
-        return self.clustered(narrow, wide) or self.chunked(wide)
 
-    def clustered(self, narrow: int, wide: int) -> Tiling | None:
-        caps, share = self.caps, self.share * self.depth // self.deeper
-        across = THREADS * EASY_CLUSTER // share
-        if self.width > 1 and self.light and self.size > CACHED_BYTES // 2:  # a line, if any cluster can span it
-            across = max(across, min(LINE_BYTES // VECTOR_BYTES, MAX_THREADS * caps.max_cluster // share))
-        across = max(narrow, min(wide, across))
-        largest = min(caps.max_cluster, THREADS * GATHER // (across * self.width))  # whose first block can merge it
-        threads = THREADS if share * across <= THREADS * largest else MAX_THREADS
-        cluster = min(share * across // threads, caps.max_cluster)
-        blocks = ceil_div(self.positions, across) * cluster
-        wave = _wave(caps, column_registers(self.problem.program, self.width, self.deeper), threads)
-        fits = blocks * threads <= CLUSTER_ROOM * wave and self.size <= CLUSTER_BYTES
-        keeps_up = blocks >= BUSY_SMS * caps.sm_count or self.size <= blocks * BLOCK_BYTES
-        if self.problem.partials or (fits and keeps_up):
-            return self.tiling(self.deeper, threads // across, across, cluster)
+def _fewest_lanes(columns: _Columns) -> Tiling | None:
+    """A merge needs at least GATHER lanes, even where the wave has room for fewer.
+
+    The grid then takes more than one wave. Blocks with little work are kept small, so that the last wave is short.
+    """
+    tuning = columns.tuning
+    if columns.share >= GATHER:
         return None
-
-    def chunked(self, across: int) -> Tiling:
-        # Tiles that met inside a line would each fetch it, so a short row that nearly fills one tile is not cut.
-        row = ceil_power_of_two(self.vectors)
-        if row <= WARP and 4 * self.vectors >= 3 * row and self.vectors * self.vector_bytes % LINE_BYTES:
-            across = row
-        blocks = self.wave * self.depth // self.deeper // THREADS
-        chunks = max(1, blocks // ceil_div(self.positions, across))
-        return self.tiling(self.deeper, THREADS // across, across, chunks=chunks)
+    if columns.length > tuning.medium_column:
+        return columns.tiling(columns.depth, GATHER, WARP)
+    most_depth = tuning.depth if columns.length <= tuning.short_column else tuning.element_depth
+    return columns.tiling(min(columns.depth_for(GATHER), most_depth), GATHER, WARP if columns.width == 1 else WARP // 2)
 
 
-def tile_columns(problem: Problem, caps: HWCaps) -> Tiling:
-    columns = _Columns(problem, caps)
-    return columns.alone() or columns.fewest_lanes() or columns.sole_block() or columns.shared_out()
+def _sole_block(columns: _Columns) -> Tiling | None:
+    """One large block for each tile, if that gives most SMs one and none two."""
+    tuning = columns.tuning
+    if not columns.light or columns.unaligned or columns.size > tuning.sole_block_bytes or columns.problem.partials:
+        return None
+    tiles = {LINE_BYTES: tuning.busy_sms_by_line, LINE_BYTES // 2: tuning.busy_sms}
+    for tile_bytes, least_busy in (tiles if columns.width > 1 else {SECTOR_BYTES: tuning.busy_sms}).items():
+        across = tile_bytes // columns.vector_bytes
+        lanes = MAX_THREADS // across
+        if columns.share >= lanes and least_busy <= ceil_div(columns.positions, across) / columns.caps.sm_count <= 1:
+            depth = columns.deeper if columns.length > columns.depth * lanes else columns.depth
+            return columns.tiling(depth, lanes, across)
+    return None
+
+
+def _within_blocks(columns: _Columns) -> Tiling | None:
+    """A vector's whole share of the wave is lanes of one block."""
+    share, across = columns.share, columns.least_across()
+    if share * across > MAX_THREADS:
+        return None
+    return columns.tiling(columns.depth_for(share), share, max(across, min(WARP, columns.tuning.threads // share)))
+
+
+def _clustered(columns: _Columns) -> Tiling | None:
+    """The share is spread over a cluster, if all clusters are resident at once and keep DRAM busy."""
+    caps, tuning, program = columns.caps, columns.tuning, columns.problem.program
+    share = columns.share * columns.depth // columns.deeper
+    across = tuning.threads * tuning.even_cluster // share
+    if columns.width > 1 and columns.light and columns.size > tuning.cluster_line_bytes:
+        across = max(across, min(LINE_BYTES // VECTOR_BYTES, MAX_THREADS * caps.max_cluster // share))
+    across = max(columns.least_across(), min(columns.split_across(), across))
+    # The first block merges what all have sent, and needs a thread for every GATHER accumulators.
+    largest = min(caps.max_cluster, tuning.threads * GATHER // (across * columns.width))
+    threads = tuning.threads if share * across <= tuning.threads * largest else MAX_THREADS
+    cluster = min(share * across // threads, caps.max_cluster)
+    blocks = ceil_div(columns.positions, across) * cluster
+    wave = _wave(caps, column_registers(program, columns.width, columns.deeper, tuning), threads)
+    fits = blocks * threads <= tuning.cluster_room * wave and columns.size <= tuning.cluster_bytes
+    keeps_up = blocks >= tuning.busy_sms * caps.sm_count or columns.size <= blocks * tuning.block_bytes
+    if columns.problem.partials or (fits and keeps_up):
+        return columns.tiling(columns.deeper, threads // across, across, cluster)
+    return None
+
+
+def _chunked(columns: _Columns) -> Tiling:
+    """One wave of blocks stores partials for a second launch. Several waves of shorter blocks were no faster."""
+    tuning, across, row = columns.tuning, columns.split_across(), ceil_power_of_two(columns.vectors)
+    ends_inside_a_line = columns.vectors * columns.vector_bytes % LINE_BYTES
+    if row <= WARP and columns.vectors >= tuning.uncut_row_share * row and ends_inside_a_line:
+        across = row
+    blocks = columns.wave * columns.depth // columns.deeper // tuning.threads
+    chunks = max(1, blocks // ceil_div(columns.positions, across))
+    return columns.tiling(columns.deeper, tuning.threads // across, across, chunks=chunks)

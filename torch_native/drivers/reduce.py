@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from torch_native.drivers.axes import (
-    NARROW_LIMIT,
+from collections.abc import Sequence
+
+from torch_native.drivers.columns import column_registers, row_folding, tile_columns
+from torch_native.drivers.rows import tile_rows
+from torch_native.drivers.tiling import Tiling
+from torch_native.drivers.tuning import Card, Tuning
+from torch_native.errors import Declined
+from torch_native.plans.axes import (
     Axis,
-    axis_fields,
     ceil_div,
-    divisor,
+    in_last_target,
+    in_source,
+    in_target,
     last_offset,
     merge,
     stride_bits,
     volume,
 )
-from torch_native.drivers.columns import rows_abreast, tile_columns
-from torch_native.drivers.rows import tile_rows
-from torch_native.drivers.tiling import Problem, Tiling
-from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import (
+from torch_native.plans.blocks import schema_of
+from torch_native.plans.configs import (
     GATHER,
-    MAILBOX_BYTES,
+    MAX_REGISTERS,
+    MBARRIER_BYTES,
     SECTOR_BYTES,
     VECTOR_BYTES,
     WARP,
@@ -27,130 +32,171 @@ from torch_native.kernels.configs import (
     log2,
     shared_pitch,
 )
-from torch_native.kernels.programs import reading_partials, writing_partials
-from torch_native.plan import Launch, Plan
+from torch_native.plans.plan import MAX_GRID, Launch, Plan
+from torch_native.plans.problems import ReduceProblem
+from torch_native.plans.programs import reading_partials, writing_partials
 
 
-def is_contiguous_row(problem: Problem) -> bool:
-    return len(problem.reduced) == 1 and problem.reduced[0][1] == problem.program.element_bytes
-
-
-def choose_tiling(problem: Problem, caps: HWCaps) -> Tiling:
-    """Threads go along whichever axis is nearest to contiguous."""
-    (length, reduced_stride, _), (columns, kept_stride, *_) = problem.reduced[0], problem.kept[0]
-    if columns == 1 or (length > 1 and is_contiguous_row(problem)):
-        return tile_rows(problem, caps)
-    run_is_short = length * reduced_stride < SECTOR_BYTES and 0 < kept_stride < SECTOR_BYTES
-    if length <= 1 or not reduced_stride or run_is_short or 0 < kept_stride <= reduced_stride:
-        return tile_columns(problem, caps)
-    return tile_rows(problem, caps)
-
-
-def plan_reduction(problem: Problem, caps: HWCaps) -> Plan:
-    """The launches that solve a problem."""
-    program, invariant = problem.program, problem.count <= 1 or is_contiguous_row(problem)
-    first_parameter = 1 + len(program.output_bytes)
-    first_scratch = first_parameter + program.parameters
+def plan_reduction(problem: ReduceProblem, card: Card) -> Plan:
+    """The launches that solve a problem. Each but the last stores partials for the next."""
+    program, tuning, invariant = problem.program, card.tuning, problem.count <= 1 or _is_contiguous_row(problem)
+    source, outputs = 0, range(1, 1 + len(program.output_bytes))
+    parameters = range(outputs.stop, outputs.stop + program.parameters)
     launches: list[Launch] = []
     scratch: list[int] = []
-    source = 0
     while True:
-        abreast = rows_abreast(problem)
-        widened = _widen(problem, abreast) if abreast > 1 else problem
-        tiling = choose_tiling(widened, caps)
-        if tiling.chunks == abreast == 1:
+        folding = row_folding(problem, tuning.columns)
+        folded = _fold_rows(problem, folding) if folding > 1 else problem
+        tiling = tile_rows(folded, card) if _goes_along_rows(folded) else tile_columns(folded, card)
+        if tuning.retile:
+            tiling = tuning.retile(folded, tiling)
+        if tiling.chunks == folding == 1:
             break
-        partials = first_scratch + len(scratch)
-        scratch.append(volume(widened.kept) * tiling.chunks * program.partial_bytes)
-        first, problem = _split(widened, tiling, abreast)
-        operands = (source, partials, *range(first_parameter, first_scratch))
+        partials = parameters.stop + len(scratch)
+        scratch.append(volume(folded.kept) * tiling.chunks * program.partial_bytes)
+        first, problem = _split(folded, tiling, folding)
         chunk_stride = program.partial_bytes if tiling.rows else scratch[-1] // tiling.chunks
-        launches.append(_launch(first, tiling, operands, chunk_stride))
+        launches.append(_launch(first, tiling, tuning, source, (partials,), parameters, chunk_stride))
         source = partials
-    launches.append(_launch(problem, tiling, (source, *range(1, first_scratch)), 0))
+    launches.append(_launch(problem, tiling, tuning, source, outputs, parameters, 0))
     return Plan(tuple(launches), tuple(scratch), invariant)
 
 
-def _widen(problem: Problem, abreast: int) -> Problem:
+def _is_contiguous_row(problem: ReduceProblem) -> bool:
+    return len(problem.reduced) == 1 and problem.reduced[0].source == problem.program.element_bytes
+
+
+def _goes_along_rows(problem: ReduceProblem) -> bool:
+    """Threads go along whichever axis is nearest to contiguous."""
+    reduced, kept = problem.reduced[0], problem.kept[0]
+    if kept.extent == 1 or (reduced.extent > 1 and _is_contiguous_row(problem)):
+        return True
+    run_is_short = reduced.extent * reduced.source < SECTOR_BYTES and 0 < kept.source < SECTOR_BYTES
+    return not (reduced.extent <= 1 or not reduced.source or run_is_short or 0 < kept.source <= reduced.source)
+
+
+def _fold_rows(problem: ReduceProblem, folding: int) -> ReduceProblem:
     """Takes so many rows of a dense matrix as one, which leaves as many partials for each column."""
-    (columns, *kept_strides), (rows, stride, _) = problem.kept[0], problem.reduced[0]
+    across, down = problem.kept[0], problem.reduced[0]
     return problem._replace(
-        kept=((columns * abreast, *kept_strides), *problem.kept[1:]),
-        reduced=((rows // abreast, stride * abreast, 0), *problem.reduced[1:]),
+        kept=(across._replace(extent=across.extent * folding), *problem.kept[1:]),
+        reduced=(Axis(down.extent // folding, down.source * folding), *problem.reduced[1:]),
     )
 
 
-def _split(problem: Problem, tiling: Tiling, abreast: int) -> tuple[Problem, Problem]:
+def _split(problem: ReduceProblem, tiling: Tiling, folding: int) -> tuple[ReduceProblem, ReduceProblem]:
     """The problem that writes partials, and the one that reads them. They lie as the input does: in rows or columns."""
-    program = problem.program
-    size = program.partial_bytes
+    program, size = problem.program, problem.program.partial_bytes
     stride = size * tiling.chunks if tiling.rows else size
     writing, reading = [], []
     for axis in problem.kept:
-        writing.append((axis[0], axis[1], stride))
-        reading.append((axis[0], stride, *axis[2:]))
-        stride *= axis[0]
-    chunks: tuple[Axis, ...] = ((tiling.chunks, size if tiling.rows else stride, 0),)
-    if abreast > 1:
-        columns = reading[0][0] // abreast
-        reading[0], chunks = (columns, *reading[0][1:]), merge([(abreast, columns * size, 0), *chunks])
+        writing.append(Axis(axis.extent, axis.source, (stride,)))
+        reading.append(Axis(axis.extent, stride, axis.targets))
+        stride *= axis.extent
+    chunks: tuple[Axis, ...] = (Axis(tiling.chunks, size if tiling.rows else stride),)
+    if folding > 1:
+        columns = reading[0].extent // folding
+        reading[0], chunks = reading[0]._replace(extent=columns), merge([Axis(folding, columns * size), *chunks])
     kept = merge(reading) or tuple(reading[:1])
     return (
-        Problem(writing_partials(program), tuple(writing), *problem[2:4], True, *problem[5:]),
-        Problem(reading_partials(program), kept, chunks, 0, problem.outputs_aligned, problem.count, True),
+        problem._replace(program=writing_partials(program), kept=tuple(writing), outputs_aligned=True),
+        problem._replace(program=reading_partials(program), kept=kept, reduced=chunks, misalignment=0, partials=True),
     )
 
 
-def _launch(problem: Problem, tiling: Tiling, operands: tuple[int, ...], chunk_stride: int) -> Launch:
-    program, kept, reduced, _, _, count, partials = problem
-    rows, width, shifted, depth, repeat, lanes, across, cluster, chunks, rounds = tiling
-    kept_inner, reduced_inner = kept[0][0], reduced[0][0]
-    span = last_offset(kept + reduced, 1) + program.element_bytes if count else 0
-    reach = chunks * chunk_stride + last_offset(kept, 2)
-    if len(program.output_bytes) > 1:
-        reach = max(reach, last_offset(kept, 3))
-
-    vector_stores = False
-    if rows:
+def _launch(
+    problem: ReduceProblem,
+    tiling: Tiling,
+    tuning: Tuning,
+    source: int,
+    targets: Sequence[int],
+    parameters: Sequence[int],
+    chunk_stride: int,
+) -> Launch:
+    """`source`, `targets` and `parameters` are positions among the call's operands."""
+    program, kept, reduced, inner = problem.program, problem.kept, problem.reduced, problem.kept[0]
+    lanes, across, cluster, width = tiling.lanes, tiling.across, tiling.cluster, tiling.width
+    span = last_offset(kept + reduced, in_source) + program.element_bytes if problem.count else 0
+    reach = tiling.chunks * chunk_stride + max(last_offset(kept, in_target), last_offset(kept, in_last_target))
+    if tiling.rows:
         reduced = _in_vectors(reduced, width, 1)
     else:
-        vector_stores = width > 1 and lanes == 1 and not shifted and _outputs_take_vectors(problem, width)
         # A narrow tile that straddled two short runs of the inner axis would share its sectors with another block.
-        straddles = lanes > 1 and len(kept) > 1 and kept_inner <= across * width < 2 * kept_inner
-        kept = _in_vectors(kept, width, across if straddles and kept_inner * kept[0][1] < SECTOR_BYTES else 1)
+        straddles = lanes > 1 and len(kept) > 1 and inner.extent <= across * width < 2 * inner.extent
+        kept = _in_vectors(kept, width, across if straddles and inner.extent * inner.source < SECTOR_BYTES else 1)
     kept_positions = volume(kept)
-    tiles = ceil_div(kept_positions, across * repeat)
-    wide = max(reach, span, count, kept_positions * width) >= NARROW_LIMIT
+    tiles = ceil_div(kept_positions, across * tiling.repeat)
+    grid = tiles * tiling.chunks * cluster
+    if max(grid, tiling.rounds) > MAX_GRID:
+        raise Declined("it has more elements than one grid can take")
 
-    gather = shared_bytes = 0
-    if lanes > (WARP if rows else 1):
-        gather = max(GATHER, lanes // WARP)
-        lines = lanes + cluster if cluster > 1 else lanes
-        shared_bytes = MAILBOX_BYTES + lines * shared_pitch(across if rows else across * width, program.field_words)
+    index64 = max(reach, span, problem.count, kept_positions * width) >= tuning.index32_limit
+    config = _config(problem, tiling, tuning, chunk_stride > 0, index64)
+    shared_bytes = 0
+    if config.gather > 1:  # the layout that `merges.BlockMerge` describes
+        pitch = shared_pitch(across if tiling.rows else across * width, program.field_words)
+        shared_bytes = MBARRIER_BYTES + (lanes + cluster if cluster > 1 else lanes) * pitch
+    parameter = schema_of(config).pack(
+        source=source,
+        targets=targets,
+        parameters=parameters,
+        reduced=reduced,
+        kept=kept,
+        lanes_log2=log2(lanes),
+        across_log2=log2(across),
+        kept_positions=kept_positions,
+        reduced_positions=volume(reduced),
+        cluster_log2=log2(cluster),
+        rounds=tiling.rounds,
+        kept_inner=inner.extent,
+        reduced_inner=problem.reduced[0].extent,
+        span=span,
+        count=problem.count,
+        chunk_stride=chunk_stride,
+        grid_minor=tiling.chunks if tiling.rows else tiles,
+    )
+    return Launch(config, grid, lanes * across, cluster, shared_bytes, problem.partials, parameter)
 
+
+def _config(
+    problem: ReduceProblem, tiling: Tiling, tuning: Tuning, writes_partials: bool, index64: bool
+) -> ReduceConfig:
+    program, rows, width, unaligned = problem.program, tiling.rows, tiling.width, tiling.unaligned
+    merges_columns, clustered = not rows and tiling.lanes > 1, tiling.cluster > 1
     # Leaving out the loop makes another kernel. That pays only in problems small enough for the loop to show.
-    looped = rounds != 1 or (not rows and lanes > 1 and (width > 1 or chunks > 1))
-    config = ReduceConfig(
-        program, rows, width, shifted, depth, repeat, gather or 1, looped, cluster > 1, partials, chunk_stride > 0,
-        vector_stores, len(kept), len(reduced), wide,
-    )  # fmt: skip
-    fields = (
-        *axis_fields(reduced, wide), *axis_fields(kept, wide),
-        log2(lanes), log2(across), kept_positions, volume(reduced), log2(cluster),
-        rounds, kept_inner, reduced_inner, span, count, chunk_stride, *divisor(chunks if rows else tiles, wide),
-    )  # fmt: skip
-    return Launch(config, tiles * chunks * cluster, lanes * across, cluster, shared_bytes, partials, operands, fields)
+    looped = tiling.rounds != 1 or (merges_columns and (width > 1 or tiling.chunks > 1))
+    masks_are_cheap = program.field_words <= tuning.rows.masked_words
+    return ReduceConfig(
+        program=program,
+        rows=rows,
+        width=width,
+        unaligned=unaligned,
+        depth=tiling.depth,
+        repeat=tiling.repeat,
+        gather=max(GATHER, tiling.lanes // WARP) if merges_columns or tiling.lanes > WARP else 1,
+        looped=looped,
+        clustered=clustered,
+        reads_partials=problem.partials,
+        writes_partials=writes_partials,
+        vector_stores=not (rows or merges_columns or unaligned) and width > 1 and _outputs_take_vectors(problem, width),
+        kept_rank=len(problem.kept),
+        reduced_rank=len(problem.reduced),
+        index64=index64,
+        registers=column_registers(program, width, tiling.depth, tuning.columns) if merges_columns else MAX_REGISTERS,
+        always_masks_vectors=rows and (unaligned or masks_are_cheap or width >= tuning.rows.masked_width),
+        always_masks_elements=rows and unaligned and masks_are_cheap and tiling.depth <= tuning.rows.masked_depth,
+    )
 
 
 def _in_vectors(axes: tuple[Axis, ...], width: int, multiple: int) -> tuple[Axis, ...]:
     """Counts the innermost axis in vectors, rounded up to a multiple. Only the input's stride grows with them."""
-    inner = axes[0]
-    return ((ceil_div(inner[0], width * multiple) * multiple, inner[1] * width, *inner[2:]), *axes[1:])
+    extent, source, targets, index = axes[0]
+    return (Axis(ceil_div(extent, width * multiple) * multiple, source * width, targets, index), *axes[1:])
 
 
-def _outputs_take_vectors(problem: Problem, width: int) -> bool:
+def _outputs_take_vectors(problem: ReduceProblem, width: int) -> bool:
     inner, *outer = problem.kept
     return problem.outputs_aligned and all(
-        inner[item] == size and stride_bits(outer, item) % min(VECTOR_BYTES, size * width) == 0
-        for item, size in enumerate(problem.program.output_bytes, start=2)
+        stride(inner) == size and stride_bits(outer, stride) % min(VECTOR_BYTES, size * width) == 0
+        for stride, size in zip((in_target, in_last_target), problem.program.output_bytes, strict=False)
     )

@@ -7,67 +7,62 @@ the batch and the device.
 
 from __future__ import annotations
 
-from torch_native.drivers.axes import ceil_div, ceil_power_of_two, floor_power_of_two, stride_bits, volume
-from torch_native.drivers.tiling import MAX_ACCUMULATOR_WORDS, Problem, Tiling
-from torch_native.hw_caps import HWCaps
-from torch_native.kernels.configs import VECTOR_BYTES, WARP
-
-# These decide a row's bits. Lengths are in vectors.
-SHORT_ROW = 4  # elements: up to here, loading them one by one costs less than cutting a vector out
-CHUNK = 2048  # the most that a block takes of a row: more saves merging, less spreads a row over more SMs
-SMALL_CHUNK = 512  # the least that it takes of a longer row
-FEW_CHUNKS = 16  # a row is cut into no more than these if it can be, so that one cluster can take it
-MANY_CHUNKS = 256  # a longer one into this many, to reach every SM
-
-THREADS = 256  # in a block of several rows
-DEPTH = 4  # loads in flight in a thread: more saves shuffles, fewer saves registers
-SMALL_VECTORS_PER_SM = 2048  # up to here the time is latency, and more threads beat more work in each
-CLUSTER_VECTORS_PER_SM = 16384  # beyond this, waiting for room for whole clusters costs more than a second launch
+from torch_native.drivers.tiling import Tiling
+from torch_native.drivers.tuning import Card, RowTree
+from torch_native.plans.axes import ceil_div, ceil_power_of_two, floor_power_of_two, in_source, stride_bits, volume
+from torch_native.plans.configs import VECTOR_BYTES, WARP
+from torch_native.plans.problems import ReduceProblem
 
 
-def tile_rows(problem: Problem, caps: HWCaps) -> Tiling:
-    item, words = problem.program.element_bytes, problem.program.field_words
-    (length, stride, _), *outer = problem.reduced
-    dense = stride == item and not problem.partials
-    width = VECTOR_BYTES // item if dense and (length > SHORT_ROW or length * item >= VECTOR_BYTES) else 1
-    edges = problem.misalignment | length * item | stride_bits(outer, 1) | stride_bits(problem.kept, 1)
-    shifted = width > 1 and edges % VECTOR_BYTES != 0
-
-    positions = ceil_div(length, width) * volume(outer)
-    chunk = ceil_power_of_two(positions)
-    # These need so many registers that an SM would hold a single block of a whole chunk.
-    most = CHUNK // 2 if width > 8 or (words > 2 and length % width) else CHUNK
+def _tree(problem: ReduceProblem, tree: RowTree) -> tuple[int, int, int]:
+    """The elements in a vector, the vectors in a row, and the vectors in a chunk."""
+    item, length = problem.program.element_bytes, problem.reduced[0].extent
+    dense = problem.reduced[0].source == item and not problem.partials
+    width = VECTOR_BYTES // item if dense and (length > tree.short_row or length * item >= VECTOR_BYTES) else 1
+    vectors = ceil_div(length, width) * volume(problem.reduced[1:])
+    is_heavy = width > tree.light_width or (problem.program.field_words > tree.light_words and length % width)
+    chunk, most = ceil_power_of_two(vectors), tree.chunk // 2 if is_heavy else tree.chunk
     if chunk > most:
-        pieces = FEW_CHUNKS if chunk <= FEW_CHUNKS * most else MANY_CHUNKS
-        chunk = min(most, max(SMALL_CHUNK, chunk // pieces))
-    chunks = ceil_div(positions, chunk) or 1
+        pieces = tree.few_chunks if chunk <= tree.few_chunks * most else tree.many_chunks
+        chunk = min(most, max(tree.least_chunk, chunk // pieces))
+    return width, vectors, chunk
 
-    rows = volume(problem.kept)
-    load_per_sm = rows * positions // caps.sm_count
-    small = load_per_sm <= SMALL_VECTORS_PER_SM
-    if small or problem.partials:  # padding the shortest rows saves kernels, and costs these no time
-        chunk = max(chunk, DEPTH if width == 1 else DEPTH // 2)
-    depth = 2 * DEPTH if chunk >= CHUNK // 2 and width <= 8 and not shifted else DEPTH
-    if small and width > 1 and chunk <= (4 * WARP if shifted else WARP):
-        depth = DEPTH // 2
+
+def tile_rows(problem: ReduceProblem, card: Card) -> Tiling:
+    caps, tuning, tree = card.caps, card.tuning.rows, card.tuning.tree
+    item, words, rows = problem.program.element_bytes, problem.program.field_words, volume(problem.kept)
+    width, vectors, chunk = _tree(problem, tree)
+    chunks = ceil_div(vectors, chunk) or 1
+    starts = problem.misalignment | stride_bits(problem.reduced[1:] + problem.kept, in_source)
+    unaligned = width > 1 and (starts | problem.reduced[0].extent * item) % VECTOR_BYTES != 0
+
+    load_per_sm = rows * vectors // caps.sm_count
+    small = load_per_sm <= tuning.small_vectors_per_sm
+    depth = tuning.depth
+    if small or problem.partials:  # the shortest rows are padded, which costs these no time and saves kernels
+        chunk = max(chunk, depth if width == 1 else depth // 2)
+    if small and width > 1 and chunk <= (tuning.shallow_unaligned_chunk if unaligned else tuning.shallow_chunk):
+        depth //= 2
+    elif chunk >= tuning.deep_chunk and width <= tree.light_width and not unaligned:
+        depth *= 2
     depth = min(depth, chunk)
-    if shifted and not small and chunks == 1 and depth >= DEPTH:
-        # Cutting out a vector is too dear to do it for padding. A thread skips the last of every 4, or 3 of every 8.
-        if 8 * positions <= 5 * chunk:
+    if tuning.skips_padding and unaligned and not small and chunks == 1 and depth >= tuning.depth:
+        # A chunk is a power of two, so its end is padding, and a thread's last loads fall there. An unaligned load
+        # takes many instructions, so those that every thread would only mask are left out.
+        if 8 * vectors <= 5 * chunk:
             depth = 5
-        elif 4 * positions <= 3 * chunk and chunk < CHUNK:
+        elif 4 * vectors <= 3 * chunk and chunk < tree.chunk:
             depth = 3
     lanes = chunk // ceil_power_of_two(depth)
+
     repeat = 1
     if lanes == 1 and not small and not problem.partials:
-        wanted = 2 * DEPTH if width * item < VECTOR_BYTES else DEPTH // 2
-        repeat = floor_power_of_two(min(wanted // depth, MAX_ACCUMULATOR_WORDS // words))
-
+        loads = tuning.narrow_loads if width * item < VECTOR_BYTES else tuning.vector_loads
+        repeat = floor_power_of_two(min(loads // depth, card.tuning.accumulator_words // words))
     cluster = 1
-    cluster_load = CLUSTER_VECTORS_PER_SM // (1 if words == 1 else 4)  # a block that merges longer is waited for longer
+    cluster_load = tuning.cluster_vectors_per_sm if words == 1 else tuning.heavy_cluster_vectors_per_sm
     if 1 < chunks <= caps.max_cluster and load_per_sm <= cluster_load:
         cluster, chunks = ceil_power_of_two(chunks), 1
-    across = (
-        min(THREADS // lanes, THREADS // 2) if lanes <= WARP or (lanes == 2 * WARP and rows >= caps.sm_count) else 1
-    )
-    return Tiling(True, width, shifted, depth, repeat, lanes, across, cluster, chunks, 1 if positions else 0)
+    shares_block = lanes <= WARP or (lanes <= tuning.sharing_lanes and rows >= caps.sm_count)
+    across = min(tuning.threads // lanes, tuning.most_rows) if shares_block else 1
+    return Tiling(True, width, unaligned, depth, repeat, lanes, across, cluster, chunks, 1 if vectors else 0)

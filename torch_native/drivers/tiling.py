@@ -1,38 +1,20 @@
-"""How a reduction is cut into vectors, threads and blocks, and the problem that it is cut from."""
+"""How a reduction is cut into vectors, threads and blocks."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_native.drivers.axes import Axis
-from torch_native.kernels.programs import Program
-
-
-class Problem(NamedTuple):
-    """Neither list of axes is empty. Strides are in bytes, but for the index's."""
-
-    program: Program
-    kept: tuple[Axis, ...]  # extent, input stride, each output's stride
-    reduced: tuple[Axis, ...]  # extent, input stride, index stride
-    misalignment: int  # of the input's address, from 16 bytes
-    outputs_aligned: bool
-    count: int  # type: ignore[assignment]  # elements behind each output
-    partials: bool = False  # the input is what an earlier stage wrote
-
 
 class Tiling(NamedTuple):
-    """All but `depth`, `chunks` and `rounds` are powers of two. `ReduceConfig` describes the first five."""
+    """A block has `lanes * across` threads. All counts but `depth`, `chunks` and `rounds` are powers of two."""
 
-    rows: bool
+    rows: bool  # `ReduceConfig` describes the first five
     width: int
-    shifted: bool
+    unaligned: bool
     depth: int
     repeat: int
     lanes: int  # threads of a block that share an output
-    across: int  # threads of a block that have different outputs
+    across: int  # such groups of lanes in a block, each with outputs of its own
     cluster: int = 1  # blocks that share an output and merge in shared memory
     chunks: int = 1  # clusters that share an output and merge in a further launch
-    rounds: int = 1
-
-
-MAX_ACCUMULATOR_WORDS = 32  # of one thread: more would spill registers and crowd shared memory
+    rounds: int = 1  # times that a thread loads and folds `depth` vectors

@@ -11,7 +11,7 @@ import torch
 
 from torch_native.expressions.functions import Complex
 from torch_native.expressions.values import Operand, Value, argument, as_value, constant, record, where
-from torch_native.kernels.programs import Cast
+from torch_native.plans.programs import Cast
 
 Number = Value | Complex
 
@@ -96,7 +96,10 @@ def _decode_real(words: Sequence[Value], dtype: torch.dtype) -> Value:
 
 
 def encode(number: Number, dtype: torch.dtype) -> list[Value]:
-    """The words of a number of `dtype`'s compute type. 16-bit floats are rounded here."""
+    """The words of a number of `dtype`'s compute type. 16-bit floats are rounded here, one at a time.
+
+    Converting them in packed pairs was no faster on an H100.
+    """
     if isinstance(number, Complex):
         words = encode(number.real, dtype.to_real()) + encode(number.imag, dtype.to_real())
         return [words[0] | words[1] << 16] if dtype.itemsize == 4 else words

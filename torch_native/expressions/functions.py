@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -107,3 +108,11 @@ class Complex:
 def abs_squared(x: Value | Complex) -> Value:
     """The square of a real or complex value's magnitude."""
     return x.real**2 + x.imag**2 if isinstance(x, Complex) else x**2
+
+
+def nearest_finite(x: Any) -> Any:
+    """A real or complex value, with the largest finite number in place of an infinity."""
+    if isinstance(x, Complex):
+        return Complex(nearest_finite(x.real), nearest_finite(x.imag))
+    largest = torch.finfo(x.dtype).max
+    return arithmetic("limit", x, largest) if x.dtype == torch.float32 else minimum(maximum(x, -largest), largest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import inspect
@@ -45,7 +46,10 @@ def _paths(code: CodeType) -> tuple[tuple[str, ...], ...]:
     continues = False
     for instruction in dis.get_instructions(code):
         operation, names = instruction.opname, instruction.argval
-        if operation in ("LOAD_ATTR", "LOAD_METHOD") and continues:
+        if operation == "LOAD_SUPER_ATTR":  # which takes the `__class__` and `self` that were loaded before it
+            del paths[-2:]
+            continues = False
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and continues:
             paths[-1].append(names)
         elif operation != "EXTENDED_ARG":
             continues = operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF") or "LOAD_FAST" in operation
@@ -124,13 +128,12 @@ class Guard:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for path in _paths(code):
             if path[0] in cells:
-                if path[0] != "__class__" or len(path) > 1:  # `super()` reads that cell
-                    self._follow(self._watch(partial(_contents, cells[path[0]])), path)
+                self._follow(self._watch(partial(_contents, cells[path[0]])), path)
             elif receiver is not _MISSING and path[0] == code.co_varnames[0]:
                 self._follow(receiver, path)
             elif path[0] not in (*code.co_varnames, *code.co_cellvars):
                 value = self._watch(partial(function.__globals__.get, path[0], _MISSING))
-                self._follow(function.__builtins__.get(path[0], _MISSING) if value is _MISSING else value, path)
+                self._follow(getattr(builtins, path[0], _MISSING) if value is _MISSING else value, path)
         if "super" in code.co_names:
             for kind, name in _inherited(receiver, code):
                 found = self._watch(partial(vars(kind).get, name))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -17,7 +19,7 @@ from torch_native.expressions.formats import Format, Number
 from torch_native.expressions.functions import Complex
 from torch_native.expressions.guards import Guard, is_immutable
 from torch_native.expressions.values import ARITHMETIC_TYPES, Value, argument, record
-from torch_native.kernels.programs import Function, Program, intern_program
+from torch_native.plans.programs import Function, Program, intern_program
 
 MAX_FIELD_BYTES = 128  # a block's accumulators must fit in shared memory
 _MEMBERS = ("fields", "outputs", "identity", "load", "combine", "project")
@@ -77,13 +79,20 @@ class Definition:
     Caches take it as a key, by identity. So `definition_of` gives a new one as soon as any of these has changed.
     """
 
-    def __init__(self, kind: type[Reduction], attributes: dict[str, Any]) -> None:
-        self.kind, self.attributes = kind, attributes  # each parameter is zero
-        self.guard = Guard(self.instance(), *_MEMBERS)
+    numbered: ClassVar[WeakValueDictionary[int, Definition]] = WeakValueDictionary()
+    _numbers = itertools.count()
 
-    def instance(self) -> Reduction:
+    def __init__(self, key: Hashable, kind: type[Reduction], attributes: dict[str, Any]) -> None:
+        self.key, self.kind, self.attributes = key, kind, attributes  # each parameter is zero
+        is_built_in = kind.__module__.startswith("torch_native.ops.")  # those read nothing that changes
+        self.guard = Guard(self.instance(), *() if is_built_in else _MEMBERS)
+        self.number = next(self._numbers)  # stands for it in a replay key
+        self.numbered[self.number] = self
+
+    def instance(self, parameters: Iterable[int | float] = ()) -> Reduction:
         reduction = object.__new__(self.kind)
-        vars(reduction).update(self.attributes)
+        names = [name for name, value in self.attributes.items() if _is_parameter(value)]
+        vars(reduction).update(self.attributes | dict(zip(names, parameters, strict=False)))
         return reduction
 
 
@@ -94,7 +103,8 @@ def definition_of(reduction: Reduction) -> Definition:
     """A reduction whose guard cannot watch all that it reads gets a new definition, and is traced, at every call."""
     if not isinstance(reduction, Reduction):
         raise TypeError(f"expected an instance of a torch_native.Reduction subclass, not {reduction!r}")
-    attributes, key = {}, [type(reduction)]
+    attributes = {}
+    key: list[Any] = [type(reduction)]
     for name, value in vars(reduction).items():
         if _is_parameter(value):
             value = 0 if isinstance(value, int) else 0.0
@@ -102,10 +112,10 @@ def definition_of(reduction: Reduction) -> Definition:
             kinds = "an int or a float, to be passed at run time, or else hashable and not a tensor, to be compiled in"
             raise ReductionError(f"{type(reduction).__name__}.{name}: an attribute must be {kinds}")
         attributes[name] = value
-        key += name, repr(value) if is_immutable(value) else id(value)  # type: ignore[arg-type]
+        key += name, repr(value) if is_immutable(value) else id(value)
     definition = _definitions.get(tuple(key))
     if definition is None or not definition.guard.holds():
-        definition = _definitions.put(tuple(key), Definition(type(reduction), attributes))
+        definition = _definitions.put(tuple(key), Definition(tuple(key), type(reduction), attributes))
     return definition
 
 
@@ -113,14 +123,15 @@ def _parameter_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
 
 
-def parameter_words(reduction: Reduction, dtype: torch.dtype) -> tuple[int, ...]:
+def parameters_of(reduction: Reduction) -> tuple[int | float, ...]:
+    values = filter(_is_parameter, vars(reduction).values())
+    return tuple([int(value) if isinstance(value, int) else float(value) for value in values])
+
+
+def parameter_words(parameters: Sequence[int | float], dtype: torch.dtype) -> tuple[int, ...]:
     """The run-time parameters of a reduction over elements of `dtype`, as 64-bit words."""
     real = ctypes.c_double if _parameter_type(dtype) == torch.float64 else ctypes.c_float
-    return tuple(
-        int.from_bytes(ctypes.c_int64(value) if isinstance(value, int) else real(value), "little")
-        for value in vars(reduction).values()
-        if _is_parameter(value)
-    )
+    return tuple(int.from_bytes(ctypes.c_int64(x) if isinstance(x, int) else real(x), "little") for x in parameters)
 
 
 class Tracer:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_native.kernels.programs import Function, Step
+from torch_native.plans.programs import Function, Step
 
 # The types that arithmetic is done in, in promotion order.
 ARITHMETIC_TYPES = (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64)

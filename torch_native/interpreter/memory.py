@@ -11,6 +11,7 @@ import torch
 
 from torch_native.errors import KernelFault
 from torch_native.interpreter.instructions import Array
+from torch_native.torch_private import storage_address
 
 SENT = -1  # in place of the thread that wrote a byte of shared memory
 
@@ -37,7 +38,7 @@ class Region:
 
     @classmethod
     def at(cls, start: int, size: int) -> Region:
-        return cls(start, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start)))
+        return cls(start, np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8))
 
     @classmethod
     def to_write(cls, tensor: torch.Tensor) -> Region:
@@ -63,21 +64,21 @@ class GlobalMemory:
     def of(
         cls, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor]
     ) -> GlobalMemory:
-        storages = {
-            (storage.data_ptr(), storage.nbytes()) for storage in (tensor.untyped_storage() for tensor in inputs)
-        }
+        storages = {(storage_address(tensor), tensor.untyped_storage().nbytes()) for tensor in inputs}
         return cls(
             [Region.at(*storage) for storage in storages if storage[1]],
             [Region.to_write(tensor) for tensor in outputs if tensor.numel()],
             [Region.to_write(tensor) for tensor in scratch],
         )
 
-    def load(self, threads: Array, addresses: Array, size: int) -> Array:
+    def load(self, threads: Array, addresses: Array, size: int, too_early: Array) -> Array:
+        """`too_early` marks the threads that have yet to wait for the launch before theirs."""
         data = np.empty((len(threads), size), np.uint8)
         for region, chosen, places in _locate(
             self.readable, threads, addresses, size, "read outside an input's storage"
         ):
             if region.defined is not None:
+                require(~too_early[chosen], threads[chosen], "read of scratch memory before the wait for its writer")
                 require(
                     region.defined[places].all(1),
                     threads[chosen],
@@ -123,7 +124,7 @@ class Clocks:
     """How many barriers each thread has arrived at and passed. They decide which writes a read may see."""
 
     def __init__(self, threads: int) -> None:
-        self.block, self.cluster_arrived, self.cluster_passed, self.mailbox = np.zeros((4, threads), np.int32)
+        self.block, self.cluster_arrived, self.cluster_passed, self.mbarrier = np.zeros((4, threads), np.int32)
 
 
 class SharedMemory:
@@ -133,7 +134,7 @@ class SharedMemory:
         self.size, self.block_threads, self.clocks = size, block_threads, clocks
         self.data = np.zeros(blocks * size, np.uint8)
         self.writer, self.block_clock = np.zeros((2, blocks * size), np.int32)  # writers count from 1
-        # A block has one mailbox, which is used once: the arrivals and the bytes that it still waits for.
+        # A block has one mbarrier, which is used once: the arrivals and the bytes that it still waits for.
         self.is_open = np.zeros(blocks, bool)
         self.arrivals_due, self.bytes_due = np.zeros((2, blocks), np.int64)
 
@@ -146,7 +147,7 @@ class SharedMemory:
         writers = self.writer[places]
         require((writers != 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
         local = (writers == readers + 1) | (self.clocks.block[readers] > self.block_clock[places])
-        ordered = np.where(writers == SENT, self.clocks.mailbox[readers] > 0, local)
+        ordered = np.where(writers == SENT, self.clocks.mbarrier[readers] > 0, local)
         require(
             ordered.all(1),
             threads,
@@ -161,7 +162,7 @@ class SharedMemory:
 
     def send(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
         ready = self.is_open[blocks] & (self.clocks.cluster_passed[threads] > 0)
-        require(ready, threads, "write to another block, with no barrier to show that its mailbox is open")
+        require(ready, threads, "write to another block, with no barrier to show that its mbarrier is open")
         places = self._places(threads, blocks, addresses, data.shape[1])
         self.data[places], self.writer[places] = data, SENT
         np.subtract.at(self.bytes_due, blocks, data.shape[1])

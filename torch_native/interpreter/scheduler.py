@@ -18,24 +18,27 @@ RANK_SHIFT = 24  # a cluster address has its block's rank, plus one, above this 
 
 
 class Grid(NamedTuple):
-    blocks: int
-    threads: int
+    """A launch's header."""
+
+    grid: int  # blocks in all
+    block: int
     cluster: int = 1
     shared_bytes: int = 0
-    layers: int = 1
+    dependent: bool = False
+    grid_y: int = 1
 
 
 def run(code: Code, kernel: str, grid: Grid, parameter: bytes, memory: GlobalMemory) -> None:
-    if grid.threads % WARP or grid.blocks % (grid.cluster * grid.layers) or min(grid[:3]) < 1:
+    if grid.block % WARP or grid.grid % (grid.cluster * grid.grid_y) or min(grid[:3]) < 1:
         raise KernelFault(f"{kernel}: cannot launch {grid}")
-    batch = max(1, BATCH_THREADS // (grid.threads * grid.cluster)) * grid.cluster
-    for first in range(0, grid.blocks, batch):
-        machine = _Machine(code, grid, first, min(batch, grid.blocks - first), parameter, memory)
+    batch = max(1, BATCH_THREADS // (grid.block * grid.cluster)) * grid.cluster
+    for first in range(0, grid.grid, batch):
+        machine = _Machine(code, grid, first, min(batch, grid.grid - first), parameter, memory)
         try:
             with np.errstate(all="ignore"):
                 machine.run()
         except Fault as fault:
-            block, thread = divmod(fault.thread, grid.threads)
+            block, thread = divmod(fault.thread, grid.block)
             instruction = code.instructions[machine.counter]
             raise KernelFault(
                 f"{fault.message}\n  in {kernel}, block {first + block}, thread {thread}"
@@ -54,15 +57,18 @@ class _Machine:
         self, code: Code, grid: Grid, first_block: int, blocks: int, parameter: bytes, memory: GlobalMemory
     ) -> None:
         self.code, self.grid, self.memory, self.parameter = code, grid, memory, np.frombuffer(parameter, np.uint8)
-        self.threads = np.arange(blocks * grid.threads)
-        self.blocks = self.threads // grid.threads
-        layer, in_layer = np.divmod(first_block + self.blocks, grid.blocks // grid.layers)
-        in_block = self.threads % grid.threads
-        special = {"%tid.x": in_block, "%tid.y": 0 * in_block, "%ctaid.x": in_layer, "%ctaid.y": layer}
-        self.registers = Registers(code, len(self.threads), {name: x.astype(np.uint32) for name, x in special.items()})
+        self.threads = np.arange(blocks * grid.block)
+        self.blocks = self.threads // grid.block
+        y, x = np.divmod(first_block + self.blocks, grid.grid // grid.grid_y)
+        in_block = self.threads % grid.block
+        special = {"%tid.x": in_block, "%tid.y": 0 * in_block, "%ctaid.x": x, "%ctaid.y": y}
+        self.registers = Registers(
+            code, len(self.threads), {name: each.astype(np.uint32) for name, each in special.items()}
+        )
         self.clocks = Clocks(len(self.threads))
-        self.shared = SharedMemory(blocks, grid.shared_bytes, grid.threads, self.clocks)
+        self.shared = SharedMemory(blocks, grid.shared_bytes, grid.block, self.clocks)
         self.waiting = {0: np.ones(len(self.threads), bool)}  # the threads at each instruction
+        self.may_overlap = np.full(len(self.threads), bool(grid.dependent))  # the launch before this one
         self.counter = 0
         self.progressed = False
 
@@ -122,7 +128,13 @@ class _Machine:
         self.park(self.code.labels[instruction.operands[0]], active)
         return active
 
+    def wait_for_previous_launch(self, instruction: Instruction, active: Array) -> None:
+        self.may_overlap &= ~active
+
     def exit(self, instruction: Instruction, active: Array) -> Array:
+        require(
+            ~(active & self.may_overlap), self.threads, "a dependent launch ends without waiting for the one before"
+        )
         self.progressed = True
         return active
 
@@ -136,7 +148,7 @@ class _Machine:
         size = dtype.itemsize * len(targets)
         threads, addresses = self._access(instruction.operands[1], active, size)
         if "global" in instruction.name:
-            data = self.memory.load(threads, addresses, size)
+            data = self.memory.load(threads, addresses, size, self.may_overlap[threads])
         elif "shared" in instruction.name:
             data = self.shared.load(threads, self.blocks[threads], addresses, size)
         else:
@@ -171,7 +183,7 @@ class _Machine:
         require((rank >= 0) & (rank < self.grid.cluster), threads, "write outside the cluster")
         self.shared.send(threads, own - own % self.grid.cluster + rank, addresses % (1 << RANK_SHIFT), data)
 
-    def open_mailbox(self, instruction: Instruction, active: Array) -> None:
+    def open_mbarrier(self, instruction: Instruction, active: Array) -> None:
         self.shared.is_open[self.blocks[active]] = True
         self.shared.arrivals_due[self.blocks[active]] = self.registers.read(instruction.operands[1], "u32")[active]
 
@@ -181,11 +193,11 @@ class _Machine:
             self.shared.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active]
         )
 
-    def wait_for_mail(self, instruction: Instruction, active: Array) -> Array | None:
-        """On a GPU the wait may time out, to be tried again. Here it lasts until the mailbox is full."""
+    def wait_on_mbarrier(self, instruction: Instruction, active: Array) -> Array | None:
+        """On a GPU the wait may time out, to be tried again. Here it lasts until the mbarrier completes."""
         shared = self.shared
         ready = active & (shared.is_open & (shared.arrivals_due == 0) & (shared.bytes_due == 0))[self.blocks]
-        self.clocks.mailbox += ready
+        self.clocks.mbarrier += ready
         self.registers.write(instruction.operands[0], ready, ready)
         return self._hold(active, ready)
 
@@ -220,7 +232,7 @@ class _Machine:
         return self._hold(active, ready)
 
     def block_barrier(self, instruction: Instruction, active: Array) -> Array | None:
-        ready = _everyone(active, self.grid.threads)
+        ready = _everyone(active, self.grid.block)
         self.clocks.block += ready
         return self._hold(active, ready)
 
@@ -228,7 +240,7 @@ class _Machine:
         self.clocks.cluster_arrived += active
 
     def cluster_wait(self, instruction: Instruction, active: Array) -> Array | None:
-        clocks, group = self.clocks, self.grid.threads * self.grid.cluster
+        clocks, group = self.clocks, self.grid.block * self.grid.cluster
         ready = active & (np.repeat(clocks.cluster_arrived.reshape(-1, group).min(1), group) > clocks.cluster_passed)
         clocks.cluster_passed += ready
         return self._hold(active, ready)

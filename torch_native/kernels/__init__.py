@@ -1,1 +1,1 @@
-"""Device code. Only `configs` and `programs` can be imported without the CuTe DSL."""
+"""Device code: collectives (`loads`, `algebra`, `merges`, `stores`), and the bodies that are made of them."""

@@ -1,15 +1,13 @@
-"""What a thread and a warp do with accumulators, whichever reduction they belong to."""
+"""What one thread does with accumulators, whichever reduction they belong to."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from cutlass import Int32, Int64
 
-from torch_native.kernels import control, ptx
 from torch_native.kernels.arithmetic import Ramp, Scalar, choose, evaluate, registers
-from torch_native.kernels.configs import WARP, log2
-from torch_native.kernels.programs import Program
 from torch_native.kernels.ptx import Register, Words
+from torch_native.plans.configs import log2
+from torch_native.plans.programs import Program
 
 Accumulator = list[Scalar]
 
@@ -53,15 +51,3 @@ class Algebra:
         while len(items) > 1:
             items = [*map(self.combine, items[::2], items[1::2]), *items[len(items) & -2 :]]
         return items[0]
-
-    def fold_lanes(self, items: list[Accumulator], lanes_log2: Register) -> list[Accumulator]:
-        """Folds each item over groups of neighbouring lanes. The first lane of a group gets the result."""
-
-        def step(distance: int, items: list[Accumulator]) -> list[Accumulator]:
-            others = [self.unpack([ptx.shuffle_xor(word, distance) for word in self.pack(item)]) for item in items]
-            return [registers(self.combine(item, other)) for item, other in zip(items, others, strict=True)]
-
-        items = [registers(item) for item in items]
-        for level in reversed(range(log2(WARP))):
-            items = control.update_if(lanes_log2 > level, items, partial(step, 1 << level))
-        return items

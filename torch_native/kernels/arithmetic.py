@@ -14,8 +14,8 @@ from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64
 from cutlass._mlir.dialects import arith
 
 from torch_native.kernels import ptx
-from torch_native.kernels.programs import Function, Step
 from torch_native.kernels.ptx import Register
+from torch_native.plans.programs import Function, Step
 
 Scalar = Any  # a register, a numpy constant, a `Narrow` or a `Ramp`
 
@@ -32,6 +32,7 @@ _FLOAT_OPCODES = {
     "absolute": "abs",
     "maximum": "max",
     "minimum": "min",
+    "limit": "min.NaN.xorsign.abs",  # the first operand, with a magnitude of at most the second
     "exp2": "ex2.approx",
     "log2": "lg2.approx",
 }
@@ -54,6 +55,7 @@ _FOLDS: dict[str, Callable[..., Any]] = _COMPARISONS | {
     "multiply": np.multiply,
     "divide": np.divide,
     "fraction": np.divide,
+    "limit": lambda value, largest: np.clip(value, -largest, largest),
 }
 
 

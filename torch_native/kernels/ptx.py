@@ -53,11 +53,11 @@ def computed_now(value: Register) -> Register:
     return emit(f"mov.b{type(value).width} $0, $1;", [type(value)], value)[0]
 
 
-def layer() -> Register:
-    """The block's place along the grid's second dim.
+def grid_y() -> Register:
+    """The block's y index, in a form that the assembler cannot tell is the same in all threads.
 
-    Adding the thread's, which is 0, hides that the warp agrees on it. Parameters that it selects are then loaded all
-    at once, where the warp's uniform unit would wait for each of their cache lines in turn.
+    It loads parameters that a warp-uniform index selects one cache line after another, and others all at once.
+    Adding the thread's own y index, which is always 0, gets the faster way.
     """
     block, thread = (emit(f"mov.u32 $0, %{name}.y;", [Int32], pure=True)[0] for name in ("ctaid", "tid"))
     return block + thread
@@ -85,15 +85,15 @@ def cluster_wait() -> None:
     emit("barrier.cluster.wait;", [])
 
 
-def open_mailbox(mailbox: Register, expected_bytes: Register) -> None:
-    """Sets up a barrier that completes once `memory.send` has delivered so many bytes."""
-    emit("mbarrier.init.shared::cta.b64 [$0], 1;", [], mailbox)
-    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], mailbox, expected_bytes)
+def open_mbarrier(mbarrier: Register, expected_bytes: Register) -> None:
+    """Sets up an mbarrier that completes once `memory.send` has delivered so many bytes."""
+    emit("mbarrier.init.shared::cta.b64 [$0], 1;", [], mbarrier)
+    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], mbarrier, expected_bytes)
     emit("fence.mbarrier_init.release.cluster;", [])
 
 
-def mailbox_is_full(mailbox: Register) -> Register:
-    return emit("mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], 0;", [Boolean], mailbox)[0]
+def mbarrier_is_complete(mbarrier: Register) -> Register:
+    return emit("mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], 0;", [Boolean], mbarrier)[0]
 
 
 def in_first_block(shared_address: Register) -> Register:

@@ -1,1 +1,1 @@
-"""One thin module per family of ops: arguments in, problem out."""
+"""The ops. Each is declared once, with `drop_in`."""

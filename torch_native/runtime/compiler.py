@@ -7,15 +7,17 @@ import shlex
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import cutlass
+import tvm_ffi
 from cutlass import Int64, cute
 from cutlass.cute.runtime import load_module, make_fake_stream
 from cutlass.cutlass_dsl import CuTeDSL
 
-from torch_native.kernels.configs import Config, ReduceConfig
 from torch_native.kernels.tile_copy import TileCopy
 from torch_native.kernels.tile_reduce import TileReduce
+from torch_native.plans.configs import Config, ReduceConfig
 from torch_native.runtime.store import Artifact
 
 _SYMBOL = "launch"
@@ -39,7 +41,12 @@ def compile_kernel(config: Config, architecture: str) -> Artifact:
     kernel = TileReduce(config) if isinstance(config, ReduceConfig) else TileCopy(config)
     with tempfile.TemporaryDirectory() as folder:
         options = shlex.join(["--enable-tvm-ffi", "--gpu-arch", architecture, "--keep-ptx", "--dump-dir", folder])
-        compiled = cute.compile(kernel, Int64(0), make_fake_stream(), options=options)
+        try:
+            compiled = cute.compile(kernel, Int64(0), make_fake_stream(), options=options)
+        except Exception as error:
+            if not (switches := sorted(name for name in os.environ if name.startswith("CUTE_DSL_"))):
+                raise
+            raise RuntimeError(f"the CuTe DSL could not compile a kernel with {', '.join(switches)} set") from error
         path = Path(folder, "kernel.o")
         compiled.export_to_c(str(path), _SYMBOL)
         return Artifact(path.read_bytes(), compiled.__ptx__)
@@ -50,3 +57,8 @@ def load(artifact: Artifact) -> Callable[[int, int], None]:
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         Path(file.name).write_bytes(artifact.object_file)
         return load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]  # type: ignore[no-any-return]
+
+
+def wrap(function: Callable[[int, int], None]) -> Any:
+    """A Python function as a host function."""
+    return tvm_ffi.convert(function)

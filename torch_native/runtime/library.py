@@ -3,41 +3,45 @@
 from __future__ import annotations
 
 import multiprocessing
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
+from typing import Any
 
+import torch
 from tqdm import tqdm
 
-from torch_native.kernels.configs import Config
+from torch_native.plans.configs import Config
 from torch_native.runtime import store, toolchain
+from torch_native.runtime.devices import Device
 
-HostFunction = Callable[[int, int], None]
+HostFunction = Any  # a tvm-ffi function, which takes the address of a header and a parameter block, and a stream
 
 _loaded: dict[tuple[Config, str], HostFunction] = {}  # never emptied: a CUDA graph may hold any of them
 compiled_count = 0  # kernels that this process has compiled
 
 
 def artifact(config: Config, architecture: str) -> store.Artifact:
-    compiler, path = toolchain.compiler(), store.entry_path(config, architecture)
+    compiler = toolchain.compiler()
 
-    def compile_and_store() -> store.Artifact:
+    def read_or_compile() -> store.Artifact:
         global compiled_count
-        found = store.read(path)  # another thread may have had the lock for the same kernel
+        path = store.entry_path(config, architecture)
+        found = store.read(path)
         if found is None:
             found = compiler.compile_kernel(config, architecture)
             compiled_count += 1
             store.write(path, found)
         return found
 
-    return store.read(path) or toolchain.uninterrupted(compile_and_store)
+    return toolchain.uninterrupted(read_or_compile)
 
 
-def host_function(config: Config, architecture: str) -> HostFunction:
+def host_function(config: Config, architecture: str, device: Device) -> HostFunction:
     key = (config, architecture)
     if key not in _loaded:
         compiler, found = toolchain.compiler(), artifact(config, architecture)
-        with toolchain.lock:  # in this thread, whose current device is the kernel's
+        with toolchain.lock, torch.cuda.device(device):
             _loaded[key] = _loaded.get(key) or compiler.load(found)
     return _loaded[key]
 

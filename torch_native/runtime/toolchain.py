@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,14 +10,14 @@ from importlib import import_module
 from types import ModuleType
 from typing import TypeVar
 
+from torch_native.locks import fork_safe_lock
+
 Result = TypeVar("Result")
 
 # The DSL's own list from SM90 on. It is repeated here because planning does not import the DSL.
 ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_110a", "sm_120a", "sm_121a")
 
-# The DSL is not thread-safe. A fork waits for it too, since a child would inherit its locks but not their holder.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = fork_safe_lock()  # the DSL is not thread-safe, and a child of a fork cannot finish an import
 
 
 def uninterrupted(work: Callable[[], Result]) -> Result:

@@ -1,0 +1,27 @@
+"""Meta tensors of common shapes, from which ops make the example calls that `precompile` plans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from itertools import product
+
+import torch
+
+_MOST_BYTES = 16 << 30  # no larger tensor needs a kernel of its own
+# Policies change at powers of two and at a few points between, and with alignment.
+_EXTENTS = sorted({(factor << power) + odd for power in range(31) for factor in (1, 3, 7, 11) for odd in (0, 1)})
+
+
+def meta(shapes: Iterable[tuple[int, ...]], dtype: torch.dtype) -> list[torch.Tensor]:
+    fitting = (shape for shape in shapes if math.prod(shape) * dtype.itemsize < _MOST_BYTES)
+    return [torch.empty(shape, dtype=dtype, device="meta") for shape in fitting]
+
+
+def matrices(dtype: torch.dtype) -> list[torch.Tensor]:
+    half_aligned = product(_EXTENTS[:30], [8 * extent + 4 for extent in _EXTENTS])
+    return meta((*product(_EXTENTS, repeat=2), *half_aligned), dtype)
+
+
+def batches(dtype: torch.dtype) -> list[torch.Tensor]:
+    return meta(product((2, 32, 1024), _EXTENTS[:100:3], (3, 49, 64, 768, 4096)), dtype)

@@ -1,0 +1,63 @@
+"""`explain`: what a call would do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch_native.calls.cards import planning_for
+from torch_native.calls.declaration import find_op
+from torch_native.errors import Declined
+from torch_native.hw_caps import H100, HWCaps
+from torch_native.plans.configs import ReduceConfig
+from torch_native.plans.plan import Plan
+from torch_native.runtime.executable import Allocation
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A plan, or the reason why the call goes to torch. Print it."""
+
+    op: str
+    reason: str | None = None
+    plan: Plan | None = None
+    caps: HWCaps | None = None
+    outputs: tuple[Allocation, ...] = ()
+
+    def __str__(self) -> str:
+        if self.plan is None or self.caps is None:
+            return f"{self.op} goes to torch because {self.reason}"
+        results = ", ".join(f"{str(dtype).removeprefix('torch.')}{list(shape)}" for shape, _, dtype in self.outputs)
+        lines = [f"{self.op} -> {results} on {self.caps.name}" + ("" if self.plan.launches else ": nothing to launch")]
+        for launch in self.plan.launches:
+            cluster = f", cluster {launch.cluster}" if launch.cluster > 1 else ""
+            waves = self.caps.waves(launch.grid, launch.block, shared_bytes=launch.shared_bytes)
+            geometry = f"grid {launch.grid}, block {launch.block}{cluster}"
+            lines.append(f"  {launch.kernel}: {geometry}, {launch.vector_bytes}-byte vectors, {waves:.2f} waves")
+        if self.plan.scratch:
+            lines.append(f"  scratch: {sum(self.plan.scratch):,} bytes")
+        if any(isinstance(launch.config, ReduceConfig) for launch in self.plan.launches):
+            invariant = "batch-invariant: a row has the same bits in any batch, at any address"
+            lines.append(
+                f"  {invariant if self.plan.batch_invariant else 'repeatable from run to run, but not across batches'}"
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """The plan for `op(*args, **kwargs)`, or why it goes to torch. Nothing is compiled or run.
+
+    Tensors on the meta device are planned for an H100, so this needs neither a GPU nor memory.
+    """
+    found = find_op(op)
+    token = planning_for.set(planning_for.get() or H100)
+    try:
+        executable = found.prepare_direct(args, kwargs).executable
+    except Declined as refusal:
+        return Explanation(found.name, str(refusal))
+    finally:
+        planning_for.reset(token)
+    return Explanation(found.name, None, executable.plan, executable.caps, tuple(executable.allocations))

@@ -1,0 +1,59 @@
+"""Loads `replay.cpp`, at the first call that needs it."""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_native.calls.strict import LENIENT
+from torch_native.runtime import extension, interpreted, toolchain
+
+SOURCE = Path(__file__).with_name("replay.cpp")
+RECORD_BYTES = 32 << 20
+
+_module: Any = None
+_missing: list[str] | None = None  # after the one attempt to load it: why that failed, until the user has been told
+
+
+def module() -> Any:
+    """The extension, or None if it cannot be built."""
+    if _missing is None:
+        toolchain.uninterrupted(_load)
+    while _missing:
+        consequence = "torch_native will make its calls from Python, which gives the same results in more host time"
+        warnings.warn(f"{_missing.pop()}. {consequence}.", RuntimeWarning, stacklevel=1)
+    return _module
+
+
+def is_loaded() -> bool:
+    return _module is not None
+
+
+def forget_records() -> None:
+    if _module:
+        _module.forget()
+
+
+def _load() -> None:
+    global _module, _missing
+    if _missing is not None:
+        return
+    try:
+        loaded = extension.load(SOURCE)
+    except (extension.BuildError, ImportError) as error:
+        _missing = [str(error)]
+        return
+    stream = capture = 0
+    if torch.version.cuda and torch.cuda.device_count():
+        stream = _address("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream")
+        capture = _address("libcuda.so.1", "cuStreamIsCapturing")
+    loaded.set_up(stream, capture, interpreted.run, LENIENT, RECORD_BYTES)
+    _module, _missing = loaded, []
+
+
+def _address(library: str, function: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(library), function), ctypes.c_void_p).value or 0

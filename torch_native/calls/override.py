@@ -1,0 +1,126 @@
+"""`enable()`: sends ATen's own calls to our kernels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+
+from torch_native.calls import native
+from torch_native.calls.declaration import OPS, Args, Call, Kwargs, Op, Overload, find_op
+from torch_native.calls.library import as_kernel, prepare_dispatched
+from torch_native.calls.replay import Entry, NotOurs
+from torch_native.locks import fork_safe_lock
+from torch_native.runtime import devices
+from torch_native.torch_private import key_set, schema_of, unregister
+
+Names = Iterable[str | Callable[..., Any]] | str | None
+
+wants_the_cpu: ContextVar[bool] = ContextVar("wants_the_cpu", default=False)  # and not the interpreter
+
+_lock = fork_safe_lock()
+_selections: list[set[str]] = []  # the last is in force
+_installed: set[_Override] = set()
+
+
+def enable(include: Names = None, exclude: Names = None) -> None:
+    """Overrides ATen's CUDA kernels in every thread, until the matching `disable()`.
+
+    `include` names the ops to override, or is "all"; by default it is all but the fills. Calls nest, and the
+    innermost selection holds. Inside `interpret()`, the CPU kernels are overridden too.
+    """
+    _push(include, exclude)
+
+
+def disable() -> None:
+    """Undoes the latest `enable()`, if there is one."""
+    with _lock:
+        del _selections[-1:]
+        _install()
+
+
+@contextmanager
+def enabled(include: Names = None, exclude: Names = None) -> Iterator[None]:
+    """`enable()` for the length of a `with` block."""
+    selection = _push(include, exclude)
+    try:
+        yield
+    finally:
+        with _lock:
+            _selections[:] = [other for other in _selections if other is not selection]
+            _install()
+
+
+def _names(names: Names, default: Iterable[str]) -> set[str]:
+    if names is None or names == "all":
+        return set(default if names is None else OPS)
+    return {find_op(name).name for name in ([names] if isinstance(names, str) else names)}
+
+
+def _push(include: Names, exclude: Names) -> set[str]:
+    selection = _names(include, (op.name for op in OPS.values() if op.overrides)) - _names(exclude, ())
+    if _keys():
+        native.module()  # outside the lock: the first time, this builds it
+    with _lock:
+        _selections.append(selection)
+        _install()
+    return selection
+
+
+def _keys() -> list[str]:
+    return ["CUDA"] * bool(torch.version.cuda and torch.cuda.device_count()) + ["CPU"] * bool(devices.interpreting)
+
+
+def _install() -> None:
+    """Changes only what differs, so that an op which stays selected is ours throughout, in every thread."""
+    ops = [op for op in OPS.values() if _selections and op.name in _selections[-1]]
+    wanted = {_override(op, overload, key) for op in ops for overload in op.overloads for key in _keys()}
+    for override in wanted ^ _installed:
+        override.switch(override in wanted)
+        _installed.symmetric_difference_update([override])
+
+
+class _Override:
+    """Our kernel for one overload and dispatch key: the C++ one, or a Python one where there is no compiler."""
+
+    def __init__(self, op: Op, overload: Overload, key: str) -> None:
+        self.op, self.overload, self.key = op, overload, key
+        self.entry = Entry(op, self._decide, self._call_beneath, override=True)
+        self.library: torch.library.Library | None = None
+
+    def _decide(self, args: Args, kwargs: Kwargs) -> Call:
+        if self.key == "CPU" and (wants_the_cpu.get() or not devices.interpreting):
+            raise NotOurs
+        return prepare_dispatched(self.op, self.overload, args, kwargs)
+
+    def switch(self, on: bool) -> None:
+        if compiled := self.entry.compiled:
+            schema = schema_of(self.overload.aten)
+            native.module().override(schema.name, schema.overload_name, self.key == "CPU", compiled if on else None)
+            return
+        if self.library:
+            unregister(self.library)
+        self.beneath = torch.library.get_kernel(self.overload.aten, self.key)
+        self.library = torch.library.Library("aten", "IMPL") if on else None
+        if self.library:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self.library.impl(self.overload.name, as_kernel(self.entry), self.key, allow_override=True)
+
+    def _call_beneath(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.beneath.call_boxed(key_set(self.key), *args, **kwargs)
+        except RuntimeError as error:  # torch has no other way to tell that its library has removed the kernel
+            if not str(error).startswith("SafeKernelFunction has been invalidated"):
+                raise
+        with _lock:
+            self.switch(self in _installed)
+        return self.beneath.call_boxed(key_set(self.key), *args, **kwargs)
+
+
+_override = cache(_Override)

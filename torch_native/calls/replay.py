@@ -1,0 +1,131 @@
+"""Python's half of replay: it decides a call once, and turns the decision into a record for `replay.cpp`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor
+
+from torch_native.calls import native, tally
+from torch_native.calls.declaration import Args, Call, Kwargs, Op
+from torch_native.calls.outputs import Overlapping, resize
+from torch_native.calls.strict import object_if_strict
+from torch_native.calls.tensors import tensors_of
+from torch_native.errors import Declined
+from torch_native.torch_private import hidden_from_dynamo, increment_versions, profiler_event, tree_map_only
+
+# The override leaves a copy of up to so many bytes to ATen until it repeats. Larger ones hide the host's time.
+SMALL_COPY_BYTES = 16 << 20
+# In a running model, a plan takes as long as a few hundred replays save. So after its first few plans, an op gets one
+# more for every so many calls.
+CALLS_PER_PLAN, FREE_PLANS = 512, 32
+NOT_YET = "it is small, and has not repeated enough to be worth a plan"
+
+# Returns a `Call`, or the result if it has served the call in another way. It may raise `Declined`.
+Decide = Callable[[Args, Kwargs], Any]
+
+
+class NotOurs(Declined):
+    """A call that only passes through, and is neither counted nor an error in strict mode. It is not recorded."""
+
+
+class Entry:
+    """One way into an op: its public function, a registered op, or the override of an ATen overload.
+
+    A declined call goes to `reference`. A `direct` call has not been through the dispatcher, so it bumps versions and
+    tells the profiler by itself. Only the calls of an `override` are counted.
+    """
+
+    def __init__(
+        self, op: Op, decide: Decide, reference: Callable[..., Any], direct: bool = False, override: bool = False
+    ) -> None:
+        self.op, self.decide, self.reference, self.direct, self.override = op, decide, reference, direct, override
+        self._served = self._tally(None)
+        self.event = f"torch_native::{op.name}" if direct else None
+        self.call: Callable[[Args, Kwargs], Any] = self.in_python  # until a call is worth loading the extension for
+
+    @cached_property
+    def compiled(self) -> Any:
+        """This entry in C++, or None without a compiler."""
+        if not (module := native.module()):
+            return None
+        patience = None
+        if self.override and self.op.exact:
+            patience = module.Patience(SMALL_COPY_BYTES, CALLS_PER_PLAN, FREE_PLANS, self._refusal(NOT_YET, False))
+        on_strict = partial(object_if_strict, self.op.name)
+        return module.Entry(self._on_miss, self.reference, self.op.pair, on_strict, self.event, self.direct, patience)
+
+    @hidden_from_dynamo
+    def in_python(self, args: Args, kwargs: Kwargs) -> Any:
+        if native.is_loaded():
+            self.call = self.compiled.call
+            return self.call(args, kwargs)
+        try:
+            call = self.decide(args, kwargs)
+        except Declined as refusal:
+            reason = str(refusal)
+        else:
+            if not isinstance(call, Call):
+                return call
+            return self.in_python(args, kwargs) if native.module() else self._run(call)
+        if self.override and reason:
+            tally.count((self.op.name, reason))
+        result = self.reference(*args, **kwargs)
+        object_if_strict(self.op.name, reason)
+        return result
+
+    @hidden_from_dynamo
+    def _on_miss(self, args: Args, kwargs: Kwargs, has_key: bool) -> Any:
+        """A record for C++ to replay, or the result of a call that no record can describe."""
+        try:
+            call = self.decide(args, kwargs)
+            if not isinstance(call, Call):
+                return call
+            return (has_key and self._record(call, args, kwargs)) or self._run(call)
+        except Declined as refusal:
+            return self._refusal(str(refusal), not isinstance(refusal, Overlapping | NotOurs))
+
+    def _run(self, call: Call) -> Any:
+        executable, outputs = call.executable, call.outputs
+        if self.override:
+            tally.count((self.op.name, None))
+        with profiler_event(self.event) if self.event else nullcontext():
+            if executable.warning:
+                warnings.warn(executable.warning, stacklevel=4)
+            for output, allocation in zip(outputs or (), executable.allocations, strict=False):
+                if output.shape != allocation.shape:
+                    resize(output, allocation)
+            if outputs and self.direct:
+                increment_versions(outputs)
+            outputs = executable.run(call.inputs, outputs, call.scalars or executable.scalars)
+        return outputs[0] if len(outputs) == 1 else self.op.pair(outputs)
+
+    def _tally(self, reason: str | None) -> int:
+        return tally.address_for((self.op.name, reason)) if self.override and reason != "" else 0
+
+    def _refusal(self, reason: str, is_kept: bool) -> Any:
+        return native.module().refusal(self._tally(reason), reason, is_kept)
+
+    def _record(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        """None if the call warns, or if it reads a tensor that is not one of its arguments."""
+        tensors = tensors_of(args, kwargs)
+        positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        if len(positions) < len(tensors):  # a tensor that is passed twice would leave open which place has which role
+            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+            return self._record(self.decide(args, kwargs), args, kwargs)
+
+        executable, inputs, written = call.executable, [positions.get(id(each)) for each in call.inputs], []
+        if executable.warning or not call.repeatable or None in inputs:
+            return None
+        for output, allocation in zip(call.outputs or (), executable.allocations, strict=False):
+            if output.numel() and output.shape != allocation.shape:
+                return None
+            written.append(positions[id(output)])
+        steps = [(kernel.handle, kernel.operand_words, block) for kernel, block in executable.steps()]
+        scalars, scratch = call.scalars or executable.scalars, executable.plan.scratch
+        operands = inputs, written, executable.allocations, scalars, scratch
+        return native.module().record(self._served, executable.device, *operands, steps)

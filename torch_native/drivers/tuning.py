@@ -1,0 +1,218 @@
+"""Every number that steers launch policy, as one value for each architecture.
+
+Beside each is its evidence, from `python -m bench.sweep constants` on an H100: the device time with another value over
+the time with this one, as a geometric mean over the benchmark cases whose plans that changes. Their count is in
+brackets, and is at most 12. A value that is not listed changes no case's plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_native.drivers.tiling import Tiling
+from torch_native.hw_caps import HWCaps
+from torch_native.plans.problems import ReduceProblem
+
+
+@dataclass(frozen=True)
+class RowTree:
+    """These fix the bits of a contiguous row, so they are the same on every card. Lengths are in vectors."""
+
+    # Rows of up to so many elements, and under 16 bytes, are loaded an element at a time.
+    short_row: int = 4  # /2: 1.20 (3), x2: 1.11 (8)
+    # The most that a block takes of a row. More saves merging, and less spreads a row over more SMs.
+    chunk: int = 2048  # /2: 1.00 (12), x2: 1.03 (12)
+    # The least that a block takes of a row that needs several.
+    least_chunk: int = 512  # /2: 1.00 (12), x2: 1.00 (12)
+    # A row is cut into no more chunks than these if it can be, so that one cluster can take it.
+    few_chunks: int = 16  # /2: 1.03 (12), x2: 1.02 (12)
+    # A longer one is cut into about this many, to reach every SM.
+    many_chunks: int = 256  # /2: 0.99 (12), x2: 0.99 (8)
+    # Vectors of more elements need so many registers that the chunk is halved, to keep two blocks on an SM.
+    light_width: int = 8  # /2: 1.00 (12), x2: 1.02 (3)
+    # So do accumulators of more words, in a row that ends inside a vector.
+    light_words: int = 2  # x2: 1.54 (1)
+
+
+@dataclass(frozen=True)
+class RowTuning:
+    """These share out the levels of that tree, and change no bit. Lengths are in vectors."""
+
+    # Threads in a block that takes several rows. Smaller blocks for small rows were no faster.
+    threads: int = 256  # /2: 1.00 (12), x2: 1.02 (12)
+    # The most rows in such a block.
+    most_rows: int = 128  # /2: 1.03 (12), x2: 1.00 (12)
+    # Rows of up to so many lanes share a block, if there is a row for every SM.
+    sharing_lanes: int = 64  # /2: 1.02 (12), x2: 1.00 (12)
+    # Loads in flight in a thread. More saves shuffles, and fewer saves registers.
+    depth: int = 4  # /2: 1.03 (12), x2: 1.01 (12)
+    # From this chunk on, aligned rows have twice the depth.
+    deep_chunk: int = 1024  # /2: 1.01 (12), x2: 1.01 (12)
+    # Up to this load a problem is small: its time is latency, so more threads beat more work in each.
+    small_vectors_per_sm: int = 2048  # /2: 1.00 (7), x2: 1.01 (7)
+    # Up to this chunk, a small problem has half the depth.
+    shallow_chunk: int = 32  # /2: 1.02 (5), x2: 1.01 (6)
+    # The same for unaligned rows, whose loads cost more.
+    shallow_unaligned_chunk: int = 128  # /2: 1.04 (3), x2: 0.99 (1)
+    # An unaligned row that fills at most 5/8 or 3/4 of its chunk gets 5 or 3 loads a thread, in place of 8 or 4.
+    skips_padding: bool = True  # off: 1.15 (12)
+    # Where a row is one thread's, the thread takes more rows until it has so many loads of whole vectors.
+    vector_loads: int = 2  # /2: 1.05 (6), x2: 0.99 (8)
+    # The same for narrower loads.
+    narrow_loads: int = 8  # /2: 1.44 (4), x2: 0.99 (4)
+    # Beyond this load, waiting for room for whole clusters costs more than a second launch.
+    cluster_vectors_per_sm: int = 16384  # /2: 1.05 (2), x2: 1.24 (9)
+    # The same for accumulators of several words, which keep a cluster's first block busy for longer.
+    heavy_cluster_vectors_per_sm: int = 4096  # x2: 1.02 (2)
+    # Up to so many words in an accumulator, masking every vector costs less than a branch around the masks.
+    masked_words: int = 1  # /2: 1.01 (12), x2: 1.00 (12)
+    # It does too from this vector width on, where the branch would double a long body.
+    masked_width: int = 16  # /2: 0.98 (12), x2: 1.04 (4)
+    # Up to this depth most warps hold the end of an unaligned row, so all mask each element.
+    masked_depth: int = 2  # /2: 1.01 (12), x2: 1.00 (12)
+
+
+@dataclass(frozen=True)
+class ColumnTuning:
+    """These may change the bits of a reduction over columns, which only has to repeat from run to run."""
+
+    # Threads in a block, unless a larger one saves a split.
+    threads: int = 256  # /2: 0.99 (12), x2: 1.05 (12)
+    # Up to so many elements there are no vectors, which would leave few threads with many accumulators each.
+    small_elements: int = 1 << 20  # /2: 1.03 (12), x2: 0.98 (5)
+    # The same where vectors would be unaligned.
+    small_unaligned_elements: int = 1 << 22  # /2: 1.10 (5), x2: 0.99 (1)
+    # Up to this length, merging lanes or storing unaligned vectors costs as much as the loads.
+    short_column: int = 64  # /2: 1.09 (12), x2: 1.07 (3)
+    # Up to this length a thread may still take whole columns, if they are enough to fill the card.
+    medium_column: int = 256  # /2: 0.99 (2), x2: 1.01 (2)
+    # Up to so many words of accumulators, a thread is light: it gets fewer registers, so that more are resident.
+    light_words: int = 8  # /2: 1.03 (12), x2: 0.98 (9)
+    # The registers of a light thread with up to 64 bytes in flight.
+    light_registers: int = 64  # /2: 1.24 (12), x2: 1.03 (12)
+    # And of one with more.
+    deep_registers: int = 80  # /2: 1.37 (12)
+    # Loads in flight in a light thread that loads whole vectors.
+    vector_depth: int = 4  # /2: 1.03 (12), x2: 1.00 (12)
+    # In a thread that loads single elements of up to 4 bytes.
+    element_depth: int = 16  # /2: 1.06 (12), x2: 1.19 (12)
+    # In any other, and where that halves the threads that have to merge.
+    depth: int = 8  # /2: 1.00 (12), x2: 1.07 (12)
+
+    # Threads in a block where each takes whole columns.
+    unshared_threads: int = 128  # /2: 1.00 (12), x2: 1.01 (12)
+    # Short columns are not shared once they give threads to this share of a wave.
+    unshared_short_waves: float = 0.25  # /2: 1.12 (7), x2: 1.17 (4)
+    # The same for medium ones.
+    unshared_medium_waves: float = 0.5  # /2: 0.99 (2), x2: 1.03 (2)
+    # Beyond so many waves of single elements, a thread takes several columns.
+    many_waves: int = 4  # /2: 0.99 (2), x2: 0.92 (4)
+    # The most that it takes.
+    most_repeat: int = 4  # /2: 1.01 (4)
+
+    # Up to this size, one large block on most SMs finishes sooner than several on each that have to merge.
+    sole_block_bytes: int = 32 << 20  # /2: 0.99 (4), x2: 1.04 (3)
+    # The share of SMs that can keep DRAM busy.
+    busy_sms: float = 0.7  # /2: 1.19 (12), x2: 1.00 (10)
+    # The same where each block reads whole lines.
+    busy_sms_by_line: float = 0.5  # /2: 1.05 (7)
+    # Up to this size the number of tiles matters more than DRAM's locality, so a tile spans two sectors, not a line.
+    cached_bytes: int = 16 << 20  # /2: 1.00 (1), x2: 1.03 (4)
+    # Unaligned tiles overlap their neighbours, so they span so many bytes where a row is long.
+    unaligned_tile_bytes: int = 512  # /2: 0.99 (8)
+    # The vectors that make it long.
+    unaligned_tile_row: int = 256  # /2: 1.27 (1), x2: 1.02 (2)
+    # Vectors across a tile that is split over blocks. It is half as many in a row of under two such tiles.
+    split_across: int = 16  # /2: 1.02 (12), x2: 1.00 (12)
+
+    # Beyond this size, the SMs that clusters leave idle cost more than a second launch.
+    cluster_bytes: int = 64 << 20  # /2: 0.99 (10), x2: 1.07 (6)
+    # Beyond this size, a cluster's tile spans a line if it can.
+    cluster_line_bytes: int = 8 << 20  # /2: 1.03 (2), x2: 1.05 (1)
+    # The share of a wave that clusters may fill. They are placed whole, so more would wait for a second wave.
+    cluster_room: float = 0.85  # /2: 1.06 (12), x2: 1.13 (7)
+    # The cluster to aim for. Larger ones load the GPU's groups of SMs unevenly.
+    even_cluster: int = 8  # /2: 1.03 (12), x2: 1.03 (5)
+    # One SM reads about this much in the time that a second launch costs.
+    block_bytes: int = 32 << 10  # /2: 0.90 (1), x2: 1.56 (1)
+    # A row that fills this share of one tile is not cut in two, since both tiles would fetch the line where they meet.
+    uncut_row_share: float = 0.75  # /2: 0.99 (5), x2: 1.01 (3)
+
+    # Row folding leaves at least so many rows behind each partial.
+    folded_length: int = 512  # /2: 1.06 (6), x2: 1.05 (9)
+    # It is not used where an accumulator is larger than so many elements, which would take much scratch.
+    folded_partial_elements: int = 8  # /2: 1.12 (2)
+
+
+@dataclass(frozen=True)
+class CopyTuning:
+    """These change no bit."""
+
+    # Threads in a block. More share the search for an entry, and fewer spread a small copy over more SMs.
+    threads: int = 256  # /2: 1.01 (12), x2: 1.04 (12)
+    # What a thread moves. More keeps more in flight, and less starts small copies sooner. Bulk asynchronous copies
+    # were no faster, and nor was one vector a thread in every aligned copy.
+    thread_bytes: int = 32  # /2: 1.02 (12), x2: 1.01 (12)
+    # The same in a transposed tile.
+    tile_thread_bytes: int = 128  # /8: 1.01 (7)
+    # The most loads in flight in a thread, which bounds its registers.
+    most_depth: int = 16  # /2: 1.02 (12), x2: 1.01 (7)
+    # The same in a copy of under two vectors for each thread that the card holds.
+    small_depth: int = 4  # /2: 0.98 (12), x2: 1.13 (12)
+    # The sizes of the table. Each is a kernel, and a larger table launches more slowly.
+    capacities: tuple[int, ...] = (4, 32, 128, 256, 512)  # first and last: 1.16 (5)
+    # Several entries of up to so many vectors each get a block of one warp.
+    tiny_entry_vectors: int = 32  # /8: 1.01 (6), x8: 1.02 (3)
+    # Entries go by grid y, with no search, if padding each to the largest adds no more blocks than this factor.
+    grid_y_padding: float = 1.25  # /2: 1.03 (12)
+
+    # Up to this size, one launch with the narrowest access of any input beats a launch for each pattern.
+    small_bytes: int = 2 << 20  # /2: 1.27 (3), x2: 1.65 (5)
+    # Up to so many bytes of vectors join the launch of single elements, to save their own.
+    spare_vector_bytes: int = 256 << 10  # x8: 0.94 (1)
+    # In shorter unaligned runs, the two ends cost more than vectors save.
+    unaligned_run_bytes: int = 128  # /2: 1.06 (2), x2: 1.17 (3)
+    # A tile would be mostly empty along a shorter axis.
+    transposed_extent: int = 8  # /2: 0.87 (1), x2: 1.43 (3)
+    # A plane of fewer elements would leave most threads of a tile idle.
+    least_tile: int = 128  # /2: 1.74 (1)
+
+    # A target that fills less of L2 stays there until it is whole, so the order of writing does not matter.
+    interleaved_l2_share: float = 0.4  # /2: 1.01 (8), x2: 1.18 (5)
+    # Longer runs share too few sectors to be interleaved element by element.
+    interleaved_run_bytes: int = 1024  # /8: 1.70 (6)
+    # A copy with a larger share of the bytes writes in order by itself. So a growing KV cache keeps its kernel.
+    largest_share: float = 0.9  # /2: 1.04 (12), x2: 1.00 (1)
+    # An interleaved warp reads the table once for each entry that it spans, so short runs need few entries.
+    few_entries: int = 8  # /8: 1.15 (12), x8: 0.91 (1)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tree: RowTree = RowTree()
+    rows: RowTuning = RowTuning()
+    columns: ColumnTuning = ColumnTuning()
+    copy: CopyTuning = CopyTuning()
+    # The words of accumulators in one thread. More would spill registers and crowd shared memory.
+    accumulator_words: int = 32  # /2: 1.03 (9)
+    # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.
+    index32_limit: int = 1 << 30
+    # For sweeps: gets each reduction and the policy's tiling, and returns the tiling to use.
+    retile: Callable[[ReduceProblem, Tiling], Tiling] | None = None
+
+
+HOPPER = Tuning()
+TUNINGS = {"sm_90a": HOPPER}  # any other architecture gets Hopper's
+
+
+class Card(NamedTuple):
+    """What a plan is made for."""
+
+    caps: HWCaps
+    tuning: Tuning
+
+    @classmethod
+    def of(cls, caps: HWCaps) -> Card:
+        return cls(caps, TUNINGS.get(caps.architecture, HOPPER))

@@ -1,1 +1,0 @@
-"""Where the ops meet the PyTorch dispatcher."""

@@ -1,0 +1,95 @@
+"""The parameter block of each kernel, and the header that precedes it. Drivers and kernels go by these names.
+
+A kernel has one parameter, a block of bytes that is passed by value. Strides and offsets are in bytes. Whatever the
+first load needs comes first, because each further cache line of the block delays it.
+
+A position is a flat index over some axes. It counts vectors along the axis that they lie on, and elements along the
+others.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from torch_native.plans.configs import Config, CopyConfig, ReduceConfig, Source
+from torch_native.plans.schema import WORD_BYTES, Divisor, Integer, Items, Operand, Scalar, Schema, Struct, Table, Type
+
+MAX_PARAMETER_BYTES = 32764
+
+_WORD, _ADDRESS = Integer(WORD_BYTES), Operand()
+
+# What the host function reads to launch its kernel. It is not passed on.
+HEADER = Schema(
+    grid=_WORD,  # blocks in all
+    block=_WORD,  # threads in each
+    cluster=_WORD,
+    shared_bytes=_WORD,
+    dependent=_WORD,  # the kernel may start while the one before it still runs
+    grid_y=_WORD,
+)
+
+
+def _axes(rank: int, index: Integer, /, **strides: Type) -> Items:
+    """Innermost first. A position is never divided by the outermost extent, so that is left out."""
+    return Items([Struct(**strides, extent=Divisor(index))] * (rank - 1) + [Struct(**strides)])
+
+
+def _reduce(config: ReduceConfig, index: Integer) -> Schema:
+    outputs = len(config.program.output_bytes)
+    return Schema(
+        source=_ADDRESS,
+        targets=Items([_ADDRESS] * outputs),
+        parameters=Items([Scalar()] * config.program.parameters),
+        reduced=_axes(config.reduced_rank, index, source=index, index=index),
+        kept=_axes(config.kept_rank, index, source=index, targets=Items([index] * outputs)),
+        lanes_log2=index,  # see `Tiling` for lanes, across, cluster and rounds
+        across_log2=index,
+        kept_positions=index,
+        reduced_positions=index,
+        cluster_log2=index,
+        rounds=index,
+        kept_inner=index,  # elements along the innermost kept axis, whose extent in positions may be padded
+        reduced_inner=index,
+        span=index,  # from the input's first byte to the end of its last element
+        count=index,  # the elements behind each output, over all launches
+        chunk_stride=index,  # between the partials of one output
+        grid_minor=Divisor(index),  # what the block's number runs over first: chunks for rows, tiles for columns
+    )
+
+
+def _copy(config: CopyConfig, index: Integer) -> Schema:
+    if config.source is Source.TRANSPOSED:  # a position is a tile
+        shape = {
+            "run": index,  # elements along the first axis, on which the target is contiguous
+            "columns": index,  # along the second, on which the source is
+            "tile_run_log2": index,  # of a tile's extent along the first
+        }
+    else:
+        shape = {
+            "run": index,  # units along the innermost axis
+            "columns": index,  # positions in one row of the target, if entries are interleaved
+            "span": index,  # from the source's first byte to the end of its last element
+        }
+    entry = Struct(
+        axes=_axes(config.rank, index, source=index, targets=Items([index])),
+        start=index,  # its first block, or its first column if entries are interleaved
+        positions=index,
+        target_offset=index,
+        **shape,
+    )
+    is_constant = config.source is Source.CONSTANT
+    return Schema(
+        starts=Table(index, config.capacity if config.searches else 0, unused=2 ** (8 * index.size - 1) - 1),
+        sources=Table(_ADDRESS, 0 if is_constant else config.capacity),
+        constant=Items([Scalar()] * (2 if is_constant else 0)),  # a vector full of the value
+        target=_ADDRESS,
+        entries=Table(entry.padded(), config.capacity),
+        bands=index,  # rows of the target that the grid moves at once, if entries are interleaved
+        columns=Divisor(index),  # positions in such a row
+    )
+
+
+@cache
+def schema_of(config: Config) -> Schema:
+    index = Integer(8 if config.index64 else 4)
+    return _reduce(config, index) if isinstance(config, ReduceConfig) else _copy(config, index)

@@ -1,0 +1,42 @@
+"""What ops hand to the drivers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch_native.plans.axes import Axis
+from torch_native.plans.configs import Source
+from torch_native.plans.programs import Cast, Program
+
+
+class ReduceProblem(NamedTuple):
+    """Its operands are the input, the outputs and the program's parameters. Neither list of axes is empty."""
+
+    program: Program
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    misalignment: int  # of the input's address, from 16 bytes
+    outputs_aligned: bool
+    count: int  # type: ignore[assignment]  # elements behind each output
+    partials: bool = False  # the input is what an earlier launch wrote
+
+
+class Copy(NamedTuple):
+    """One strided copy."""
+
+    operands: tuple[int, ...]  # the positions of its source, or of a constant's words, among the call's operands
+    cast: Cast | None
+    axes: tuple[Axis, ...]  # not empty, and in the order of the target's strides
+    misalignment: int  # of the source's address, from 16 bytes
+    target_offset: int
+
+
+class CopyProblem(NamedTuple):
+    """Copies into one target."""
+
+    copies: tuple[Copy, ...]
+    target: int  # its position among the call's operands
+    item: int  # bytes in an element of the target
+    misalignment: int
+    source: Source = Source.STRIDED
+    rows: int = 1  # how many times the copies take turns in the target's memory

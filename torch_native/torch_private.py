@@ -1,0 +1,90 @@
+"""Every private torch name that the Python code uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+
+# Builds of torch without CUDA lack this, and never call it.
+current_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+
+empty_cuda = _C._dynamo.guards._empty_strided_cuda
+empty_cpu = _C._dynamo.guards._empty_strided_cpu
+increment_versions = _C._increment_version
+is_transforming = _C._are_functorch_transforms_active
+has_function_mode = _C._is_torch_function_mode_enabled
+is_functional = torch._is_functional_tensor
+has_storage = _C._has_storage
+shares_storage = _C._is_alias_of
+storage_address = _C._data_address
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+without_torch_function = _C.DisableTorchFunction
+profiler_event = _C._profiler._RecordFunctionFast
+torch_home: Callable[[], str] = torch.hub._get_torch_home
+
+PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Unlike `data_ptr`, this leaves a copy-on-write tensor as it is, and tells where an empty one would start."""
+    return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[no-any-return]
+
+
+def is_traced() -> bool:
+    """Whether a dispatch mode or a tracer expects to see every op."""
+    before_dispatch = _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return bool(_C._len_torch_dispatch_stack() or before_dispatch or _C._is_tracing())
+
+
+def is_watched() -> bool:
+    """Whether a call has to go through the dispatcher, whatever its tensors are."""
+    return is_traced() or is_transforming() or forward_ad._current_level >= 0
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is batched or carries a tangent."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor)) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Dynamo compiles neither this function nor those that it calls. Unlike `compiler.disable`, it is free."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class LocalDispatchMode(TorchDispatchMode):
+    """A mode that leaves torch's process-wide flags alone. Two threads that save and restore those leave them set."""
+
+    def __enter__(self) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def key_set(key: str) -> Any:
+    return _C.DispatchKeySet(getattr(_C.DispatchKey, key))
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
