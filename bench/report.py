@@ -15,8 +15,8 @@ from bench.clocks import Rates
 from bench.plots import plot_by_length, plot_by_size
 from bench.record import first_card
 from bench.suites import SUITES
-from bench.summary import NAMES, Result, mean_of, over_limit, speedup, suite_table
-from bench.targets import CASE_FILES, targets
+from bench.summary import LOSS, NAMES, Result, mean_of, over_limit, speedup, suite_table
+from bench.targets import CASE_FILES
 
 Sections = dict[str, dict[str, Any]]
 
@@ -31,27 +31,13 @@ def _results(sections: Sections, *suites: str) -> list[Result]:
     return [result for suite in suites for result in sections[suite]["results"]]
 
 
-def _runs(sections: Sections) -> str:
-    runs = dict.fromkeys(
-        (f"`{run['command']}`", run["card"], ", ".join(map(" ".join, run["versions"].items())), f"`{run['commit']}`")
-        for run in sections.values()
-    )
-    return _table(list(runs), ["command", "card", "versions", "commit"])
-
-
-def _targets(results: Sequence[Result]) -> str:
-    rows = [
-        [
-            target.measure.title,
-            target.title,
-            "worst" if target.each else "mean",
-            f"{'≥' if target.measure.more_is_better else '≤'} {target.bound}",
-            figure := target.figure,
-            "not measured" if figure is None else "met" if target.allows(figure) else "**missed**",
-        ]
-        for target in targets(results)
-    ]
-    return _table(rows, ["measure", "cases", "taken as", "target", "measured", ""], 3)
+def _versions(sections: Sections) -> str:
+    """Where and with what the sections were measured."""
+    setups: dict[str, list[str]] = {}
+    for name, run in sections.items():
+        versions = ", ".join(" ".join(each) for each in run["versions"].items() if each[0] != "FlagGems")
+        setups.setdefault(f"{run['card']}, {versions}", []).append(name)
+    return "\n".join(f"- {setup}: {', '.join(names)}." for setup, names in setups.items())
 
 
 def _variants(sections: Sections) -> str:
@@ -79,14 +65,14 @@ def _other_cards(sections: Sections) -> str:
         read, write, copy = (rate / 1e6 for rate in own[0]["rates"])
         parts.append(f"{card}, whose limit is {read:.2f} TB/s to read, {write:.2f} to write and {copy:.2f} to copy:")
         parts.append(suite_table([result for section in own for result in section["results"]], "github"))
-    return "\n\n".join(parts) or "None was measured."
+    return "\n\n".join(parts) or "No other card has been measured."
 
 
 def _losses(results: Sequence[Result]) -> str:
     rows = []
     for result in sorted(results, key=lambda result: speedup(result, "best") or 1):
         times = result["graph"]
-        if (best := min(times, key=times.get)) != "ours":
+        if times[best := min(times, key=times.get)] < LOSS * times["ours"]:
             figures = times["ours"], NAMES[best], times[best], times[best] / times["ours"], over_limit(result)
             rows.append([f"{result['suite']}/{result['name']}", result["bytes"] / 1e6, *figures])
     return _table(rows, ["case", "MB", "our µs", "faster peer", "its µs", "our speed over it", "over limit"])
@@ -95,9 +81,8 @@ def _losses(results: Sequence[Result]) -> str:
 def page(sections: Sections) -> str:
     results = _results(sections, *SUITES)
     return Template(Path(__file__).with_name("report.md").read_text()).substitute(
-        runs=_runs(sections),
+        versions=_versions(sections),
         suites=suite_table(results, "github"),
-        targets=_targets(results),
         variants=_variants(sections),
         host=_table(sections["host time"]["rows"], sections["host time"]["headers"]),
         models=_table(sections["whole models"]["rows"], sections["whole models"]["headers"]),

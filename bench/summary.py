@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from statistics import geometric_mean
-from typing import Any
+from statistics import geometric_mean, median
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 Result = dict[str, Any]
+LOSS = 1 / 1.03  # a peer is more than 3% faster
 NAMES = {"ours": "torch_native", "aten": "ATen", "compile": "torch.compile", "flaggems": "FlagGems"}
 
 
@@ -28,9 +29,27 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     return geometric_mean(known) if known else None
 
 
-def with_rivals(results: Sequence[Result]) -> Sequence[Result]:
-    """None of the results if ATen was their only peer, since it would then pass for the best."""
-    return results if any(len(result["graph"]) > 2 for result in results) else ()
+def contested(results: Sequence[Result]) -> list[Result]:
+    """The cases that every peer ran. There are none if ATen was the only peer, since it would pass for the best."""
+    names = {name for result in results for name in result["graph"]}
+    return [result for result in results if len(result["graph"]) == len(names) > 2]
+
+
+class Standing(NamedTuple):
+    """Our speed over a peer on some cases."""
+
+    mean: float
+    median: float
+    losses: int
+
+    @classmethod
+    def against(cls, peer: str, results: Sequence[Result]) -> Standing | None:
+        speedups = list(filter(None, (speedup(result, peer) for result in results)))
+        losses = sum(each < LOSS for each in speedups)
+        return cls(geometric_mean(speedups), median(speedups), losses) if speedups else None
+
+    def __str__(self) -> str:
+        return f"{self.mean:.2f}x, {self.median:.2f}x, {self.losses}"
 
 
 def case_table(results: Sequence[Result], style: str = "simple") -> str:
@@ -50,7 +69,7 @@ def case_table(results: Sequence[Result], style: str = "simple") -> str:
 
 
 def suite_table(results: Sequence[Result], style: str = "simple") -> str:
-    """Geometric means over each suite and each of its groups."""
+    """Each suite and each of its groups. A peer's column has the mean, the median and the losses."""
     groups: dict[str, list[Result]] = {}
     for result in results:
         for name in dict.fromkeys((result["suite"], f"{result['suite']} {result['group']}".strip())):
@@ -60,8 +79,9 @@ def suite_table(results: Sequence[Result], style: str = "simple") -> str:
             name,
             len(members),
             mean_of(map(over_limit, members)),
-            *(mean_of(speedup(result, peer) for result in members) for peer in ("aten", "compile")),
-            mean_of(speedup(result, "best") for result in with_rivals(members)),
+            str(Standing.against("aten", members)),
+            len(contested(members)) or None,
+            *(str(Standing.against(peer, contested(members)) or "") for peer in ("compile", "best")),
             mean_of(speedup(result, "aten", "single") for result in members),
             min(filter(None, (speedup(result, "aten") for result in members)), default=None),
         ]
@@ -73,6 +93,7 @@ def suite_table(results: Sequence[Result], style: str = "simple") -> str:
         "cases",
         "over limit",
         "vs ATen",
+        "cases with all peers",
         "vs compile",
         "vs best peer",
         "vs ATen, single",

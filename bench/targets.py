@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 from bench.case import JOINS
-from bench.summary import Result, mean_of, over_limit, speedup, with_rivals
+from bench.summary import Result, contested, mean_of, over_limit, speedup
 
 CASE_FILES = ("published", "models", "cliffs")
 LARGE_BYTES = 32e6
@@ -79,10 +81,27 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     yield Target("builtins", built_ins, OVER_LIMIT, 1.5, each=True)
 
     for suite, bound in (("published", 1.05), ("models", 1.15), ("cliffs", 1.15)):
-        yield Target(suite, with_rivals(cases(suite)), OVER_BEST, bound)
+        yield Target(suite, contested(cases(suite)), OVER_BEST, bound)
     for suite in CASE_FILES:
         yield Target(suite, cases(suite), OVER_COMPILE, 0.9, each=True)
     yield Target("case files", cases(*CASE_FILES), SINGLE, 0.95, each=True)
     yield Target("case files", cases(*CASE_FILES), OVER_ATEN, 0.97, each=True)
     for suite in ("builtins", "lengths", "random"):
         yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
+
+
+def target_table(results: Sequence[Result]) -> str:
+    """The targets that these results bear on."""
+    rows = [
+        [
+            target.measure.title,
+            target.title,
+            "worst" if target.each else "mean",
+            target.bound,
+            figure,
+            target.allows(figure),
+        ]
+        for target in targets(results)
+        if (figure := target.figure)
+    ]
+    return tabulate(rows, ["measure", "cases", "taken as", "target", "measured", "met"], floatfmt=".3f")

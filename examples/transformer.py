@@ -3,8 +3,9 @@
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -36,12 +37,17 @@ def train(model: Any, tokens: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def decode(model: Any, tokens: torch.Tensor, steps: int) -> torch.Tensor:
+def generate(model: Any, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
     cache = None
-    for _ in range(steps):
+    while True:
         output = model(tokens, past_key_values=cache, use_cache=True)
         tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
-    return tokens
+        yield tokens
+
+
+def decode(model: Any, tokens: torch.Tensor, steps: int) -> torch.Tensor:
+    """The last of so many tokens."""
+    return next(islice(generate(model, tokens), steps - 1, None))
 
 
 def milliseconds(work: Callable[[], object], repeats: int) -> list[float]:

@@ -13,6 +13,7 @@ from bench.case import Case, Input
 from bench.contestants import aten, check
 from bench.models import busy_time
 from bench.report import page
+from bench.summary import Standing, contested
 from tests.support import ROOT
 from torch_native.hw_caps import B200
 
@@ -42,6 +43,14 @@ class BusyTime(unittest.TestCase):
     def test_overlaps_count_once_and_gaps_not_at_all(self):
         self.assertEqual(busy_time([(50, 60), (0, 10), (2, 4), (5, 12)]), 22)
         self.assertEqual(busy_time([]), 0)
+
+
+class Peers(unittest.TestCase):
+    def test_only_cases_that_every_peer_ran_are_compared(self):
+        times = [{"aten": 4, "compile": 2}, {"aten": 4, "compile": 0.98}, {"aten": 0.5, "compile": 1}, {"aten": 90}]
+        results = [{"graph": {"ours": 1, **each}} for each in times]
+        self.assertEqual(str(Standing.against("best", contested(results))), "0.99x, 0.98x, 1")
+        self.assertEqual(contested(results[3:]), [])
 
 
 class ResultsFile(unittest.TestCase):

@@ -5,7 +5,7 @@ import re
 import unittest
 
 from bench.report import page
-from bench.summary import mean_of, over_limit, speedup
+from bench.summary import Standing, contested, mean_of, over_limit
 from tests.support import HAS_GPU, ROOT, run_python
 
 README = (ROOT / "README.md").read_text()
@@ -17,10 +17,12 @@ class Docs(unittest.TestCase):
     def test_examples_run(self):
         examples = [example for text in PAGES.values() for example in re.findall(r"(?s)```python\n(.*?)```", text)]
         self.assertGreater(len(examples), 3)
+        self.assertTrue(all("assert" in example for example in examples), "an example checks nothing")
         script = "\n".join(examples)
         if not HAS_GPU:
+            script = "import torch_native; (block := torch_native.interpret()).__enter__()\n" + script
             script = script.replace('device="cuda"', 'device="cpu"')
-        run_python("-c", script, TORCH_NATIVE_STRICT="0")
+        run_python("-c", script, TORCH_NATIVE_STRICT="1")
 
     def test_links_lead_somewhere(self):
         for path, text in PAGES.items():
@@ -40,8 +42,9 @@ class Docs(unittest.TestCase):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
     def test_the_readme_repeats_the_results(self):
-        for suite in ("models", "cliffs", "published"):
+        for suite in ("models", "cliffs", "published", "random"):
             results = SECTIONS[suite]["results"]
-            speedups = [mean_of(speedup(result, peer) for result in results) for peer in ("aten", "best")]
-            figures = len(results), *speedups, mean_of(map(over_limit, results))
-            self.assertIn("| {} | {:.2f}x | {:.2f}x | {:.2f}x |".format(*figures), README)
+            best = Standing.against("best", contested(results))
+            best = f"{best} of {len(contested(results))}" if best else "not run"
+            figures = len(results), Standing.against("aten", results), best, mean_of(map(over_limit, results))
+            self.assertIn("| {} | {} | {} | {:.2f}x |".format(*figures), README)
