@@ -38,7 +38,7 @@ class Region:
 
     @classmethod
     def at(cls, start: int, size: int) -> Region:
-        return cls(start, np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8))
+        return cls(start, np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(start)), np.uint8))
 
     @classmethod
     def to_write(cls, tensor: torch.Tensor) -> Region:
