@@ -23,6 +23,7 @@ from torch_native.calls.cards import forget_plans
 # ATen sums and means with reduce_kernel. A cat that it cannot batch becomes plain copies, so those count by their op.
 OVERRIDDEN_OPS = ("aten::sum", "aten::mean", "aten::cat")
 ATEN_KERNELS = re.compile(r"reduce_kernel.*(sum_functor|MeanOps)|CatArrayBatchedCopy")
+TURN_TOKENS = 8
 
 
 class ExcitedBlock(nn.Module):
@@ -86,18 +87,19 @@ def graph_milliseconds(work: Callable[[], object]) -> list[float]:
 def decoding_milliseconds(model: Any, prompt: torch.Tensor, steps: int, repeats: int, is_new: bool) -> list[float]:
     """Median times of a generation without and with the override. If it `is_new`, no plan is kept from the last.
 
-    The two take turns at every token, because the host's speed drifts by several percent within one generation.
+    The two take turns every few tokens, because the host's speed drifts by several percent within one generation.
     """
     times = []
     for _ in range(2 + repeats):  # the first two compile kernels and make plans
         if is_new:
             forget_plans()
         generations, totals = [generate(model, prompt), generate(model, prompt)], [0.0, 0.0]
-        for step, turn in product(range(steps), (0, 1)):
-            is_enabled = (step + turn) % 2
+        for turn, side in product(range(steps // TURN_TOKENS), (0, 1)):
+            is_enabled = (turn + side) % 2
             with torch_native.enabled() if is_enabled else nullcontext():
                 start = time.perf_counter()
-                next(generations[is_enabled])
+                for _ in range(TURN_TOKENS):
+                    next(generations[is_enabled])
                 torch.cuda.synchronize()
                 totals[is_enabled] += 1000 * (time.perf_counter() - start)
         times.append(totals)
@@ -117,13 +119,14 @@ def main() -> None:
     }
     # All timing comes first: once the profiler has run, it slows every later launch.
     times = {title: milliseconds(work, 15) for title, work in works.items()}
-    times["Qwen3 eager decode"] = decoding_milliseconds(language, tokens[:1, :128], 16, 15, is_new=False)
-    times["Qwen3 first generation"] = decoding_milliseconds(language, tokens[:1, :512], 256, 3, is_new=True)
+    times["Qwen3 eager decode"] = decoding_milliseconds(language, tokens[:1, :128], 16, 31, is_new=False)
+    times["Qwen3 first generation"] = decoding_milliseconds(language, tokens[:1, :512], 256, 5, is_new=True)
     times["Qwen3 decode in a CUDA graph"] = graph_milliseconds(decoding)
     rows = [[title, stock, ours, stock / ours] for title, (stock, ours) in times.items()]
     for row, work in zip(rows[:2], works.values(), strict=False):
         before, _ = profile(work)
         with torch_native.enabled():
+            forget_plans()
             work()  # a small cat is ours from its second call
             after, left = profile(work)
         row += [before, after, before / after, left]

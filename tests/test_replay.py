@@ -177,9 +177,8 @@ class Replay(OpTest):
         with self.only_replays():
             self.assertEqual(served(range(8, 8000, 8)), 0)
         self.assertEqual(served([8000] * 3), 2)
-        in_pairs = served(length for length in range(8008, 9608, 8) for _ in range(2))
-        self.assertAlmostEqual(in_pairs, replay.FREE_PLANS, delta=3)
-        self.assertGreater(served([16000] * (replay.CALLS_PER_PLAN + 2)), 0)
+        self.assertEqual(served(length for length in range(8008, 9608, 8) for _ in range(2)), replay.FREE_PLANS - 1)
+        self.assertEqual(served([16000] * (replay.REPEATS + 2)), 3)
         if self.device == "cuda":
             large = self.random(replay.SMALL_COPY_BYTES // 4)
             torch.cat([large, x])

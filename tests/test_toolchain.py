@@ -44,15 +44,17 @@ class Toolchain(unittest.TestCase):
 
     def test_ctrl_c_during_the_import(self):
         script = """
-import os, signal, sys, time
-class Interrupter:
-    def find_spec(self, name, *_):
-        if name == "cutlass.cute.core":
-            sys.meta_path.remove(self)
-            os.kill(os.getpid(), signal.SIGINT)
-            time.sleep(0.2)
+import os, signal, time
+from importlib.machinery import SourceFileLoader
+usual = SourceFileLoader.exec_module
+def interrupting(loader, module):  # once the module has registered a dialect, which cannot be done twice
+    usual(loader, module)
+    if module.__name__.endswith("_lir_ops_gen"):
+        SourceFileLoader.exec_module = usual
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.2)
+SourceFileLoader.exec_module = interrupting
 signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.meta_path.insert(0, Interrupter())
 try:
     sums()
 except KeyboardInterrupt:
@@ -85,6 +87,7 @@ threading.Thread(target=sums, args=["cpu"]).start()
 started.wait()
 if os.fork() == 0:
     signal.alarm(120)
+    assert torch_native.runtime.library.compiled_count, "the child has half a compile"
     torch.set_num_threads(1)
     with torch_native.interpret():
         os._exit(torch_native.amax(torch.ones(3, 64)).item() != 1)

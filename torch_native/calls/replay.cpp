@@ -323,29 +323,32 @@ class Records {
 
 // ------------------------------------------------------------------------------------------------------- entries
 
-// For an op whose bits are torch's: planning a small call costs more than it saves, unless the call recurs. So such a
-// call is planned only when it repeats, and only as often as the op's other calls have paid for.
+// For an op whose bits are torch's: planning a small call costs more than it saves, unless the call keeps recurring.
+// The first few that repeat at all are planned, and after those only one that has come back many times.
 struct Patience {
-  size_t small_bytes;
-  int64_t calls_per_plan, free_plans;
+  size_t small_bytes, free_plans, repeats;
   RecordPointer refusal;
-  std::atomic<int64_t> debt = 0;                    // in calls
-  std::atomic<int64_t> generation = 0;              // of the records that the debt was run up for
-  std::array<std::atomic<size_t>, 4096> seen = {};  // hashes of keys
-
-  void repay() {
-    if (debt.load(std::memory_order_relaxed) > 0) --debt;
-  }
+  struct Seen {
+    size_t hash, times;
+  };
+  std::array<Seen, 4096> seen = {};  // this and the next two are under `records.mutex`
+  size_t plans = 0;
+  int64_t generation = 0;  // of the records that they are about
 
   bool waits(const Call& call) {
-    int64_t now = records.generation;
-    if (generation.exchange(now) != now) debt = 0;
-    size_t bytes = 0, hash = hash_of(call.key) + now;
+    size_t bytes = 0;
     for (const auto* tensor : call.tensors) bytes += tensor->nbytes();
-    if (bytes > small_bytes || is_strict() || is_captured(call)) return false;
-    if (seen[hash % seen.size()].exchange(hash) != hash || debt > calls_per_plan * free_plans) return true;
-    debt += calls_per_plan;
-    return false;
+    return bytes <= small_bytes && !has_earned_a_plan(hash_of(call.key)) && !is_strict() && !is_captured(call);
+  }
+
+  bool has_earned_a_plan(size_t hash) {
+    std::lock_guard lock(records.mutex);
+    if (generation != records.generation) generation = records.generation, seen = {}, plans = 0;
+    Seen& slot = seen[hash % seen.size()];
+    slot = {hash, slot.hash == hash ? slot.times + 1 : 1};
+    if (slot.times < (plans < free_plans ? 2 : repeats)) return false;
+    ++plans;
+    return true;
   }
 
   // A call in a CUDA graph is made once, and runs many times.
@@ -368,7 +371,6 @@ struct Entry {
   // The call's record. If there is none, `ask` has Python decide, and that may serve the call and return null.
   template <class Ask>
   RecordPointer record_for(const Call& call, Ask ask) {
-    if (patience) patience->repay();
     RecordPointer record = call.has_key ? records.find(call.key) : nullptr;
     if (record && !record->has_overlap(call)) return record;
     if (!record && patience && patience->waits(call)) return patience->refusal;
@@ -397,7 +399,8 @@ struct Entry {
     if (!record) return answer;
     record->count();
     if (record->refusal) {
-      answer = py::reinterpret_steal<py::object>(PyObject_Call(reference.ptr(), args.ptr(), kwargs.ptr()));
+      PyObject* keywords = PyDict_GET_SIZE(kwargs.ptr()) ? kwargs.ptr() : nullptr;  // torch searches an empty dict too
+      answer = py::reinterpret_steal<py::object>(PyObject_Call(reference.ptr(), args.ptr(), keywords));
       if (!answer) throw py::error_already_set();
       object_if_strict(*record);
       return answer;
@@ -554,7 +557,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return record;
   });
   py::class_<Patience, std::shared_ptr<Patience>>(module, "Patience", py::module_local())
-      .def(py::init<size_t, int64_t, int64_t, RecordPointer>());
+      .def(py::init<size_t, size_t, size_t, RecordPointer>());
   py::class_<Entry, std::unique_ptr<Entry, py::nodelete>>(module, "Entry", py::module_local())
       .def(
           py::init<py::object, py::object, py::object, py::object, optional<string>, bool, std::shared_ptr<Patience>>())

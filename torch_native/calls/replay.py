@@ -20,9 +20,9 @@ from torch_native.torch_private import hidden_from_dynamo, increment_versions, p
 
 # The override leaves a copy of up to so many bytes to ATen until it repeats. Larger ones hide the host's time.
 SMALL_COPY_BYTES = 16 << 20
-# In a running model, a plan takes as long as a few hundred replays save. So after its first few plans, an op gets one
-# more for every so many calls.
-CALLS_PER_PLAN, FREE_PLANS = 512, 32
+# In a running model, a plan takes as long as over a hundred replays save. So after an op's first few plans, a call has
+# to come so many times to get one.
+FREE_PLANS, REPEATS = 16, 128
 NOT_YET = "it is small, and has not repeated enough to be worth a plan"
 
 # Returns a `Call`, or the result if it has served the call in another way. It may raise `Declined`.
@@ -55,7 +55,7 @@ class Entry:
             return None
         patience = None
         if self.override and self.op.exact:
-            patience = module.Patience(SMALL_COPY_BYTES, CALLS_PER_PLAN, FREE_PLANS, self._refusal(NOT_YET, False))
+            patience = module.Patience(SMALL_COPY_BYTES, FREE_PLANS, REPEATS, self._refusal(NOT_YET, False))
         on_strict = partial(object_if_strict, self.op.name)
         return module.Entry(self._on_miss, self.reference, self.op.pair, on_strict, self.event, self.direct, patience)
 
