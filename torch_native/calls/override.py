@@ -79,7 +79,7 @@ def _keys() -> list[str]:
 def _install() -> None:
     """Changes only what differs, so that an op which stays selected is ours throughout, in every thread."""
     ops = [op for op in OPS.values() if _selections and op.name in _selections[-1]]
-    wanted = {_override(op, overload, key) for op in ops for overload in op.overloads for key in _keys()}
+    wanted = {_override(op, overload, key) for key in _keys() for op in ops for overload in op.overloads}
     for override in wanted ^ _installed:
         override.switch(override in wanted)
         _installed.symmetric_difference_update([override])

@@ -43,14 +43,19 @@ def reduce(x: Tensor, reduction: Reduction, dim: Dims = None, keepdim: bool = Fa
         raise RuntimeError(
             "reduce() has no derivative or batching rule: detach the input, or wrap the call in an autograd.Function"
         )
-    definition, parameters = definition_of(reduction), parameters_of(reduction)
     if not is_traced():
-        return _ENTRY.call((x, definition.number, parameters, dim, keepdim), {})
+        return _run(x, reduction, dim, keepdim)
+    definition, parameters = definition_of(reduction), parameters_of(reduction)
     name = _names.setdefault(definition.key, f"{definition.kind.__name__}_{_PROCESS}_{definition.number}")
     _traced.setdefault(name, definition)
     # As strings, so that every tracer keeps them exactly, and ints apart from floats.
     results = torch.ops.torch_native.reduce(x, name, ",".join(map(repr, parameters)), _dims(x, dim), keepdim)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _run(x: Tensor, reduction: Reduction, dim: Dims, keepdim: bool) -> Any:
+    definition = definition_of(reduction)  # held here, since `_decide` finds it through a weak reference
+    return _ENTRY.call((x, definition.number, parameters_of(reduction), dim, keepdim), {})
 
 
 def _recipe(elements: Elements, definition: Definition) -> Recipe:
@@ -100,9 +105,7 @@ def _named(name: str, parameters: str) -> Reduction:
 
 
 def _kernel(x: Tensor, name: str, parameters: str, dim: Sequence[int], keepdim: bool) -> list[Tensor]:
-    reduction = _named(name, parameters)
-    definition = definition_of(reduction)
-    results = _ENTRY.call((x, definition.number, parameters_of(reduction), dim, keepdim), {})
+    results = _run(x, _named(name, parameters), dim, keepdim)
     return [results] if isinstance(results, Tensor) else list(results)
 
 
