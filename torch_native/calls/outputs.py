@@ -64,5 +64,5 @@ def resize(out: Tensor, allocation: Allocation) -> None:
     if out.numel():
         message = f"An output with one or more elements was resized: it had shape {list(out.shape)}, not {list(shape)}."
         warnings.warn(message, stacklevel=5)
-    with below_autograd():  # which refuses to resize a tensor that requires grad, even under no_grad
+    with below_autograd():  # autograd refuses to resize a tensor that requires grad, even under no_grad
         out.resize_(shape).as_strided_(shape, strides)

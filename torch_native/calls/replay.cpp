@@ -412,7 +412,7 @@ struct Entry {
   }
 };
 
-// `entry.call(args, kwargs)`. It is a bare CPython function, since pybind11 would add a third of a microsecond.
+// `entry.call(args, kwargs)`. It is a bare CPython function, which skips pybind11's dispatch.
 PyObject* call_entry(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(arguments[0]) && PyDict_Check(arguments[1]), "expected args and kwargs");

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch_native.caching import BoundedCache
 
-PLAN_CACHE_BYTES = 32 << 20  # about 10,000 usual plans, which is more than a model has distinct calls
+PLAN_CACHE_BYTES = 32 << 20  # about 7,000 usual plans, which is more than a model has distinct calls
 _ENTRY_BYTES, _KEY_ITEM_BYTES = 1024, 512  # Python's own objects; a key's largest items are layouts
 
 
