@@ -9,16 +9,20 @@ from torch_native.errors import KernelFault, ReductionError, StrictError
 from torch_native.expressions.reduction import Reduction
 from torch_native.hw_caps import HWCaps, caps
 from torch_native.ops.cat import cat, stack
+from torch_native.ops.cross_entropy import cross_entropy
 from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
 from torch_native.ops.fill import fill, fill_, zero_
+from torch_native.ops.layer_norm import layer_norm
 from torch_native.ops.reduce import reduce
+from torch_native.ops.rms_norm import rms_norm
+from torch_native.ops.softmax import log_softmax, softmax
 from torch_native.ops.sum_mean import mean, sum
 from torch_native.ops.variance import var, var_mean
 from torch_native.ops.vector_norm import vector_norm
 
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
-    "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "disable", "enable", "enabled", "explain",
-    "fill", "fill_", "interpret", "math", "mean", "reduce", "report", "stack", "sum", "var", "var_mean",
-    "vector_norm", "zero_",
+    "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "cross_entropy", "disable", "enable", "enabled",
+    "explain", "fill", "fill_", "interpret", "layer_norm", "log_softmax", "math", "mean", "reduce", "report", "rms_norm",
+    "softmax", "stack", "sum", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

@@ -82,6 +82,15 @@ def key_set(key: str) -> Any:
     return _C.DispatchKeySet(getattr(_C.DispatchKey, key))
 
 
+def has_kernel(overload: Any, key: str) -> bool:
+    return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key))
+
+
+def is_autocast(name: str) -> bool:
+    """Whether CUDA autocast has a rule for one of ATen's ops. That differs between versions."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
+
+
 def schema_of(overload: Any) -> Any:
     return overload._schema
 

@@ -30,6 +30,26 @@ class Call(NamedTuple):
     outputs: Sequence[Tensor] | None = None  # to write, or None to allocate them
     scalars: Sequence[int] | None = None  # None for the executable's own
     repeatable: bool = True  # false if it rests on the contents of a tensor
+    results: Sequence[int | None] | None = None  # the outputs to return, or None in place of one; by default all
+
+    @property
+    def returned(self) -> Sequence[int | None]:
+        return self.results or list(range(len(self.executable.allocations)))
+
+
+class Backward(NamedTuple):
+    """How to get the gradients of a call: `function(gradient, *arguments)`, with a mask last if there are several."""
+
+    function: Callable[..., Any]
+    arguments: Args  # its tensors are saved
+    targets: tuple[int, ...] = (0,)  # the positions of the call's arguments that the results are the gradients of
+
+
+class Lowered(NamedTuple):
+    """A call of torch's function, as the arguments of the op beneath it."""
+
+    arguments: Args
+    warning: str = ""
 
 
 class Overload(NamedTuple):
@@ -63,14 +83,23 @@ class Op:
     out_sets_dtype: bool = False  # `dtype` defaults to that of `out`
     exact: bool = False  # it has ATen's bits, so the override may leave a call to ATen without changing a result
     overrides: bool = True  # `enable()` includes it by default
+    name: str = ""  # by default that of `prepare`
+    # Its own schema, which may add arguments to ATen's. Then `reference` has it too, and says in torch's ops what it does.
+    schema: str = ""
+    backward: Callable[..., Backward] | None = (
+        None  # takes a call's results and arguments; by default ATen's rule holds
+    )
+    parts: Sequence[Op] = ()  # the ops beneath a `front`; it calls the first
+    lower: Callable[..., Lowered] | None = None  # from its arguments to that one's
+    composite: bool = False  # ATen's op is made of others, so its override goes above autograd
 
-    name: str = field(init=False)
+    function: Callable[..., Any] = field(init=False)  # that calls it
     aten_name: str = field(init=False)
     overloads: list[Overload] = field(init=False)
     outs: tuple[str, ...] = field(init=False)  # ATen's names for the tensors in `out`
 
     def __post_init__(self) -> None:
-        self.name = self.prepare.__name__
+        self.name = self.name or self.prepare.__name__
         self.aten_name, self.overloads = self.aten or self.name, []
         for variant in self.variants:
             aten = getattr(getattr(torch.ops.aten, self.aten_name), variant)
@@ -113,9 +142,16 @@ UNLISTED: dict[str, Op] = {}  # ops that torch has no counterpart of
 
 
 def find_op(op: str | Callable[..., Any]) -> Op:
-    """An op by its name, its function, or torch's function."""
+    """An op by its name, its function, torch's function, or the ATen op beneath it."""
     name = op if isinstance(op, str) else getattr(op, "__name__", "")
-    for candidate in (*OPS.values(), *UNLISTED.values()):
+    if found := OPS.get(name) or UNLISTED.get(name):
+        return found
+    for candidate in with_parts(OPS.values()):
         if name in (candidate.name, candidate.aten_name):
             return candidate
     raise ValueError(f"{op!r} is not one of the ops: {', '.join(OPS)}")
+
+
+def with_parts(ops: Iterable[Op]) -> list[Op]:
+    """Each op, after those beneath it."""
+    return [each for op in ops for each in (*op.parts, op)]

@@ -25,3 +25,9 @@ def matrices(dtype: torch.dtype) -> list[torch.Tensor]:
 
 def batches(dtype: torch.dtype) -> list[torch.Tensor]:
     return meta(product((2, 32, 1024), _EXTENTS[:100:3], (3, 49, 64, 768, 4096)), dtype)
+
+
+def rows(dtype: torch.dtype) -> list[torch.Tensor]:
+    """Row programs have a kernel for each class of lengths, and up to two for small and large batches."""
+    lengths = sorted({(factor << power) + odd for power in range(19) for factor in (1, 3, 5, 7) for odd in (0, 1, 2)})
+    return meta(product((1, 1 << 11, 1 << 18), lengths), dtype)

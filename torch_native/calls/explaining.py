@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_native.calls.cards import planning_for
-from torch_native.calls.declaration import find_op
+from torch_native.calls.declaration import Args, Kwargs, Op, find_op
 from torch_native.errors import Declined
 from torch_native.hw_caps import H100, HWCaps
-from torch_native.plans.configs import ReduceConfig
+from torch_native.plans.configs import CopyConfig
 from torch_native.plans.plan import Plan
 from torch_native.runtime.executable import Allocation
 
@@ -37,7 +37,7 @@ class Explanation:
             lines.append(f"  {launch.kernel}: {geometry}, {launch.vector_bytes}-byte vectors, {waves:.2f} waves")
         if self.plan.scratch:
             lines.append(f"  scratch: {sum(self.plan.scratch):,} bytes")
-        if any(isinstance(launch.config, ReduceConfig) for launch in self.plan.launches):
+        if any(not isinstance(launch.config, CopyConfig) for launch in self.plan.launches):
             invariant = "batch-invariant: a row has the same bits in any batch, at any address"
             lines.append(
                 f"  {invariant if self.plan.batch_invariant else 'repeatable from run to run, but not across batches'}"
@@ -52,7 +52,10 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Tensors on the meta device are planned for an H100, so this needs neither a GPU nor memory.
     """
-    found = find_op(op)
+    return explain_op(find_op(op), args, kwargs)
+
+
+def explain_op(found: Op, args: Args, kwargs: Kwargs) -> Explanation:
     token = planning_for.set(planning_for.get() or H100)
     try:
         executable = found.prepare_direct(args, kwargs).executable

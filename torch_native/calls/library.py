@@ -1,7 +1,8 @@
 """Registers `torch.ops.torch_native`, a copy of each ATen overload that runs our kernels.
 
-No derivative or batching rule is written here. Above the kernel, a registered op calls ATen's own, so that ATen's
-formulas and checks apply; where that call is about to reach a kernel, a dispatch mode turns it back into ours.
+No batching rule is written here, and no derivative but those that ops declare. Above the kernel, a registered op calls
+ATen's own, so that ATen's formulas and checks apply; where that call is about to reach a kernel, a dispatch mode turns it
+back into ours. An op with a schema of its own calls its `reference` instead.
 """
 
 from __future__ import annotations
@@ -13,8 +14,17 @@ from typing import Any
 import torch
 
 from torch_native.calls.declaration import Args, Call, Kwargs, Op, Overload
+from torch_native.calls.gradients import Differentiated, needs_gradients
 from torch_native.calls.replay import Entry
-from torch_native.torch_private import LocalDispatchMode, hidden_from_dynamo, schema_of, without_torch_function
+from torch_native.calls.tensors import tensors_of
+from torch_native.torch_private import (
+    LocalDispatchMode,
+    below_autograd,
+    hidden_from_dynamo,
+    is_transformed,
+    schema_of,
+    without_torch_function,
+)
 
 LIBRARY = torch.library.Library("torch_native", "DEF")
 _ours: dict[Any, Any] = {}  # our overload for each of ATen's
@@ -40,9 +50,20 @@ def as_kernel(entry: Entry) -> Callable[..., Any]:
 
 
 @hidden_from_dynamo
-def _with_aten_rules(overload: Overload, /, *args: Any, **kwargs: Any) -> Any:
+def _with_rules_of(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with BackToOurs():
-        return overload.aten(*args, **kwargs)
+        return reference(*args, **kwargs)
+
+
+@hidden_from_dynamo
+def _under_autograd(op: Op, ours: Any, /, *args: Any) -> Any:
+    """For an op with its own schema, whose `reference` may be several ops and so is called only where it has to be."""
+    if any(map(is_transformed, tensors_of(args, {}))) or (needs_gradients(args, {}) and not op.backward):
+        return _with_rules_of(op.reference, *args)
+    if needs_gradients(args, {}):
+        return Differentiated.apply(op, *args)
+    with below_autograd():
+        return ours(*args)
 
 
 def _without_mutation(op: Op, overload: Overload, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,13 +82,23 @@ def register(op: Op) -> None:
         raise TypeError(f"{op.name} works in place, so it must declare its `functional` form")
     for overload in op.overloads:
         schema = schema_of(overload.aten)
-        LIBRARY.define(str(schema).removeprefix("aten::"), tags=[torch.Tag.pt2_compliant_tag])
-        _ours[overload.aten] = getattr(getattr(torch.ops.torch_native, op.aten_name), schema.overload_name or "default")
-        entry = Entry(op, partial(prepare_dispatched, op, overload), overload.aten)
-        kernels = dict.fromkeys(("CUDA", "CPU"), as_kernel(entry))
-        kernels |= dict.fromkeys(("Autograd", "FuncTorchBatched"), partial(_with_aten_rules, overload))
+        ours = _define(op, overload, overload.name + op.schema if op.schema else str(schema).removeprefix("aten::"))
+        _ours[overload.aten] = ours
         if schema.is_mutable:
-            kernels["Functionalize"] = partial(_without_mutation, op, overload)
-        for key, kernel in kernels.items():
-            LIBRARY.impl(overload.name, kernel, key)
-        torch.library.register_fake(f"torch_native::{overload.name}", partial(overload.aten), lib=LIBRARY)
+            LIBRARY.impl(overload.name, partial(_without_mutation, op, overload), "Functionalize")
+    if op.schema and not op.overloads:
+        _define(op, Overload(op.reference, op.aten_name, ()), op.aten_name + op.schema)
+
+
+def _define(op: Op, overload: Overload, schema: str) -> Any:
+    LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    ours = getattr(getattr(torch.ops.torch_native, op.aten_name), overload.name.partition(".")[2] or "default")
+    reference = op.reference if op.schema else overload.aten
+    kernels = dict.fromkeys(("CUDA", "CPU"), as_kernel(Entry(op, partial(prepare_dispatched, op, overload), reference)))
+    kernels |= dict.fromkeys(("Autograd", "FuncTorchBatched"), partial(_with_rules_of, reference))
+    if op.schema:
+        kernels["Autograd"] = partial(_under_autograd, op, ours)
+    for key, kernel in kernels.items():
+        LIBRARY.impl(overload.name, kernel, key)
+    torch.library.register_fake(f"torch_native::{overload.name}", partial(reference), lib=LIBRARY)
+    return ours

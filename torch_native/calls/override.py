@@ -6,25 +6,27 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from torch_native.calls import native
-from torch_native.calls.declaration import OPS, Args, Call, Kwargs, Op, Overload, find_op
+from torch_native.calls.declaration import OPS, Args, Kwargs, Op, Overload, find_op, with_parts
+from torch_native.calls.gradients import decide_unwatched, with_gradients
 from torch_native.calls.library import as_kernel, prepare_dispatched
 from torch_native.calls.replay import Entry, NotOurs
+from torch_native.errors import Declined
 from torch_native.locks import fork_safe_lock
 from torch_native.runtime import devices
-from torch_native.torch_private import key_set, schema_of, unregister
+from torch_native.torch_private import has_kernel, is_watched, key_set, schema_of, unregister, without_torch_function
 
 Names = Iterable[str | Callable[..., Any]] | str | None
 
 wants_the_cpu: ContextVar[bool] = ContextVar("wants_the_cpu", default=False)  # and not the interpreter
 
 _lock = fork_safe_lock()
-_selections: list[set[str]] = []  # the last is in force
+_selections: list[set[Op]] = []  # the last is in force
 _installed: set[_Override] = set()
 
 
@@ -56,14 +58,14 @@ def enabled(include: Names = None, exclude: Names = None) -> Iterator[None]:
             _install()
 
 
-def _names(names: Names, default: Iterable[str]) -> set[str]:
+def _select(names: Names, default: Iterable[Op]) -> set[Op]:
     if names is None or names == "all":
-        return set(default if names is None else OPS)
-    return {find_op(name).name for name in ([names] if isinstance(names, str) else names)}
+        return set(with_parts(default if names is None else OPS.values()))
+    return set(with_parts(map(find_op, [names] if isinstance(names, str) else names)))
 
 
-def _push(include: Names, exclude: Names) -> set[str]:
-    selection = _names(include, (op.name for op in OPS.values() if op.overrides)) - _names(exclude, ())
+def _push(include: Names, exclude: Names) -> set[Op]:
+    selection = _select(include, (op for op in OPS.values() if op.overrides)) - _select(exclude, ())
     if _keys():
         native.module()  # outside the lock: the first time, this builds it
     with _lock:
@@ -78,9 +80,11 @@ def _keys() -> list[str]:
 
 def _install() -> None:
     """Changes only what differs, so that an op which stays selected is ours throughout, in every thread."""
-    ops = [op for op in OPS.values() if _selections and op.name in _selections[-1]]
-    wanted = {_override(op, overload, key) for key in _keys() for op in ops for overload in op.overloads}
-    for override in wanted ^ _installed:
+    ops = _selections[-1] if _selections else ()
+    slots = [(op, prefix + key) for op in ops for key in _keys() for prefix in ("", "Autograd")[: 1 + op.composite]]
+    wanted = {_override(op, overload, key) for op, key in slots for overload in op.overloads}
+    # A composite op with a backend kernel and none above it would lose its gradient.
+    for override in sorted(wanted ^ _installed, key=lambda each: (each in wanted) != each.key.startswith("Autograd")):
         override.switch(override in wanted)
         _installed.symmetric_difference_update([override])
 
@@ -90,22 +94,31 @@ class _Override:
 
     def __init__(self, op: Op, overload: Overload, key: str) -> None:
         self.op, self.overload, self.key = op, overload, key
-        self.entry = Entry(op, self._decide, self._call_beneath, override=True)
+        self.entry = Entry(op, self._decide, self._call_beneath, partial(with_gradients, op), override=True)
         self.library: torch.library.Library | None = None
 
-    def _decide(self, args: Args, kwargs: Kwargs) -> Call:
-        if self.key == "CPU" and (wants_the_cpu.get() or not devices.interpreting):
+    def _decide(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.key.endswith("CPU") and (wants_the_cpu.get() or not devices.interpreting):
             raise NotOurs
-        return prepare_dispatched(self.op, self.overload, args, kwargs)
+        if not self.op.composite:
+            return prepare_dispatched(self.op, self.overload, args, kwargs)
+        if is_watched():
+            raise NotOurs
+        try:
+            with without_torch_function():
+                return decide_unwatched(self.op, args, kwargs)
+        except Declined:
+            raise Declined("") from None  # with no reason to report: the ops that it is made of come here by themselves
 
     def switch(self, on: bool) -> None:
         if compiled := self.entry.compiled:
             schema = schema_of(self.overload.aten)
-            native.module().override(schema.name, schema.overload_name, self.key == "CPU", compiled if on else None)
+            native.module().override(schema.name, schema.overload_name, self.key, compiled if on else None)
             return
         if self.library:
             unregister(self.library)
-        self.beneath = torch.library.get_kernel(self.overload.aten, self.key)
+        if has_kernel(self.overload.aten, self.key):
+            self.beneath = torch.library.get_kernel(self.overload.aten, self.key)
         self.library = torch.library.Library("aten", "IMPL") if on else None
         if self.library:
             with warnings.catch_warnings():

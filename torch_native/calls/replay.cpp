@@ -27,7 +27,7 @@
 namespace {
 
 using c10::DispatchKey;
-using Tensors = c10::SmallVector<at::Tensor, 2>;
+using Tensors = c10::SmallVector<at::Tensor, 4>;
 using Address = uintptr_t;
 
 // What Python sets once. It is never freed, like all else that a thread could still be using at exit.
@@ -184,6 +184,8 @@ struct Record {
   std::vector<uint64_t> scalars;
   std::vector<int64_t> scratch;
   std::vector<Step> steps;
+  std::vector<std::optional<size_t>> results;  // the outputs that the call returns, and None for an empty one
+  bool is_detour = false;                      // Python serves the call, but need not decide that again
 
   void count() const {
     if (tally) __atomic_fetch_add(reinterpret_cast<int64_t*>(tally), 1, __ATOMIC_RELAXED);
@@ -219,28 +221,29 @@ struct Record {
   Tensors replay(const Call& call, bool bumps_versions) const {
     c10::OptionalDeviceGuard guard;
     if (device >= 0) guard.reset_device(c10::Device(c10::kCUDA, device));
-    Tensors results, buffers;
+    Tensors targets, buffers, returned;
     for (const auto& output : outputs) {
-      results.push_back(written.empty() ? allocate(output.shape, output.strides, output.dtype)
-                                        : made_ready(*call.tensors[written[results.size()]], output, bumps_versions));
+      targets.push_back(written.empty() ? allocate(output.shape, output.strides, output.dtype)
+                                        : made_ready(*call.tensors[written[targets.size()]], output, bumps_versions));
     }
     for (auto size : scratch) buffers.push_back(allocate({size}, {1}, at::kByte));
 
     c10::SmallVector<uint64_t, 64> operands;
     for (auto position : inputs) operands.push_back(address_of(*call.tensors[position]));
-    for (const auto& result : results) operands.push_back(address_of(result));
+    for (const auto& target : targets) operands.push_back(address_of(target));
     operands.append(scalars.begin(), scalars.end());
     for (const auto& buffer : buffers) operands.push_back(address_of(buffer));
     if (device >= 0) {
       launch(operands, Address(current_stream(device)));
-      return results;
+    } else {
+      py::gil_scoped_acquire gil;
+      std::vector<at::Tensor> read;
+      for (auto position : inputs) read.push_back(*call.tensors[position]);
+      std::function<void(Address)> launch_on = [&](Address stream) { launch(operands, stream); };
+      setup->interpreter(read, at::TensorList(targets).vec(), at::TensorList(buffers).vec(), launch_on);
     }
-    py::gil_scoped_acquire gil;
-    std::vector<at::Tensor> read;
-    for (auto position : inputs) read.push_back(*call.tensors[position]);
-    std::function<void(Address)> launch_on = [&](Address stream) { launch(operands, stream); };
-    setup->interpreter(read, at::TensorList(results).vec(), at::TensorList(buffers).vec(), launch_on);
-    return results;
+    for (auto output : results) returned.push_back(output ? std::move(targets[*output]) : at::Tensor());
+    return returned;
   }
 
  private:
@@ -363,7 +366,7 @@ struct Patience {
 
 // One way into an op: its public function, its registered op, or an ATen overload. `replay.Entry` describes the fields.
 struct Entry {
-  py::object on_miss, reference, pair, on_strict;
+  py::object on_miss, reference, detour, pair, on_strict;
   std::optional<std::string> event;
   bool bumps_versions;
   std::shared_ptr<Patience> patience;
@@ -398,6 +401,7 @@ struct Entry {
     });
     if (!record) return answer;
     record->count();
+    if (record->is_detour) return detour(args, kwargs);
     if (record->refusal) {
       PyObject* keywords = PyDict_GET_SIZE(kwargs.ptr()) ? kwargs.ptr() : nullptr;  // torch searches an empty dict too
       answer = py::reinterpret_steal<py::object>(PyObject_Call(reference.ptr(), args.ptr(), keywords));
@@ -467,7 +471,9 @@ class Override {
     if (!again && on == library_.has_value()) return nullptr;
     if (again) on = library_.has_value();
     library_.reset();
-    found = std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(slot));
+    if (op.hasComputedKernelForDispatchKey(slot)) {
+      found = std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(slot));
+    }
     {
       std::lock_guard lock(records.mutex);
       old = std::exchange(beneath_, found);
@@ -485,6 +491,7 @@ class Override {
     std::unique_lock lock(records.mutex);
     Beneath beneath = beneath_;
     lock.unlock();
+    TORCH_CHECK_NOT_IMPLEMENTED(beneath, op.operator_name(), " has no kernel for ", slot);
     size_t size = stack->size();
     try {
       beneath->callBoxed(op, keys, stack);
@@ -505,7 +512,7 @@ class Override {
     for (const auto& argument : arguments) call.add(argument);
 
     Tensors results;
-    RecordPointer record = entry.record_for(call, [&]() -> RecordPointer {
+    auto in_python = [&](const py::object& function, auto... more) -> RecordPointer {
       py::gil_scoped_acquire gil;
       py::list args;
       py::dict kwargs;
@@ -513,14 +520,16 @@ class Override {
         py::object value = to_python(arguments[at], schema[at].real_type());
         schema[at].kwarg_only() ? void(kwargs[schema[at].name().c_str()] = value) : args.append(value);
       }
-      py::object answer = entry.on_miss(py::tuple(args), kwargs, call.has_key);
+      py::object answer = function(py::tuple(args), kwargs, more...);
       if (py::isinstance<Record>(answer)) return answer.cast<RecordPointer>();
       for (auto result : py::isinstance<py::tuple>(answer) ? py::tuple(answer) : py::tuple(py::make_tuple(answer))) {
-        results.push_back(result.cast<at::Tensor>());
+        results.push_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
       }
       return nullptr;
-    });
+    };
+    RecordPointer record = entry.record_for(call, [&] { return in_python(entry.on_miss, call.has_key); });
     if (record) record->count();
+    if (record && record->is_detour) record = in_python(entry.detour);
     if (record && record->refusal) {
       self.call_beneath(op, keys, stack);
       return entry.object_if_strict(*record);
@@ -544,11 +553,18 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     record->tally = tally, record->refusal = reason, record->is_kept = is_kept;
     return record;
   });
+  module.def("detour", [](Address tally) {
+    auto record = std::make_shared<Record>();
+    record->tally = tally, record->is_detour = true;
+    return record;
+  });
   module.def("record", [](Address tally, int device, vector<size_t> inputs, vector<size_t> written,
                           vector<std::tuple<vector<int64_t>, vector<int64_t>, at::ScalarType>> outputs,
                           vector<uint64_t> scalars, vector<int64_t> scratch,
-                          vector<std::tuple<Address, vector<size_t>, std::string_view>> steps) {
-    auto record = std::make_shared<Record>(Record{tally, {}, true, device, inputs, written, {}, scalars, scratch, {}});
+                          vector<std::tuple<Address, vector<size_t>, std::string_view>> steps,
+                          vector<optional<size_t>> results) {
+    auto record =
+        std::make_shared<Record>(Record{tally, {}, true, device, inputs, written, {}, scalars, scratch, {}, results});
     for (auto& [shape, strides, dtype] : outputs) record->outputs.push_back({shape, strides, dtype});
     for (auto& [function, operand_words, block] : steps) {
       record->steps.push_back({function, operand_words, vector<uint64_t>(block.size() / sizeof(uint64_t))});
@@ -559,8 +575,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Patience, std::shared_ptr<Patience>>(module, "Patience", py::module_local())
       .def(py::init<size_t, size_t, size_t, RecordPointer>());
   py::class_<Entry, std::unique_ptr<Entry, py::nodelete>>(module, "Entry", py::module_local())
-      .def(
-          py::init<py::object, py::object, py::object, py::object, optional<string>, bool, std::shared_ptr<Patience>>())
+      .def(py::init<py::object, py::object, py::object, py::object, py::object, optional<string>, bool,
+                    std::shared_ptr<Patience>>())
       .def_property_readonly("call", [](Entry& entry) {
         static PyMethodDef method = {"call", PyCFunction(reinterpret_cast<void*>(call_entry)), METH_FASTCALL, nullptr};
         return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::capsule(&entry).ptr()));
@@ -575,9 +591,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("record_bytes", [] { return records.bytes(); });
   module.def(
       "override",
-      [](const string& name, const string& variant, bool on_cpu, Entry* entry) {
+      [](const string& name, const string& variant, const string& key, Entry* entry) {
         auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), variant.c_str());
-        on_cpu ? Override<DispatchKey::CPU>::set(op, entry) : Override<DispatchKey::CUDA>::set(op, entry);
+        if (key == "CPU") Override<DispatchKey::CPU>::set(op, entry);
+        if (key == "CUDA") Override<DispatchKey::CUDA>::set(op, entry);
+        if (key == "AutogradCPU") Override<DispatchKey::AutogradCPU>::set(op, entry);
+        if (key == "AutogradCUDA") Override<DispatchKey::AutogradCUDA>::set(op, entry);
       },
       py::call_guard<py::gil_scoped_release>());
 }

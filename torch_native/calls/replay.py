@@ -25,8 +25,9 @@ SMALL_COPY_BYTES = 16 << 20
 FREE_PLANS, REPEATS = 16, 128
 NOT_YET = "it is small, and has not repeated enough to be worth a plan"
 
-# Returns a `Call`, or the result if it has served the call in another way. It may raise `Declined`.
+# Returns a `Call`, or DETOUR, or the result if it has served the call in another way. It may raise `Declined`.
 Decide = Callable[[Args, Kwargs], Any]
+DETOUR = object()  # this call and all like it go to the entry's `detour`
 
 
 class NotOurs(Declined):
@@ -41,8 +42,15 @@ class Entry:
     """
 
     def __init__(
-        self, op: Op, decide: Decide, reference: Callable[..., Any], direct: bool = False, override: bool = False
+        self,
+        op: Op,
+        decide: Decide,
+        reference: Callable[..., Any],
+        detour: Any = None,
+        direct: bool = False,
+        override: bool = False,
     ) -> None:
+        self.detour = detour
         self.op, self.decide, self.reference, self.direct, self.override = op, decide, reference, direct, override
         self._served = self._tally(None)
         self.event = f"torch_native::{op.name}" if direct else None
@@ -57,7 +65,8 @@ class Entry:
         if self.override and self.op.exact:
             patience = module.Patience(SMALL_COPY_BYTES, FREE_PLANS, REPEATS, self._refusal(NOT_YET, False))
         on_strict = partial(object_if_strict, self.op.name)
-        return module.Entry(self._on_miss, self.reference, self.op.pair, on_strict, self.event, self.direct, patience)
+        functions = self._on_miss, self.reference, self.detour, self.op.pair, on_strict
+        return module.Entry(*functions, self.event, self.direct, patience)
 
     @hidden_from_dynamo
     def in_python(self, args: Args, kwargs: Kwargs) -> Any:
@@ -69,9 +78,13 @@ class Entry:
         except Declined as refusal:
             reason = str(refusal)
         else:
-            if not isinstance(call, Call):
+            if not isinstance(call, Call) and call is not DETOUR:
                 return call
-            return self.in_python(args, kwargs) if native.module() else self._run(call)
+            if native.module():
+                return self.in_python(args, kwargs)
+            if call is DETOUR and self.override:
+                tally.count((self.op.name, None))
+            return self.detour(args, kwargs) if call is DETOUR else self._run(call)
         if self.override and reason:
             tally.count((self.op.name, reason))
         result = self.reference(*args, **kwargs)
@@ -84,7 +97,7 @@ class Entry:
         try:
             call = self.decide(args, kwargs)
             if not isinstance(call, Call):
-                return call
+                return native.module().detour(self._served) if call is DETOUR else call
             return (has_key and self._record(call, args, kwargs)) or self._run(call)
         except Declined as refusal:
             return self._refusal(str(refusal), not isinstance(refusal, Overlapping | NotOurs))
@@ -102,7 +115,8 @@ class Entry:
             if outputs and self.direct:
                 increment_versions(outputs)
             outputs = executable.run(call.inputs, outputs, call.scalars or executable.scalars)
-        return outputs[0] if len(outputs) == 1 else self.op.pair(outputs)
+        results: list[Any] = [None if number is None else outputs[number] for number in call.returned]
+        return results[0] if len(results) == 1 else self.op.pair(results)
 
     def _tally(self, reason: str | None) -> int:
         return tally.address_for((self.op.name, reason)) if self.override and reason != "" else 0
@@ -128,4 +142,4 @@ class Entry:
         steps = [(kernel.handle, kernel.operand_words, block) for kernel, block in executable.steps()]
         scalars, scratch = call.scalars or executable.scalars, executable.plan.scratch
         operands = inputs, written, executable.allocations, scalars, scratch
-        return native.module().record(self._served, executable.device, *operands, steps)
+        return native.module().record(self._served, executable.device, *operands, steps, call.returned)

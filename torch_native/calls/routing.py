@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any, ParamSpec
 
 import torch
@@ -12,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from torch_native.calls import library
-from torch_native.calls.declaration import OPS, Args, Call, Kwargs, Op
+from torch_native.calls.declaration import OPS, Args, Call, Examples, Kwargs, Lowered, Op
+from torch_native.calls.gradients import decide_unwatched, with_gradients
 from torch_native.calls.replay import Entry
 from torch_native.calls.strict import object_if_strict
 from torch_native.calls.tensors import PLAIN_TYPES, tensors_of
@@ -34,28 +36,64 @@ def drop_in(
     """Declares an op, and makes its public function out of the one that prepares a call. `Op` lists the traits."""
 
     def declare(prepare: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
-        op = Op(prepare, reference, **traits)
-        library.register(op)
+        op = _declare(Op(prepare, reference, **traits))
         OPS[op.name] = op
-
-        def decide(args: Args, kwargs: Kwargs) -> Any:
-            if has_function_mode():
-                return handle_torch_function(public, (), *args, **kwargs)
-            if not is_watched():
-                call = op.prepare_direct(args, kwargs)
-                if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_of(args, kwargs))):
-                    return call
-            return _through_dispatcher(op, args, kwargs)
-
-        entry = Entry(op, decide, reference, direct=True)
-
-        @wraps(prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
-        def public(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
-            return _through_dispatcher(op, args, kwargs) if is_dynamo_compiling() else entry.call(args, kwargs)
-
-        return public
+        return op.function
 
     return declare
+
+
+def part(reference: Callable[..., Any], schema: str = "", **traits: Any) -> Callable[[Callable[..., Call]], Op]:
+    """Declares an op beneath a `front`: usually one of ATen's, such as a backward pass. It has no public name."""
+    traits = {"examples": lambda dtype: (), "variants": ("default",) * ("aten" in traits)} | traits
+    return lambda prepare: _declare(Op(prepare, reference, schema=schema, **traits))
+
+
+def front(
+    reference: Callable[..., Any], *parts: Op, examples: Examples
+) -> Callable[[Callable[Arguments, Lowered]], Callable[Arguments, Any]]:
+    """Declares a function that calls the first of these parts, and returns its first result. `enable()` takes all."""
+
+    def declare(lower: Callable[Arguments, Lowered]) -> Callable[Arguments, Any]:
+        op = OPS[lower.__name__] = _declare(_in_front(lower, reference, parts, examples=examples, variants=()))
+        return op.function
+
+    return declare
+
+
+def composite(aten: str, beneath: Op) -> Callable[[Callable[..., Lowered]], Op]:
+    """Declares a part that `enable()` puts in the place of an op which ATen makes of others."""
+    traits = {"aten": aten, "variants": ("default",), "name": beneath.name, "composite": True}
+    return lambda lower: _in_front(lower, getattr(torch.ops.aten, aten), [beneath], examples=lambda dtype: (), **traits)
+
+
+def _in_front(lower: Callable[..., Lowered], reference: Callable[..., Any], parts: Sequence[Op], **traits: Any) -> Op:
+    @wraps(lower)
+    def prepare(*args: Any, **kwargs: Any) -> Call:
+        arguments, warning = lower(*args, **kwargs)
+        call = parts[0].prepare(*arguments)
+        return call._replace(executable=replace(call.executable, warning=warning), results=(0,))
+
+    traits = {"aten": parts[0].aten_name, "pair": lambda results: results[0]} | traits
+    return Op(prepare, reference, parts=parts, lower=lower, **traits)
+
+
+def _declare(op: Op) -> Op:
+    def decide(args: Args, kwargs: Kwargs) -> Any:
+        if has_function_mode():
+            return handle_torch_function(public, (), *args, **kwargs)
+        return _through_dispatcher(op, args, kwargs) if is_watched() else decide_unwatched(op, args, kwargs)
+
+    detour = partial(with_gradients, op) if op.lower else partial(_through_dispatcher, op)
+    entry = Entry(op, decide, op.reference, detour, direct=True)
+
+    @wraps(op.prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+    def public(*args: Any, **kwargs: Any) -> Any:
+        return _through_dispatcher(op, args, kwargs) if is_dynamo_compiling() else entry.call(args, kwargs)
+
+    library.register(op)
+    op.function = public
+    return op
 
 
 def _is_ours(tensor: Tensor) -> bool:
@@ -84,17 +122,19 @@ def _through_dispatcher(op: Op, args: Args, kwargs: Kwargs) -> Any:
             return op.reference(*args, **kwargs)
 
     registered = getattr(torch.ops.torch_native, op.aten_name)
-    if is_dynamo_compiling():
+    try:
         positional, keywords = _for_schema(op, args, kwargs)
+    except Declined as refusal:
+        return _left_to_torch(op, args, kwargs, refusal.args[0])
+    if is_dynamo_compiling():
         results = registered(*positional, **keywords)
     else:
         try:
-            positional, keywords = _for_schema(op, args, kwargs)
             results = registered(*positional, **keywords)
         except StrictError:
             raise
-        except (Declined, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "schema" not in str(error) and "Declaration" not in str(error):
+        except RuntimeError as error:
+            if "schema" not in str(error) and "Declaration" not in str(error):
                 raise
             return _left_to_torch(op, args, kwargs, "its arguments match no registered overload")
     return results if isinstance(results, Tensor) else op.pair(results)
@@ -102,6 +142,8 @@ def _through_dispatcher(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _for_schema(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments of torch's function as a registered overload takes them."""
+    if op.lower:
+        return op.lower(*args, **kwargs).arguments, {}
     keywords = dict(op.spell_out(args, kwargs))
     out = keywords.pop("out", None)
     if not args and "input" in keywords:

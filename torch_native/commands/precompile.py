@@ -12,8 +12,8 @@ import torch
 
 from torch_native.calls import native
 from torch_native.calls.cards import planning_for, present_caps
-from torch_native.calls.declaration import OPS
-from torch_native.calls.explaining import explain
+from torch_native.calls.declaration import find_op, with_parts
+from torch_native.calls.explaining import explain_op
 from torch_native.hw_caps import H100, PRESETS, HWCaps
 from torch_native.plans.configs import Config
 from torch_native.runtime import store
@@ -47,8 +47,10 @@ def caps_for(architecture: str) -> HWCaps:
 def configs_for(ops: Sequence[str], dtypes: Sequence[str], architecture: str) -> list[Config]:
     token = planning_for.set(caps_for(architecture))
     try:
-        calls = ((op, call) for op, dtype in product(ops, dtypes) for call in OPS[op].examples(getattr(torch, dtype)))
-        plans = (explain(op, *args, **kwargs).plan for op, (args, kwargs) in calls)
+        examples = (
+            (op, op.examples(getattr(torch, dtype))) for op, dtype in product(with_parts(map(find_op, ops)), dtypes)
+        )
+        plans = (explain_op(op, args, kwargs).plan for op, calls in examples for args, kwargs in calls)
         return list(dict.fromkeys(launch.config for plan in plans if plan for launch in plan.launches))
     finally:
         planning_for.reset(token)

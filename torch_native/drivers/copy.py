@@ -7,7 +7,6 @@ from itertools import accumulate
 
 from torch_native.drivers.patterns import Pattern, by_pattern, source_element_bytes, total_bytes
 from torch_native.drivers.tuning import Card, CopyTuning
-from torch_native.errors import Declined
 from torch_native.plans.axes import (
     Axis,
     ceil_div,
@@ -21,7 +20,7 @@ from torch_native.plans.axes import (
 )
 from torch_native.plans.blocks import MAX_PARAMETER_BYTES, schema_of
 from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, Source, log2
-from torch_native.plans.plan import MAX_GRID, Launch, Plan
+from torch_native.plans.plan import Launch, Plan, check_grid
 from torch_native.plans.problems import Copy, CopyProblem
 from torch_native.plans.programs import Cast
 
@@ -134,8 +133,7 @@ def _launch(problem: CopyProblem, config: CopyConfig, copies: list[Copy], depend
         grid = ceil_div(bands * columns, config.threads)
     else:
         *starts, grid = accumulate((ceil_div(entry.positions, per_block) for entry in entries), initial=0)
-    if grid > MAX_GRID:
-        raise Declined("it has more elements than one grid can take")
+    check_grid(grid)
     for entry, start in zip(entries, starts, strict=True):
         entry.start = start
         entry.axes += [_UNIT_AXIS] * (config.rank - len(entry.axes))

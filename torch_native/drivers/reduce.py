@@ -8,7 +8,6 @@ from torch_native.drivers.columns import column_registers, row_folding, tile_col
 from torch_native.drivers.rows import tile_rows
 from torch_native.drivers.tiling import Tiling
 from torch_native.drivers.tuning import Card, Tuning
-from torch_native.errors import Declined
 from torch_native.plans.axes import (
     Axis,
     ceil_div,
@@ -32,18 +31,32 @@ from torch_native.plans.configs import (
     log2,
     shared_pitch,
 )
-from torch_native.plans.plan import MAX_GRID, Launch, Plan
+from torch_native.plans.plan import Draft, Launch, Plan, check_grid
 from torch_native.plans.problems import ReduceProblem
 from torch_native.plans.programs import reading_partials, writing_partials
 
 
 def plan_reduction(problem: ReduceProblem, card: Card) -> Plan:
-    """The launches that solve a problem. Each but the last stores partials for the next."""
-    program, tuning, invariant = problem.program, card.tuning, problem.count <= 1 or _is_contiguous_row(problem)
-    source, outputs = 0, range(1, 1 + len(program.output_bytes))
-    parameters = range(outputs.stop, outputs.stop + program.parameters)
-    launches: list[Launch] = []
-    scratch: list[int] = []
+    outputs = range(1, 1 + len(problem.program.output_bytes))
+    parameters = range(outputs.stop, outputs.stop + problem.program.parameters)
+    draft = Draft(parameters.stop)
+    add_reduction(draft, problem, card, 0, outputs, parameters)
+    return draft.plan(batch_invariant=problem.count <= 1 or _is_contiguous_row(problem))
+
+
+def add_reduction(
+    draft: Draft,
+    problem: ReduceProblem,
+    card: Card,
+    source: int,
+    outputs: Sequence[int],
+    parameters: Sequence[int] = (),
+) -> None:
+    """Adds the launches that solve a problem. Each but the last stores partials for the next.
+
+    `source`, `outputs` and `parameters` are positions among the call's operands.
+    """
+    program, tuning = problem.program, card.tuning
     while True:
         folding = row_folding(problem, tuning.columns)
         folded = _fold_rows(problem, folding) if folding > 1 else problem
@@ -52,14 +65,13 @@ def plan_reduction(problem: ReduceProblem, card: Card) -> Plan:
             tiling = tuning.retile(folded, tiling)
         if tiling.chunks == folding == 1:
             break
-        partials = parameters.stop + len(scratch)
-        scratch.append(volume(folded.kept) * tiling.chunks * program.partial_bytes)
+        line = volume(folded.kept) * program.partial_bytes
+        partials = draft.add_scratch(line * tiling.chunks)
         first, problem = _split(folded, tiling, folding)
-        chunk_stride = program.partial_bytes if tiling.rows else scratch[-1] // tiling.chunks
-        launches.append(_launch(first, tiling, tuning, source, (partials,), parameters, chunk_stride))
+        chunk_stride = program.partial_bytes if tiling.rows else line
+        draft.add(_launch(first, tiling, tuning, source, (partials,), parameters, chunk_stride))
         source = partials
-    launches.append(_launch(problem, tiling, tuning, source, outputs, parameters, 0))
-    return Plan(tuple(launches), tuple(scratch), invariant)
+    draft.add(_launch(problem, tiling, tuning, source, outputs, parameters, 0))
 
 
 def _is_contiguous_row(problem: ReduceProblem) -> bool:
@@ -113,7 +125,6 @@ def _launch(
     parameters: Sequence[int],
     chunk_stride: int,
 ) -> Launch:
-    """`source`, `targets` and `parameters` are positions among the call's operands."""
     program, kept, reduced, inner = problem.program, problem.kept, problem.reduced, problem.kept[0]
     lanes, across, cluster, width = tiling.lanes, tiling.across, tiling.cluster, tiling.width
     span = last_offset(kept + reduced, in_source) + program.element_bytes if problem.count else 0
@@ -127,8 +138,7 @@ def _launch(
     kept_positions = volume(kept)
     tiles = ceil_div(kept_positions, across * tiling.repeat)
     grid = tiles * tiling.chunks * cluster
-    if max(grid, tiling.rounds) > MAX_GRID:
-        raise Declined("it has more elements than one grid can take")
+    check_grid(max(grid, tiling.rounds))
 
     index64 = max(reach, span, problem.count, kept_positions * width) >= tuning.index32_limit
     config = _config(problem, tiling, tuning, chunk_stride > 0, index64)

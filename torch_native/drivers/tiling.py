@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch_native.plans.configs import MAX_REGISTERS
+
 
 class Tiling(NamedTuple):
     """A block has `lanes * across` threads. All counts but `depth`, `chunks` and `rounds` are powers of two."""
@@ -18,3 +20,20 @@ class Tiling(NamedTuple):
     cluster: int = 1  # blocks that share an output and merge in shared memory
     chunks: int = 1  # clusters that share an output and merge in a further launch
     rounds: int = 1  # times that a thread loads and folds `depth` vectors
+
+
+class RowTiling(NamedTuple):
+    """How a row program is cut up. A block has `lanes * across` threads, and a tile is `across * repeat` rows."""
+
+    rows: bool  # `RowConfig` describes the first five
+    width: int
+    depth: int
+    segment: int
+    repeat: int
+    lanes: int  # threads of a block that share a row: whole segments
+    across: int  # such groups of lanes in a block, each with rows of its own
+    chunks: int = 1  # blocks that share a row
+    streamed: bool = False  # those merge in further launches, and are no cluster
+    registers: int = MAX_REGISTERS
+    blocks: int = 0  # the most in the grid, if the program sums over rows
+    prefetches: bool = False

@@ -9,11 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch_native.drivers.tiling import Tiling
 from torch_native.hw_caps import HWCaps
-from torch_native.plans.problems import ReduceProblem
 
 
 @dataclass(frozen=True)
@@ -147,6 +145,40 @@ class ColumnTuning:
 
 
 @dataclass(frozen=True)
+class SegmentTree:
+    """These fix the segments of a row program, and so the bits of a contiguous row. They are the same on every card."""
+
+    # A shorter row that would end inside a vector gets narrower vectors, which divide it.
+    ragged_bytes: int = 1024
+    # The registers in which a thread holds its part of the full inputs.
+    thread_words: int = 16
+    # A row of more segments than these gets twice as many words in a thread.
+    deep_segments: int = 16
+    # The least that the threads of a segment load side by side.
+    run_bytes: int = 64
+
+
+@dataclass(frozen=True)
+class ProgramTuning:
+    """These share the segments of a row program out. They change no bit of a contiguous row, only of sums over rows."""
+
+    # Threads in a block that takes several rows, or part of a streamed one.
+    threads: int = 256
+    # The warps to aim for in each block of a cluster.
+    cluster_warps: int = 8
+    # Up to so many threads for each SM, a thread takes only one row.
+    small_threads_per_sm: int = 1024
+    # What a thread needs beside the elements and sums that it holds.
+    spare_registers: int = 28
+    # The most rows in a thread.
+    most_repeat: int = 4
+    # Whether a persistent block has L2 fetch its next tile.
+    prefetches: bool = True
+    # The rows that neighbouring threads take at least, where they lie along columns.
+    least_across: int = 8
+
+
+@dataclass(frozen=True)
 class CopyTuning:
     """These change no bit."""
 
@@ -194,13 +226,15 @@ class Tuning:
     tree: RowTree = RowTree()
     rows: RowTuning = RowTuning()
     columns: ColumnTuning = ColumnTuning()
+    segments: SegmentTree = SegmentTree()
+    programs: ProgramTuning = ProgramTuning()
     copy: CopyTuning = CopyTuning()
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.
     accumulator_words: int = 32  # /2: 1.03 (9)
     # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.
     index32_limit: int = 1 << 30
-    # For sweeps: gets each reduction and the policy's tiling, and returns the tiling to use.
-    retile: Callable[[ReduceProblem, Tiling], Tiling] | None = None
+    # For sweeps: gets each problem and the policy's tiling, and returns the tiling to use.
+    retile: Callable[[Any, Any], Any] | None = None
 
 
 HOPPER = Tuning()

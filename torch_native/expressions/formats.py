@@ -56,8 +56,8 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
     return torch.int64 if dtype.itemsize == 8 or dtype == torch.uint32 else torch.int32
 
 
-def element_words(dtype: torch.dtype) -> list[Value]:
-    return [argument("element", word) for word in range(max(1, dtype.itemsize // 4))]
+def element_words(dtype: torch.dtype, name: str | int = "element") -> list[Value]:
+    return [argument(name, word) for word in range(max(1, dtype.itemsize // 4))]
 
 
 def _wrap(value: Value, dtype: torch.dtype) -> Value:
@@ -158,9 +158,9 @@ def _apply_view(number: Number, view: Format) -> Number:
     return -number if view.dtype.is_floating_point else _wrap(-number, view.dtype)
 
 
-def read(source: Format, dtype: torch.dtype) -> Number:
-    """The logical value of the input named "element", cast to `dtype`."""
-    number = _apply_view(decode(element_words(source.dtype), source.dtype), source)
+def read(source: Format, dtype: torch.dtype, name: str | int = "element") -> Number:
+    """The logical value of the input of this name, cast to `dtype`."""
+    number = _apply_view(decode(element_words(source.dtype, name), source.dtype), source)
     number = _convert(number, source.dtype, dtype)
     if dtype not in (source.dtype, compute_type(dtype)):
         return decode(encode(number, dtype), dtype)

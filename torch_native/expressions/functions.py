@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from torch_native.expressions.values import Operand, Value, arithmetic, floating, promote, where
+from torch_native.expressions.values import Operand, Value, arithmetic, as_value, floating, promote, where
+
+_LOG_2_HEAD, _LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06  # the first multiplies exactly
 
 
 def isnan(x: Value) -> Value:
@@ -38,6 +40,12 @@ def sqrt(x: Operand) -> Value:
     return Value("sqrt", x.dtype, x)
 
 
+def rsqrt(x: Operand) -> Value:
+    """One over the square root: the hardware's approximation in float32, as in torch."""
+    x = floating(x)
+    return Value("rsqrt", x.dtype, x) if x.dtype == torch.float32 else 1 / sqrt(x)
+
+
 def fraction(part: Operand, whole: Operand) -> Value:
     """`part / whole` for counts, where `whole` is at least 1. In float32 it has the same bits, and never branches."""
     part, whole = map(floating, promote(part, whole))
@@ -49,15 +57,17 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
     return first + x * (_polynomial(x, rest) if len(rest) > 1 else rest[0])
 
 
-def exp(x: Operand) -> Value:
-    """The exponential: the hardware's approximation in float32, and a series in float64."""
+def exp(x: Operand, flush: bool = False) -> Value:
+    """The exponential: the hardware's approximation in float32, and a series in float64.
+
+    With `flush`, a denormal result may be 0, which saves three instructions out of five.
+    """
     x = floating(x)
     if x.dtype == torch.float32:
-        return Value("exp2", x.dtype, x * math.log2(math.e))
+        return Value("exp2_flushed" if flush else "exp2", x.dtype, x * math.log2(math.e))
     x = minimum(maximum(x, -760.0), 720.0)
     twos = (x * math.log2(math.e) + where(x < 0, -0.5, 0.5)).to(torch.int64)
-    # ln 2 in two parts, of which the first multiplies exactly.
-    rest = x - twos.to(x.dtype) * 0.693145751953125 - twos.to(x.dtype) * 1.4286068203094173e-06
+    rest = x - twos.to(x.dtype) * _LOG_2_HEAD - twos.to(x.dtype) * _LOG_2_TAIL
     result = _polynomial(rest, [1 / math.factorial(power) for power in range(14)])
     for half in (twos >> 1, twos - (twos >> 1)):  # one factor could leave the range of normal numbers
         result = result * ((half + 1023) << 52).view(torch.float64)
@@ -76,6 +86,34 @@ def log(x: Operand) -> Value:
     ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 24, 2)])
     result = series + (twos - where(denormal, 54, 0)).to(x.dtype) * math.log(2)
+    return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
+
+
+# (log(1 + f) - f) / f**2 as a polynomial, lowest power first: a minimax fit for f between -1/3 and 1/3.
+_LOG_SERIES = (
+    -0.5, 0.333332092, -0.249997169, 0.20010747, -0.166823059, 0.140011609, -0.121671557, 0.14004758, -0.129489571,
+)  # fmt: skip
+
+
+def _fused(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c` in float32, rounded once."""
+    return Value("fused", torch.float32, *promote(a, b, c))
+
+
+def precise_log(x: Operand) -> Value:
+    """The natural logarithm, within one unit in the last place. Near 1, the hardware's is off by thousands."""
+    x = floating(x)
+    if x.dtype == torch.float64:
+        return log(x)
+    denormal = x < 2.0**-126
+    bits = where(denormal, x * 2.0**24, x).view(torch.int32)
+    twos = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
+    rest = (bits - (twos << 23)).view(torch.float32) - 1
+    series = as_value(_LOG_SERIES[-1], x.dtype)
+    for coefficient in reversed(_LOG_SERIES[:-1]):
+        series = _fused(series, rest, coefficient)
+    power = (twos - where(denormal, 24, 0)).to(x.dtype)
+    result = _fused(power, _LOG_2_HEAD, _fused(power, _LOG_2_TAIL, _fused(series * rest, rest, rest)))
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
 

@@ -69,7 +69,7 @@ class Reduction:
         return accumulator
 
 
-def _is_parameter(value: object) -> bool:
+def is_parameter(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -91,7 +91,7 @@ class Definition:
 
     def instance(self, parameters: Iterable[int | float] = ()) -> Reduction:
         reduction = object.__new__(self.kind)
-        names = [name for name, value in self.attributes.items() if _is_parameter(value)]
+        names = [name for name, value in self.attributes.items() if is_parameter(value)]
         vars(reduction).update(self.attributes | dict(zip(names, parameters, strict=False)))
         return reduction
 
@@ -106,7 +106,7 @@ def definition_of(reduction: Reduction) -> Definition:
     attributes = {}
     key: list[Any] = [type(reduction)]
     for name, value in vars(reduction).items():
-        if _is_parameter(value):
+        if is_parameter(value):
             value = 0 if isinstance(value, int) else 0.0
         elif value.__hash__ is None or isinstance(value, torch.Tensor):
             kinds = "an int or a float, to be passed at run time, or else hashable and not a tensor, to be compiled in"
@@ -124,7 +124,7 @@ def _parameter_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def parameters_of(reduction: Reduction) -> tuple[int | float, ...]:
-    values = filter(_is_parameter, vars(reduction).values())
+    values = filter(is_parameter, vars(reduction).values())
     return tuple([int(value) if isinstance(value, int) else float(value) for value in values])
 
 
@@ -132,6 +132,20 @@ def parameter_words(parameters: Sequence[int | float], dtype: torch.dtype) -> tu
     """The run-time parameters of a reduction over elements of `dtype`, as 64-bit words."""
     real = ctypes.c_double if _parameter_type(dtype) == torch.float64 else ctypes.c_float
     return tuple(int.from_bytes(ctypes.c_int64(x) if isinstance(x, int) else real(x), "little") for x in parameters)
+
+
+def parameter(number: int, kind: type, dtype: torch.dtype) -> Number:
+    """What a program reads of one of those words. Its `kind` is int or float."""
+    words = [argument("parameters", 2 * number + half) for half in range(2)]
+    return formats.decode(words, torch.int64 if kind is int else _parameter_type(dtype))
+
+
+def packing(dtypes: Sequence[torch.dtype]) -> tuple[Function, Function]:
+    """From the scalars of an accumulator to its words, and back."""
+    words = [word for at, dtype in enumerate(dtypes) for word in formats.encode(argument("fields", at, dtype), dtype)]
+    stored = (argument("element", position) for position in range(len(words)))
+    unpacked = [formats.decode([next(stored) for _ in formats.element_words(dtype)], dtype) for dtype in dtypes]
+    return record(words), record(_scalars(unpacked))
 
 
 class Tracer:
@@ -142,7 +156,7 @@ class Tracer:
         self.parameters = 0
         state = vars(self.reduction)
         state.update(
-            {name: self._parameter(type(value), dtype) for name, value in state.items() if _is_parameter(value)}
+            {name: self._parameter(type(value), dtype) for name, value in state.items() if is_parameter(value)}
         )
         state.update(dtype=dtype, compute_dtype=formats.compute_type(dtype))
         state.update(index_dtype=torch.int64 if long_index else torch.int32)
@@ -165,25 +179,19 @@ class Tracer:
             results = _call(self.reduction.project, self._accumulator("fields"), count=count)
             outputs = zip(_several(results, len(targets), "output"), targets, strict=True)
             project = record(word for output, target in outputs for word in formats.write(output, target))
-        scalars = _scalars(self._fields("fields"))
-        words = [word for scalar in scalars for word in formats.encode(scalar, scalar.dtype)]
-        stored = (argument("element", position) for position in range(len(words)))
-        unpacked = [
-            formats.decode([next(stored) for _ in formats.element_words(scalar.dtype)], scalar.dtype)
-            for scalar in scalars
-        ]
+        pack, unpack = packing([scalar.dtype for scalar in _scalars(self._fields("fields"))])
         return intern_program(
             element_bytes=source.dtype.itemsize,
             output_bytes=tuple(target.dtype.itemsize for target in targets),
-            field_words=len(words),
+            field_words=len(pack.results),
             parameters=self.parameters,
             indexed=load.reads("index"),
             identity=self._accumulator_from("identity"),
             load=load,
             combine=self._accumulator_from("combine", self._accumulator("left"), self._accumulator("right")),
             project=project,
-            pack=record(words),
-            unpack=record(_scalars(unpacked)),
+            pack=pack,
+            unpack=unpack,
         )
 
     @contextmanager
@@ -194,9 +202,8 @@ class Tracer:
             raise ReductionError(f"{type(self.reduction).__name__}.{member}: {error}") from error
 
     def _parameter(self, kind: type, dtype: torch.dtype) -> Number:
-        words = [argument("parameters", 2 * self.parameters + half) for half in range(2)]
         self.parameters += 1
-        return formats.decode(words, torch.int64 if kind is int else _parameter_type(dtype))
+        return parameter(self.parameters - 1, kind, dtype)
 
     def _dtypes(self, member: str, allowed: Any) -> tuple[torch.dtype, ...]:
         with self._blame(member):

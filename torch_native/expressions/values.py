@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -121,7 +121,7 @@ class Value:
 Operand = Value | bool | int | float
 
 
-def argument(name: str, position: int, dtype: torch.dtype = torch.int32) -> Value:
+def argument(name: str | int, position: int, dtype: torch.dtype = torch.int32) -> Value:
     return Value("input", dtype, literal=(name, position))
 
 
@@ -185,17 +185,18 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     return Value("select", if_true.dtype, as_value(condition, torch.bool), if_true, if_false)
 
 
-def record(results: Iterable[Value]) -> Function:
-    """The steps that lead to these values, each once."""
+def record(results: Iterable[Value], replace: Callable[[Value], Value] = lambda value: value) -> Function:
+    """The steps that lead to these values, each once. `replace` may put another value in the place of any."""
     steps: dict[Step, int] = {}
-    visited: dict[int, int] = {}
+    visited: dict[int, tuple[int, Value]] = {}  # it keeps each value alive, so that no other takes its id
 
-    def visit(value: Value) -> int:
-        if id(value) not in visited:
+    def visit(original: Value) -> int:
+        if id(original) not in visited:
+            value = replace(original)
             type_name = str(value.dtype).removeprefix("torch.")
             step = Step(value.operation, type_name, tuple(map(visit, value.operands)), value.literal)
-            visited[id(value)] = steps.setdefault(step, len(steps))
-        return visited[id(value)]
+            visited[id(original)] = steps.setdefault(step, len(steps)), original
+        return visited[id(original)][0]
 
-    positions = tuple(map(visit, list(results)))
+    positions = tuple(map(visit, results))
     return Function(tuple(steps), positions)

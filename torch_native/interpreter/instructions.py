@@ -128,7 +128,9 @@ VALUES: dict[str, Callable[..., Array]] = {
     "div.rn": _rounded(np.divide),
     "sqrt.rn": _rounded(np.sqrt),
     "fma.rn": _rounded(_fused),
-    "ex2.approx": _rounded(np.exp2),  # the three approximations are the only inexact entries
+    "ex2.approx": _rounded(np.exp2),  # the approximations are the only inexact entries
+    "ex2.approx.ftz": _rounded(lambda a: np.where(a < -126, np.float32(0), np.exp2(a))),
+    "rsqrt.approx": _rounded(lambda a: (1 / np.sqrt(_wide(a))).astype(a.dtype)),
     "rcp.approx.ftz": _rounded(np.reciprocal),
     "lg2.approx": _rounded(np.log2),
     "neg": _rounded(np.negative),
@@ -151,6 +153,7 @@ VALUES: dict[str, Callable[..., Array]] = {
     "shr": _shift(np.right_shift),
     "shf.r.wrap": lambda low, high, count: (_pair(low, high) >> (count & 31)).astype(np.uint32),
     "shf.l.wrap": lambda low, high, count: (_pair(low, high) << (count & 31) >> 32).astype(np.uint32),
+    "clz": lambda a: (32 - np.frexp(a)[1]).astype(a.dtype),
     "bfe": _extract_field,
     "bfi": _insert_field,
     "prmt": _permute,
@@ -178,6 +181,7 @@ CONTROL = {
     **dict.fromkeys(("st.global", "st.shared"), "store"),
     **dict.fromkeys(("bra", "bra.uni"), "branch"),
     "griddepcontrol.launch_dependents": "nothing",  # launches run in turn
+    "prefetch.global.L2": "prefetch",
     "griddepcontrol.wait": "wait_for_previous_launch",
     "barrier.cluster.arrive.relaxed": "cluster_arrive",
     "barrier.cluster.wait": "cluster_wait",
@@ -187,7 +191,7 @@ CONTROL = {
     "st.async.shared::cluster.mbarrier::complete_tx::bytes": "send",
     "mbarrier.try_wait.parity.acquire.cluster.shared::cta": "wait_on_mbarrier",
     "bar.sync": "block_barrier",
-    "shfl.sync.bfly": "shuffle",
+    **dict.fromkeys(("shfl.sync.bfly", "shfl.sync.idx"), "shuffle"),
     "vote.sync.all": "vote",
     "mapa.shared::cluster": "map_address",
     "ret": "exit",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,6 @@ import torch
 from torch_native.errors import KernelFault
 from torch_native.interpreter.instructions import Array
 from torch_native.torch_private import storage_address
-
-SENT = -1  # in place of the thread that wrote a byte of shared memory
 
 
 class Fault(Exception):
@@ -124,7 +123,15 @@ class Clocks:
     """How many barriers each thread has arrived at and passed. They decide which writes a read may see."""
 
     def __init__(self, threads: int) -> None:
-        self.block, self.cluster_arrived, self.cluster_passed, self.mbarrier = np.zeros((4, threads), np.int32)
+        self.block, self.cluster_arrived, self.cluster_passed = np.zeros((3, threads), np.int32)
+
+
+class Mbarrier:
+    """The one at an address, in every block. It is used once."""
+
+    def __init__(self, blocks: int, block_threads: int) -> None:
+        self.is_open, self.passed = np.zeros(blocks, bool), np.zeros(blocks * block_threads, bool)
+        self.arrivals_due, self.bytes_due = np.zeros((2, blocks), np.int64)
 
 
 class SharedMemory:
@@ -133,10 +140,10 @@ class SharedMemory:
     def __init__(self, blocks: int, size: int, block_threads: int, clocks: Clocks) -> None:
         self.size, self.block_threads, self.clocks = size, block_threads, clocks
         self.data = np.zeros(blocks * size, np.uint8)
-        self.writer, self.block_clock = np.zeros((2, blocks * size), np.int32)  # writers count from 1
-        # A block has one mbarrier, which is used once: the arrivals and the bytes that it still waits for.
-        self.is_open = np.zeros(blocks, bool)
-        self.arrivals_due, self.bytes_due = np.zeros((2, blocks), np.int64)
+        # A byte's writer is a thread's number plus 1, or the complement of the address of the mbarrier that counted it.
+        self.writer, self.block_clock = np.zeros((2, blocks * size), np.int32)
+        self.read_clock, self.reader = np.full((2, blocks * size), -1, np.int32)
+        self.mbarriers: dict[int, Mbarrier] = defaultdict(lambda: Mbarrier(blocks, block_threads))
 
     def _places(self, threads: Array, blocks: Array, addresses: Array, size: int) -> Array:
         require((addresses >= 0) & (addresses + size <= self.size), threads, "access outside shared memory", addresses)
@@ -146,23 +153,28 @@ class SharedMemory:
         places, readers = self._places(threads, blocks, addresses, size), threads[:, None]
         writers = self.writer[places]
         require((writers != 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
-        local = (writers == readers + 1) | (self.clocks.block[readers] > self.block_clock[places])
-        ordered = np.where(writers == SENT, self.clocks.mbarrier[readers] > 0, local)
+        ordered = (writers == readers + 1) | ((writers > 0) & (self.clocks.block[readers] > self.block_clock[places]))
+        for address, mbarrier in self.mbarriers.items():
+            ordered |= (writers == ~address) & mbarrier.passed[readers]
         require(
             ordered.all(1),
             threads,
             "read of shared memory that another thread wrote, with no barrier between",
             addresses,
         )
+        self.read_clock[places], self.reader[places] = self.clocks.block[readers], readers
         return self.data[places]
 
     def store(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
         places, writers = self._places(threads, blocks, addresses, data.shape[1]), threads[:, None]
+        ordered = (self.reader[places] == writers) | (self.clocks.block[writers] > self.read_clock[places])
+        require(ordered.all(1), threads, "write to shared memory that another thread read, with no barrier between")
         self.data[places], self.writer[places], self.block_clock[places] = data, writers + 1, self.clocks.block[writers]
 
-    def send(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
-        ready = self.is_open[blocks] & (self.clocks.cluster_passed[threads] > 0)
+    def send(self, threads: Array, blocks: Array, addresses: Array, data: Array, counted_in: int) -> None:
+        mbarrier = self.mbarriers[counted_in]
+        ready = mbarrier.is_open[blocks] & (self.clocks.cluster_passed[threads] > 0)
         require(ready, threads, "write to another block, with no barrier to show that its mbarrier is open")
         places = self._places(threads, blocks, addresses, data.shape[1])
-        self.data[places], self.writer[places] = data, SENT
-        np.subtract.at(self.bytes_due, blocks, data.shape[1])
+        self.data[places], self.writer[places] = data, ~counted_in
+        np.subtract.at(mbarrier.bytes_due, blocks, data.shape[1])

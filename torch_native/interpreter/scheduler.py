@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_native.errors import KernelFault
 from torch_native.interpreter.instructions import CONTROL, OPERAND_TYPES, TYPES, VALUES, Array
-from torch_native.interpreter.memory import Clocks, Fault, GlobalMemory, SharedMemory, require
+from torch_native.interpreter.memory import Clocks, Fault, GlobalMemory, Mbarrier, SharedMemory, require
 from torch_native.interpreter.parser import Code, Instruction
 from torch_native.interpreter.registers import Registers, names
 
@@ -48,6 +48,12 @@ def run(code: Code, kernel: str, grid: Grid, parameter: bytes, memory: GlobalMem
 
 def _everyone(holds: Array, group: int) -> Array:
     return np.repeat(holds.reshape(-1, group).all(1), group)
+
+
+def _only(addresses: Array) -> int:
+    if (addresses != addresses[0]).any():
+        raise Fault(0, "only an mbarrier that all threads agree on is modelled")
+    return int(addresses[0])
 
 
 class _Machine:
@@ -164,6 +170,10 @@ class _Machine:
         for target, column in zip(targets, values, strict=True):
             self.registers.write(target, column, active)
 
+    def prefetch(self, instruction: Instruction, active: Array) -> None:
+        threads, addresses = self._access(instruction.operands[0], active, 1)
+        self.memory.load(threads, addresses, 1, self.may_overlap[threads])
+
     def _outgoing(self, instruction: Instruction, active: Array) -> tuple[Array, Array, Array]:
         """The threads, addresses and bytes of a store."""
         columns = [self.registers.read(name, instruction.types[0])[active] for name in names(instruction.operands[1])]
@@ -181,23 +191,31 @@ class _Machine:
         threads, addresses, data = self._outgoing(instruction, active)
         own, rank = self.blocks[threads], (addresses >> RANK_SHIFT) - 1
         require((rank >= 0) & (rank < self.grid.cluster), threads, "write outside the cluster")
-        self.shared.send(threads, own - own % self.grid.cluster + rank, addresses % (1 << RANK_SHIFT), data)
+        blocks, mbarriers = (
+            own - own % self.grid.cluster + rank,
+            self.registers.address(instruction.operands[2])[active],
+        )
+        require(mbarriers >> RANK_SHIFT == rank + 1, threads, "write that is counted in another block's mbarrier")
+        self.shared.send(threads, blocks, addresses % (1 << RANK_SHIFT), data, _only(mbarriers % (1 << RANK_SHIFT)))
+
+    def _mbarrier(self, operand: str, active: Array) -> Mbarrier:
+        return self.shared.mbarriers[_only(self.registers.address(operand)[active])]
 
     def open_mbarrier(self, instruction: Instruction, active: Array) -> None:
-        self.shared.is_open[self.blocks[active]] = True
-        self.shared.arrivals_due[self.blocks[active]] = self.registers.read(instruction.operands[1], "u32")[active]
+        mbarrier = self._mbarrier(instruction.operands[0], active)
+        mbarrier.is_open[self.blocks[active]] = True
+        mbarrier.arrivals_due[self.blocks[active]] = self.registers.read(instruction.operands[1], "u32")[active]
 
     def expect_bytes(self, instruction: Instruction, active: Array) -> None:
-        np.subtract.at(self.shared.arrivals_due, self.blocks[active], 1)
-        np.add.at(
-            self.shared.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active]
-        )
+        mbarrier = self._mbarrier(instruction.operands[1], active)
+        np.subtract.at(mbarrier.arrivals_due, self.blocks[active], 1)
+        np.add.at(mbarrier.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active])
 
     def wait_on_mbarrier(self, instruction: Instruction, active: Array) -> Array | None:
         """On a GPU the wait may time out, to be tried again. Here it lasts until the mbarrier completes."""
-        shared = self.shared
-        ready = active & (shared.is_open & (shared.arrivals_due == 0) & (shared.bytes_due == 0))[self.blocks]
-        self.clocks.mbarrier += ready
+        mbarrier = self._mbarrier(instruction.operands[1], active)
+        ready = active & (mbarrier.is_open & (mbarrier.arrivals_due == 0) & (mbarrier.bytes_due == 0))[self.blocks]
+        mbarrier.passed |= ready
         self.registers.write(instruction.operands[0], ready, ready)
         return self._hold(active, ready)
 
@@ -221,7 +239,8 @@ class _Machine:
         ready = self._whole_warps(instruction, active)
         value, distance, clamp = (self.registers.read(operand, "u32") for operand in instruction.operands[1:4])
         require(clamp == WARP - 1, self.threads, "only shuffles over a whole warp are modelled")
-        self.registers.write(instruction.operands[0], value[self.threads ^ distance % WARP], ready)
+        origin = self.threads if instruction.name.endswith("bfly") else self.threads & -WARP
+        self.registers.write(instruction.operands[0], value[origin ^ distance % WARP], ready)
         return self._hold(active, ready)
 
     def vote(self, instruction: Instruction, active: Array) -> Array | None:

@@ -25,6 +25,9 @@ class Algebra:
     def combine(self, left: Accumulator, right: Accumulator) -> Accumulator:
         return evaluate(self.program.combine, left=left, right=right, parameters=self.parameters)
 
+    def combine_if(self, condition: Register, left: Accumulator, right: Accumulator) -> Accumulator:
+        return [choose(condition, *fields) for fields in zip(self.combine(left, right), left, strict=True)]
+
     def project(self, accumulator: Accumulator, count: Register) -> list[Words]:
         words = evaluate(self.program.project, fields=accumulator, count=[Int64(count)], parameters=self.parameters)
         rest = iter(registers(words))  # a partial is padded
@@ -32,6 +35,10 @@ class Algebra:
 
     def pack(self, accumulator: Accumulator) -> Words:
         return registers(evaluate(self.program.pack, fields=accumulator))
+
+    def pack_partial(self, accumulator: Accumulator) -> Words:
+        """Padded to the size that it has in scratch memory."""
+        return self.pack(accumulator) + [Int32(0)] * (self.program.partial_bytes // 4 - self.program.field_words)
 
     def unpack(self, words: Words) -> Accumulator:
         return evaluate(self.program.unpack, element=words)

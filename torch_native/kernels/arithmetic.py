@@ -33,7 +33,10 @@ _FLOAT_OPCODES = {
     "maximum": "max",
     "minimum": "min",
     "limit": "min.NaN.xorsign.abs",  # the first operand, with a magnitude of at most the second
+    "fused": "fma.rn",
+    "rsqrt": "rsqrt.approx",
     "exp2": "ex2.approx",
+    "exp2_flushed": "ex2.approx.ftz",
     "log2": "lg2.approx",
 }
 _INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -101,10 +104,13 @@ def evaluate(function: Function, **inputs: Sequence[Scalar]) -> list[Scalar]:
             name, position = step.literal
             values.append(inputs[name][position])
         else:
-            operands = [values[position] for position in step.operands]
-            folded = _fold(step, operands)
-            values.append(_lower(step, *registers(operands)) if folded is None else folded)
+            values.append(apply(step, [values[position] for position in step.operands]))
     return [values[position] for position in function.results]
+
+
+def apply(step: Step, operands: list[Scalar]) -> Scalar:
+    folded = _fold(step, operands)
+    return _lower(step, *registers(operands)) if folded is None else folded
 
 
 def choose(condition: Register, if_true: Scalar, if_false: Scalar) -> Scalar:

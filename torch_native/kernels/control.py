@@ -39,7 +39,9 @@ def either(condition: Register, state: State, then: Change, otherwise: Change) -
     return _shaped_like(state, choice.results)
 
 
-def update_if(condition: Register, state: State, change: Change) -> State:
+def update_if(condition: Register | bool, state: State, change: Change) -> State:
+    if isinstance(condition, bool):
+        return change(state) if condition else state
     return either(condition, state, change, lambda unchanged: unchanged)
 
 

@@ -52,7 +52,7 @@ def _load_unaligned(base: Register, span: Register, offsets: Sequence[Register],
     def by_chunk(unused: list[Words]) -> list[Words]:
         chunks = [(start & -size, ptx.smaller((start & -size) + size, last_chunk)) for start in starts]
         pairs = [[memory.load(READ_ONLY, origin + ptx.unsigned64(chunk), size) for chunk in pair] for pair in chunks]
-        return [_cut(low + high, Int32(start), item) for (low, high), start in zip(pairs, starts, strict=True)]
+        return [memory.cut(low + high, Int32(start), item) for (low, high), start in zip(pairs, starts, strict=True)]
 
     def by_element(vectors: list[Words]) -> list[Words]:
         """A rolled loop, so that this rare path costs the common one neither registers nor predicated instructions."""
@@ -72,15 +72,3 @@ def _load_unaligned(base: Register, span: Register, offsets: Sequence[Register],
 
     inside = (reduce(ptx.smaller, starts) >= first_chunk) & (reduce(ptx.larger, starts) <= last_start)
     return control.either(inside, [[Int32(0)] * (size // 4) for _ in starts], by_chunk, by_element)
-
-
-def _cut(words: Words, start: Register, item: int) -> Words:
-    """Half of `words`, from byte `start` modulo that half on. Registers cannot be indexed, so they are selected."""
-    count = len(words) // 2
-    for step in (2, 1):
-        if step < count and 4 * step >= item:
-            skip = (start & (4 * step)) != 0
-            words = [ptx.select(skip, later, word) for word, later in zip(words, words[step:], strict=False)]
-    if item >= 4:
-        return words[:count]
-    return [ptx.instruction("shf.r.wrap.b32", Int32, *words[word : word + 2], start << 3) for word in range(count)]

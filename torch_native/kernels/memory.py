@@ -44,12 +44,24 @@ def store(space: str, address: Register, words: Words, size: int, only_if: Regis
         ptx.emit(text, [], address, *words[offset // 4 : offset // 4 + count], *condition)
 
 
-def send(address: Register, words: Words, mbarrier: Register) -> None:
-    """Stores to the shared memory of the cluster's first block, and counts the bytes in its mbarrier."""
-    address, mbarrier = ptx.in_first_block(address), ptx.in_first_block(mbarrier)
+def send(rank: Register, address: Register, words: Words, mbarrier: Register) -> None:
+    """Stores to the shared memory of one of the cluster's blocks, and counts the bytes in its mbarrier."""
+    address, mbarrier = ptx.in_block(address, rank), ptx.in_block(mbarrier, rank)
     for offset, count, kind in _pieces(4 * len(words)):
         text = f"st.async.shared::cluster.mbarrier::complete_tx::bytes.{kind} [$0+{offset}], {_names(2, count)}, [$1];"
         ptx.emit(text, [], address, mbarrier, *words[offset // 4 : offset // 4 + count])
+
+
+def cut(words: Words, start: Register, item: int) -> Words:
+    """Half of `words`, from byte `start` modulo that half on. Registers cannot be indexed, so they are selected."""
+    count = len(words) // 2
+    for step in (2, 1):
+        if step < count and 4 * step >= item:
+            skip = (start & (4 * step)) != 0
+            words = [ptx.select(skip, later, word) for word, later in zip(words, words[step:], strict=False)]
+    if item >= 4:
+        return words[:count]
+    return [ptx.instruction("shf.r.wrap.b32", Int32, *words[word : word + 2], start << 3) for word in range(count)]
 
 
 def split(words: Words, size: int, count: int) -> list[Words]:

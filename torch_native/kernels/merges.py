@@ -14,12 +14,15 @@ from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.algebra import Accumulator, Algebra
 from torch_native.kernels.arithmetic import registers
 from torch_native.kernels.indexing import split_bits
-from torch_native.kernels.ptx import Register
+from torch_native.kernels.ptx import Register, Words
 from torch_native.plans.configs import GATHER, MBARRIER_BYTES, WARP, log2, shared_pitch
 
 
-def warp_merge(algebra: Algebra, items: list[Accumulator], lanes_log2: Register) -> list[Accumulator]:
-    """Merges each item over groups of neighbouring threads. The first thread of a group gets the result."""
+def warp_merge(algebra: Algebra, items: list[Accumulator], lanes_log2: Register | int) -> list[Accumulator]:
+    """Merges each item over groups of neighbouring threads.
+
+    The first thread of a group gets the result. So do all others, if combining is commutative to the bit.
+    """
 
     def step(distance: int, items: list[Accumulator]) -> list[Accumulator]:
         others = [algebra.unpack([ptx.shuffle_xor(word, distance) for word in algebra.pack(item)]) for item in items]
@@ -45,7 +48,7 @@ class Seat(NamedTuple):
         return cls(*split_bits(thread, group_log2), group_log2)
 
 
-Finish = Callable[[Accumulator, Seat], None]
+Finish = Callable[[Accumulator], None]
 
 
 class BlockMerge:
@@ -56,12 +59,12 @@ class BlockMerge:
     """
 
     def __init__(
-        self, algebra: Algebra, thread: Register, outputs: Register, lanes_log2: Register, gather: int
+        self, algebra: Algebra, shared: Register, thread: Register, outputs: Register, lanes_log2: Register, gather: int
     ) -> None:
         self.algebra, self.thread, self.outputs = algebra, thread, outputs
         self.lanes_log2, self.gather, self.size = lanes_log2, gather, 4 * algebra.program.field_words
         self.pitch = shared_pitch(outputs, algebra.program.field_words)
-        self.mbarrier = memory.shared_base()
+        self.mbarrier = shared
         self.by_lane = self.mbarrier + MBARRIER_BYTES
         self.by_block = self.by_lane + (self.pitch << lanes_log2)
 
@@ -74,17 +77,34 @@ class BlockMerge:
     def over_block(self, finish: Finish) -> None:
         self._merge_table(self.by_lane, self.lanes_log2, self.gather, finish, received=False)
 
+    def over_block_to_all(self, across: Register, count: int) -> list[Accumulator]:
+        """Every thread gets the results of the `count` outputs that it deposited."""
+
+        def publish(place: Register, words: Words) -> None:
+            memory.store("shared", place, words, self.size)
+
+        self._over_block_to_line(self.by_block, publish)
+        ptx.block_barrier()
+        words = memory.load("shared", self.by_block + across * (count * self.size), count * self.size)
+        return list(map(self.algebra.unpack, memory.split(words, self.size, count)))
+
     def over_cluster(self, rank: Register, cluster_log2: Register, finish: Finish) -> None:
         """The cluster's first block gets the results. Every thread must have called `open_cluster`."""
 
-        def send(merged: Accumulator, seat: Seat) -> None:
-            place, words = self.by_block + rank * self.pitch + seat.output * self.size, self.algebra.pack(merged)
-            has_result = (seat.member == 0) & (seat.output < self.outputs)
-            control.when(has_result, lambda: memory.send(place, words, self.mbarrier))
+        def send(place: Register, words: Words) -> None:
+            memory.send(Int32(0), place, words, self.mbarrier)
 
         ptx.cluster_wait()  # for the first block to have started, and opened its mbarrier
-        self.over_block(send)
+        self._over_block_to_line(self.by_block + rank * self.pitch, send)
         control.when(rank == 0, lambda: self._merge_table(self.by_block, cluster_log2, GATHER, finish, received=True))
+
+    def _over_block_to_line(self, line: Register, write: Callable[[Register, Words], None]) -> None:
+        def finish(merged: Accumulator) -> None:
+            seat, words = Seat.of(self.thread, self.lanes_log2, self.gather), self.algebra.pack(merged)
+            has_result = (seat.member == 0) & (seat.output < self.outputs)
+            control.when(has_result, lambda: write(line + seat.output * self.size, words))
+
+        self.over_block(finish)
 
     def _merge_table(self, table: Register, lines_log2: Register, gather: int, finish: Finish, received: bool) -> None:
         algebra, seat = self.algebra, Seat.of(self.thread, lines_log2, gather)
@@ -100,13 +120,12 @@ class BlockMerge:
             if received:
                 control.wait_until(lambda: ptx.mbarrier_is_complete(self.mbarrier))
             (merged,) = warp_merge(algebra, [algebra.fold([read(item) for item in range(gather)])], seat.group_log2)
-            finish(merged, seat)
+            finish(merged)
 
         control.when(ptx.whole_warp((self.thread & -WARP) < self.outputs << seat.group_log2), in_busy_warp)
 
 
-def open_cluster(thread: Register, block_bytes: Register, cluster_log2: Register) -> None:
-    """Opens the mbarrier that counts what each block will send. Done early, it costs `over_cluster` no wait."""
-    sent = block_bytes << cluster_log2
-    control.branch(thread == 0, lambda: ptx.open_mbarrier(memory.shared_base(), sent))
+def open_cluster(thread: Register, *mbarriers: tuple[Register, Register]) -> None:
+    """Opens mbarriers, each with the bytes that it is to count. Done early, this costs the merge no wait."""
+    control.branch(thread == 0, lambda: [ptx.open_mbarrier(*each) for each in mbarriers])
     ptx.cluster_arrive()

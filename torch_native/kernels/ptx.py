@@ -67,6 +67,10 @@ def shuffle_xor(word: Register, distance: int) -> Register:
     return emit(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [Int32], word)[0]
 
 
+def shuffle_from(word: Register, lane: Register) -> Register:
+    return emit("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [Int32], word, lane)[0]
+
+
 def whole_warp(condition: Register) -> Register:
     """Whether the condition holds in every thread of the warp, all of which must ask."""
     return emit("vote.sync.all.pred $0, $1, -1;", [Boolean], condition)[0]
@@ -96,9 +100,13 @@ def mbarrier_is_complete(mbarrier: Register) -> Register:
     return emit("mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], 0;", [Boolean], mbarrier)[0]
 
 
-def in_first_block(shared_address: Register) -> Register:
-    """The same place in the shared memory of the cluster's first block."""
-    return instruction("mapa.shared::cluster.u32", Int32, shared_address, Int32(0))
+def in_block(shared_address: Register, rank: Register) -> Register:
+    """The same place in the shared memory of one of the cluster's blocks."""
+    return instruction("mapa.shared::cluster.u32", Int32, shared_address, rank)
+
+
+def prefetch(address: Register, only_if: Register) -> None:
+    emit("@$1 prefetch.global.L2 [$0];", [], address, only_if)
 
 
 def allow_next_launch() -> None:

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from cutlass import Int32, Int64
+
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.ptx import Register, Words
+from torch_native.plans.configs import WARP, log2
 
 
 def store_elements(address: Register, step: Register, elements: Sequence[Words], item: int, room: Register) -> None:
@@ -24,3 +27,31 @@ def store_in_run(
             memory.store("global", address + at * item, words, item, (first + at >= 0) & (first + at < run))
 
     control.when(exists & ~is_whole, by_element)
+
+
+def store_unaligned(
+    address: Register, vectors: list[Words], item: int, width: int, lane: Register, left: Register
+) -> None:
+    """A warp stores a run of vectors that may start anywhere. Each of a thread's vectors is a warp further on.
+
+    The thread's first is at `address`, and `left` elements remain from there to the end of the run. It stores the
+    aligned chunks that start in its vectors, and takes the rest of each from the next thread.
+    """
+    head_bytes = -Int32(address) & (item * width - 1)
+    head, step = head_bytes >> log2(item), WARP * width
+
+    def store_part(first: Register, vector: Words, count: Register) -> None:
+        elements = memory.split(vector, item, width - 1)
+        place = address + ptx.unsigned64(first * item)
+        control.branch(count > 0, lambda: store_elements(place, Int64(item), elements, item, count))
+
+    rest = Int32(ptx.smaller(left, len(vectors) * step - lane * width)) - head
+    tail, aligned = vectors[0], address + ptx.unsigned64(head_bytes)
+    for number, (vector, later) in enumerate(zip(vectors, [*vectors[1:], vectors[-1]], strict=True)):
+        offered = [ptx.select(lane == 0, *words) for words in zip(later, vector, strict=True)]
+        chunk = memory.cut(vector + [ptx.shuffle_from(word, lane + 1) for word in offered], head_bytes, item)
+        memory.store("global", aligned + number * step * item, chunk, item * width, rest >= number * step + width)
+        tail = [ptx.select(rest > number * step, *words) for words in zip(chunk, tail, strict=True)]
+    store_part(Int32(0), vectors[0], ptx.select(lane == 0, head + ptx.smaller(rest, 0), 0))
+    in_tail = rest & (step - 1)
+    store_part(head + rest - in_tail, tail, ptx.select((rest > 0) & (in_tail < width), in_tail, 0))

@@ -91,10 +91,10 @@ class _Thread:
 
         if config.gather > 1:
             outputs = Int32(self.kept_width) << self.across_log2
-            merge = BlockMerge(self.algebra, self.thread, outputs, self.lanes_log2, config.gather)
+            merge = BlockMerge(self.algebra, memory.shared_base(), self.thread, outputs, self.lanes_log2, config.gather)
             merge.deposit(accumulators, self.lane, self.across)
             run = partial(merge.over_cluster, self.rank, self.cluster_log2) if config.clustered else merge.over_block
-            run(lambda merged, seat: self.store(self.destinations()[0], [merged]))
+            run(lambda merged: self.store(self.destinations()[0], [merged]))
             return
         if config.rows:
             accumulators = warp_merge(self.algebra, accumulators, self.lanes_log2)
@@ -116,7 +116,8 @@ class _Thread:
             vectors = self.input.elements(offsets)
             if config.clustered:  # while the first loads are in flight
                 block_bytes = Int32(4 * config.program.field_words * self.kept_width) << self.across_log2
-                control.when(trip == 0, lambda: open_cluster(self.thread, block_bytes, self.cluster_log2))
+                mbarrier = memory.shared_base(), block_bytes << self.cluster_log2
+                control.when(trip == 0, lambda: open_cluster(self.thread, mbarrier))
 
             def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
                 pairs = zip(before if config.looped else nothing, self.fold(vectors, loads, masked), strict=True)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from torch_native.plans.configs import Config, CopyConfig, ReduceConfig, Source
+from torch_native.plans.configs import Config, CopyConfig, ReduceConfig, RowConfig, Source
 from torch_native.plans.schema import WORD_BYTES, Divisor, Integer, Items, Operand, Scalar, Schema, Struct, Table, Type
 
 MAX_PARAMETER_BYTES = 32764
@@ -89,7 +89,30 @@ def _copy(config: CopyConfig, index: Integer) -> Schema:
     )
 
 
+def _rows(config: RowConfig, index: Integer) -> Schema:
+    each = Items([index] * len(config.program.tensors))
+    return Schema(
+        tensors=Items([_ADDRESS] * len(config.program.tensors)),
+        parameters=Items([Scalar()] * config.program.parameters),
+        rows=_axes(config.row_rank, index, targets=each),
+        row_count=index,
+        length=index,
+        lanes=Divisor(index),  # see `RowTiling` for lanes, across and chunks
+        across=Divisor(index),
+        chunks=Divisor(index),
+        mirror=index,  # the last block's number if the grid runs backwards, and otherwise 0
+        zero=index,  # which the compiler cannot know
+        trips=index,  # the tiles that a block takes in turn, if the program sums over rows
+        tile_step=index,  # from one of them to the next
+        columns=_axes(config.column_rank, index, targets=each),
+        spans=each,  # from a tensor's first byte to the end of its last element
+        lines=each,  # from one line of a tensor of partials to the next: a segment's, a chunk's or a block's
+    )
+
+
 @cache
 def schema_of(config: Config) -> Schema:
     index = Integer(8 if config.index64 else 4)
+    if isinstance(config, RowConfig):
+        return _rows(config, index)
     return _reduce(config, index) if isinstance(config, ReduceConfig) else _copy(config, index)

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from torch_native.plans.programs import Cast, Program
+from torch_native.plans.row_programs import RowProgram
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest load or store
@@ -14,6 +15,7 @@ LINE_BYTES = 128  # of L2
 MAX_THREADS = 512  # in a block
 MAX_REGISTERS = 128  # what that leaves each thread
 GATHER = 8  # accumulators that a thread folds out of shared memory, unless a block has more warps than this
+TEAM_LINES = 16  # the most warps in a block, and the most blocks in a cluster
 MBARRIER_BYTES = 16  # of shared memory, with the padding that keeps what follows aligned
 
 
@@ -71,16 +73,69 @@ class CopyConfig(NamedTuple):
         return self.capacity > 1 and not self.entry_by_grid_y
 
 
-Config = ReduceConfig | CopyConfig
+class Access(Enum):
+    """How the threads of a row program reach a tensor's elements."""
+
+    ALIGNED = "aligned"  # in vectors along the row
+    UNALIGNED = "unaligned"  # the same, but a row may start or end anywhere
+    ACROSS = "across"  # in aligned vectors that have one element of each of a thread's rows
+    STRIDED = "strided"  # one at a time
+
+
+class Team(Enum):
+    """The threads that merge a row's reductions, and all get the result."""
+
+    SEGMENT = "lanes"
+    BLOCK = "a block"
+    CLUSTER = "a cluster"
+
+
+class RowConfig(NamedTuple):
+    """One compiled `TileRows`."""
+
+    program: RowProgram
+    accesses: tuple[Access, ...]  # for each of the program's tensors
+    rows: bool  # neighbouring threads lie along a row; otherwise each has other rows than its neighbours
+    width: int  # elements in a vector
+    ragged: bool  # a row may end inside a vector
+    depth: int  # vectors that a thread holds of each of its rows
+    segment: int  # neighbouring threads that take a run of `depth * segment` vectors, and fold it by shuffles
+    repeat: int  # rows that a thread holds
+    team: Team
+    streamed: bool  # it is one of several launches that each read the rows
+    prefetches: bool  # a block that takes one tile of rows after another has L2 fetch the next
+    row_rank: int
+    column_rank: int
+    index64: bool
+    registers: int
+
+    @property
+    def dependent(self) -> bool:
+        return self.program.known > 0
+
+    @property
+    def adjacent(self) -> bool:
+        """Whether a thread's rows are neighbours. If not, those of neighbouring threads are."""
+        return Access.ACROSS in self.accesses
+
+
+Config = ReduceConfig | CopyConfig | RowConfig
 
 
 def name_of(config: Config) -> str:
     if isinstance(config, ReduceConfig):
         name = f"TileReduce {'rows' if config.rows else 'columns'}"
         traits = {"of partials": config.reads_partials, "to partials": config.writes_partials}
+        traits |= {"unaligned": config.unaligned}
+    elif isinstance(config, RowConfig):
+        home = "streamed" if config.streamed else f"resident in {config.team.value}"
+        name = f"TileRows {home if config.program.stages else 'elementwise'}"
+        traits = {"along columns": not config.rows, "summing over rows": config.program.column_words > 0}
+        traits |= {access.value: access in config.accesses for access in (Access.UNALIGNED, Access.STRIDED)}
     else:
-        name, traits = f"TileCopy {config.source.value}", {"cast": config.cast is not None}
-    traits |= {"unaligned": config.unaligned, "64-bit": config.index64}
+        name = f"TileCopy {config.source.value}"
+        traits = {"cast": config.cast is not None, "unaligned": config.unaligned}
+    traits |= {"64-bit": config.index64}
     return ", ".join([name, *(trait for trait, holds in traits.items() if holds)])
 
 
@@ -92,3 +147,12 @@ def log2(value: int) -> int:
 def shared_pitch(outputs: Any, field_words: int) -> Any:
     """Bytes between the accumulators that two lanes hold for an output. The padding spreads them over the banks."""
     return (outputs * (4 * field_words) + 2 * VECTOR_BYTES - 1) & -VECTOR_BYTES
+
+
+def exchange_bytes(config: RowConfig, merge: Program, lanes: Any, across: Any) -> Any:
+    """The shared memory in which the team of a row program merges one stage: see `kernels/teams.py`."""
+    if config.team is Team.SEGMENT:
+        return 0
+    if config.rows:
+        return MBARRIER_BYTES + 2 * TEAM_LINES * config.repeat * merge.partial_bytes
+    return MBARRIER_BYTES + (lanes + 1) * shared_pitch(across * config.repeat, merge.field_words)

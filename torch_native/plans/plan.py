@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch_native.errors import Declined
 from torch_native.plans.blocks import HEADER
-from torch_native.plans.configs import Config, ReduceConfig, name_of
+from torch_native.plans.configs import Config, ReduceConfig, RowConfig, name_of
 
 MAX_GRID = 2**31 - 1
+
+
+def check_grid(blocks: int) -> None:
+    if blocks > MAX_GRID:
+        raise Declined("it has more elements than one grid can take")
 
 
 class Launch(NamedTuple):
@@ -40,6 +46,8 @@ class Launch(NamedTuple):
     @property
     def vector_bytes(self) -> int:
         config = self.config
+        if isinstance(config, RowConfig):
+            return config.program.widest * (config.repeat if config.adjacent else config.width)
         return config.width * (config.program.element_bytes if isinstance(config, ReduceConfig) else config.unit)
 
 
@@ -47,3 +55,24 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...]
     scratch: tuple[int, ...] = ()  # the size of each buffer, in bytes
     batch_invariant: bool = True  # if not, the result is still the same from run to run
+
+
+class Draft:
+    """A plan that drivers are adding to. The call has so many `operands` before its scratch."""
+
+    def __init__(self, operands: int) -> None:
+        self.operands = operands
+        self.launches: list[Launch] = []
+        self.scratch: list[int] = []
+
+    def add(self, launch: Launch) -> None:
+        """A call's first launch is never dependent."""
+        self.launches.append(launch if self.launches or not launch.dependent else launch._replace(dependent=False))
+
+    def add_scratch(self, size: int) -> int:
+        """Returns the buffer's position among the operands."""
+        self.scratch.append(size)
+        return self.operands + len(self.scratch) - 1
+
+    def plan(self, batch_invariant: bool) -> Plan:
+        return Plan(tuple(self.launches), tuple(self.scratch), batch_invariant)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch_native.plans.axes import Axis
 from torch_native.plans.configs import Source
 from torch_native.plans.programs import Cast, Program
+from torch_native.plans.row_programs import RowProgram
 
 
 class ReduceProblem(NamedTuple):
@@ -19,6 +20,18 @@ class ReduceProblem(NamedTuple):
     outputs_aligned: bool
     count: int  # type: ignore[assignment]  # elements behind each output
     partials: bool = False  # the input is what an earlier launch wrote
+
+
+class RowProblem(NamedTuple):
+    """Its operands are the inputs, the outputs and the program's parameters.
+
+    Each axis has the strides of all those tensors as its `targets`, and that of the first input as its `source` too.
+    """
+
+    program: RowProgram
+    rows: tuple[Axis, ...]  # neither list is empty
+    columns: tuple[Axis, ...]
+    misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
 
 
 class Copy(NamedTuple):

@@ -17,10 +17,12 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 from torch_native.kernels.tile_copy import TileCopy
 from torch_native.kernels.tile_reduce import TileReduce
-from torch_native.plans.configs import Config, ReduceConfig
+from torch_native.kernels.tile_rows import TileRows
+from torch_native.plans.configs import Config, CopyConfig, ReduceConfig, RowConfig
 from torch_native.runtime.store import Artifact
 
 _SYMBOL = "launch"
+_BODIES: dict[type, Callable[[Any], Any]] = {ReduceConfig: TileReduce, RowConfig: TileRows, CopyConfig: TileCopy}
 
 
 def settings() -> dict[str, object]:
@@ -38,7 +40,7 @@ def settings() -> dict[str, object]:
 def compile_kernel(config: Config, architecture: str) -> Artifact:
     if settings()["dryrun"]:
         raise RuntimeError("torch_native cannot compile its kernels while CUTE_DSL_DRYRUN is set")
-    kernel = TileReduce(config) if isinstance(config, ReduceConfig) else TileCopy(config)
+    kernel = _BODIES[type(config)](config)
     with tempfile.TemporaryDirectory() as folder:
         options = shlex.join(["--enable-tvm-ffi", "--gpu-arch", architecture, "--keep-ptx", "--dump-dir", folder])
         try:

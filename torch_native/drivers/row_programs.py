@@ -1,0 +1,217 @@
+"""The driver of row programs: asks the policy for a tiling, and turns that into launches.
+
+A resident program is one launch. A streamed one has a launch for each stage, and one for the outputs. `TileReduce`
+merges the partials that any of them stores.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+from torch_native.drivers.reduce import add_reduction
+from torch_native.drivers.row_policy import tile_program
+from torch_native.drivers.tiling import RowTiling
+from torch_native.drivers.tuning import Card
+from torch_native.plans.axes import Axis, ceil_div, merge, volume
+from torch_native.plans.blocks import schema_of
+from torch_native.plans.configs import VECTOR_BYTES, WARP, Access, RowConfig, Team, exchange_bytes
+from torch_native.plans.plan import Draft, Launch, Plan, check_grid
+from torch_native.plans.problems import ReduceProblem, RowProblem
+from torch_native.plans.programs import Program, reading_partials, writing_partials
+from torch_native.plans.row_programs import Input, Kind, RowProgram, Store, streamed
+
+
+class _Tensor(NamedTuple):
+    """One of the call's, or scratch."""
+
+    operand: int
+    rows: tuple[int, ...]  # its strides
+    columns: tuple[int, ...]
+    misalignment: int = 0
+    line: int = 0  # the stride between lines of partials
+
+
+def plan_rows(problem: RowProblem, card: Card) -> Plan:
+    return _Planner(problem, card).plan()
+
+
+def _dense(axes: tuple[Axis, ...], item: int) -> tuple[int, ...]:
+    return tuple(accumulate((axis.extent for axis in axes[:-1]), mul, initial=item))
+
+
+class _Planner:
+    def __init__(self, problem: RowProblem, card: Card) -> None:
+        self.problem, self.card = problem, card
+        self.rows, self.length = volume(problem.rows), volume(problem.columns)
+        self.tensors = [
+            _Tensor(
+                at, *(tuple(axis.targets[at] for axis in axes) for axes in (problem.rows, problem.columns)), low_bits
+            )
+            for at, low_bits in enumerate(problem.misalignments)
+        ]
+        self.parameters = range(len(self.tensors), len(self.tensors) + problem.program.parameters)
+        self.draft = Draft(self.parameters.stop)
+        self.tiling = tile_program(problem, card)
+        if card.tuning.retile:
+            self.tiling = card.tuning.retile(problem, self.tiling)
+
+    def plan(self) -> Plan:
+        program, tiling = self.problem.program, self.tiling
+        inputs = self.tensors[: len(program.inputs)]
+        for part in streamed(program) if tiling.streamed and self.rows else [program]:
+            inputs += self.add_part(part, inputs)
+        is_contiguous = self.length <= 1 or self.tensors[0].columns == _dense(
+            self.problem.columns, program.inputs[0].item
+        )
+        return self.draft.plan(batch_invariant=is_contiguous)
+
+    def add_part(self, program: RowProgram, inputs: list[_Tensor]) -> list[_Tensor]:
+        """Adds a launch, and those that merge its partials. Returns the accumulators of the stage that it streams."""
+        tiling = self.tiling
+        if program.known == len(program.stages) and all(store.kind is Kind.ROW for store in program.stores):
+            tiling = RowTiling(True, 1, 1, 1, 1, 1, self.card.tuning.programs.threads, streamed=tiling.streamed)
+        tiles = ceil_div(self.rows, tiling.across * tiling.repeat)
+        trips = ceil_div(tiles, max(1, tiling.blocks // tiling.chunks)) if program.column_words else 1
+        resident_tiles = ceil_div(tiles, trips or 1)
+        teams = ceil_div(self.length, tiling.width * tiling.depth * (tiling.segment if tiling.rows else tiling.lanes))
+
+        targets = [self.target(store, tiling, resident_tiles, teams) for store in program.stores]
+        if self.rows:
+            self.draft.add(self.launch(program, tiling, inputs + targets, resident_tiles, trips))
+        known = []
+        for store, partials in zip(program.stores, targets, strict=True):
+            if store.merge and store.outputs:
+                self.sum_over_rows(store, store.merge, partials, resident_tiles)
+            elif store.merge:
+                known.append(self.merge_stage(store.merge, partials, teams))
+        return known
+
+    def target(self, store: Store, tiling: RowTiling, tiles: int, teams: int) -> _Tensor:
+        """The output that a store writes, or new scratch for its partials."""
+        rows, columns, item = self.problem.rows, self.problem.columns, store.item
+        if not store.merge:
+            return self.output(store.outputs[0])
+        if store.kind is Kind.COLUMN:
+            line = ceil_div(self.length, tiling.width) * tiling.width * item
+            return _Tensor(self.draft.add_scratch(tiles * line), _dense(rows, 0), _dense(columns, item), line=line)
+        lines = 1 if store.outputs else teams
+        operand = self.draft.add_scratch(self.rows * lines * item)
+        stride, line = (lines * item, item) if tiling.rows else (item, self.rows * item)
+        return _Tensor(operand, _dense(rows, stride), _dense(columns, 0), line=line)
+
+    def output(self, number: int) -> _Tensor:
+        return self.tensors[len(self.problem.program.inputs) + number]
+
+    def sum_over_rows(self, store: Store, program: Program, partials: _Tensor, tiles: int) -> None:
+        outputs = [self.output(number) for number in store.outputs]
+        kept, reduced = (), Axis(self.rows, store.item)
+        if store.kind is Kind.COLUMN:
+            strides = zip(self.problem.columns, partials.columns, *(output.columns for output in outputs), strict=True)
+            kept = merge(Axis(axis.extent, source, tuple(targets)) for axis, source, *targets in strides)
+            reduced = Axis(tiles, partials.line)
+        self.merge_partials(program, kept, reduced, partials, outputs)
+
+    def merge_stage(self, program: Program, partials: _Tensor, teams: int) -> _Tensor:
+        size, problem = program.partial_bytes, self.problem
+        merged = _Tensor(
+            self.draft.add_scratch(self.rows * size), _dense(problem.rows, size), _dense(problem.columns, 0)
+        )
+        kept = merge([Axis(self.rows, partials.rows[0], (size,))])
+        self.merge_partials(writing_partials(program), kept, Axis(teams, partials.line), partials, [merged])
+        return merged
+
+    def merge_partials(
+        self, program: Program, kept: tuple[Axis, ...], reduced: Axis, partials: _Tensor, outputs: list[_Tensor]
+    ) -> None:
+        kept = kept or (Axis(1, 0, program.output_bytes),)
+        problem = ReduceProblem(reading_partials(program), kept, (reduced,), 0, True, reduced.extent, partials=True)
+        if volume(kept):
+            add_reduction(self.draft, problem, self.card, partials.operand, [output.operand for output in outputs])
+
+    def access(self, role: Input | Store, tensor: _Tensor, tiling: RowTiling) -> Access:
+        """The widest that the tensor's strides and address allow."""
+        problem, item, size = self.problem, role.item, role.item * tiling.width
+        is_store, starts = isinstance(role, Store), tensor.misalignment
+        if not role.kind.has_columns or not self.length or tensor.line:
+            return Access.ALIGNED
+        for stride in tensor.rows[1:]:
+            starts |= stride
+        if self.length == 1 or tensor.columns == _dense(problem.columns, item):
+            if (starts | tensor.rows[0] | self.length * item) % min(size, VECTOR_BYTES) == 0:
+                return Access.ALIGNED
+            if 4 <= size <= VECTOR_BYTES and (tiling.segment == WARP or not is_store):
+                return Access.UNALIGNED
+        for stride in tensor.columns:
+            starts |= stride
+        is_across = not tiling.rows and tiling.repeat > 1 and tensor.rows[0] == item
+        return Access.ACROSS if is_across and starts % (item * tiling.repeat) == 0 else Access.STRIDED
+
+    def launch(self, program: RowProgram, tiling: RowTiling, tensors: list[_Tensor], tiles: int, trips: int) -> Launch:
+        problem, grid = self.problem, tiles * tiling.chunks
+        check_grid(grid)
+        rows = [Axis(axis.extent, 0, tuple(each.rows[at] for each in tensors)) for at, axis in enumerate(problem.rows)]
+        columns = [
+            Axis(axis.extent or 1, 0, tuple(each.columns[at] for each in tensors))
+            for at, axis in enumerate(problem.columns)
+        ]
+        spans = [
+            role.item + sum((axis.extent - 1) * axis.targets[number] for axis in rows + columns)
+            for number, role in enumerate(program.tensors)
+        ]
+        reach = max(*spans, *self.draft.scratch, self.rows, self.length * VECTOR_BYTES)
+
+        team = Team.CLUSTER if tiling.chunks > 1 and not tiling.streamed else Team.BLOCK
+        if (
+            program.known == len(program.stages)
+            or (tiling.streamed and tiling.rows)
+            or tiling.lanes * tiling.chunks == tiling.segment
+        ):
+            team = Team.SEGMENT
+        config = RowConfig(
+            program=program,
+            accesses=tuple(self.access(*pair, tiling) for pair in zip(program.tensors, tensors, strict=True)),
+            rows=tiling.rows,
+            width=tiling.width,
+            ragged=self.length % tiling.width != 0,
+            depth=tiling.depth,
+            segment=tiling.segment,
+            repeat=tiling.repeat,
+            team=team,
+            streamed=tiling.streamed,
+            prefetches=tiling.prefetches and program.column_words > 0,
+            row_rank=len(rows),
+            column_rank=len(columns),
+            index64=reach >= self.card.tuning.index32_limit,
+            registers=tiling.registers,
+        )
+        parameter = schema_of(config).pack(
+            tensors=[tensor.operand for tensor in tensors],
+            parameters=self.parameters,
+            rows=rows,
+            row_count=self.rows,
+            length=self.length,
+            lanes=tiling.lanes,
+            across=tiling.across,
+            chunks=tiling.chunks,
+            mirror=(grid - 1) * (program.known % 2),  # a pass starts where the last one ended, which L2 still holds
+            zero=0,
+            trips=trips,
+            tile_step=tiles,
+            columns=columns,
+            spans=spans,
+            lines=[tensor.line for tensor in tensors],
+        )
+        threads, cluster = tiling.lanes * tiling.across, tiling.chunks if team is Team.CLUSTER else 1
+        return Launch(config, grid, threads, cluster, _shared_bytes(config, tiling), config.dependent, parameter)
+
+
+def _shared_bytes(config: RowConfig, tiling: RowTiling) -> int:
+    """An exchange for each stage, and then the slots of `merge_groups`."""
+    program = config.program
+    stages = program.stages[program.known :]
+    exchanges: int = sum(exchange_bytes(config, stage.merge.program, tiling.lanes, tiling.across) for stage in stages)
+    sums = [store.item for store in program.stores if store.kind is Kind.COLUMN and tiling.across > 1]
+    slots = ceil_div(max(sums, default=0) * tiling.depth * tiling.width, VECTOR_BYTES)
+    return exchanges + slots * VECTOR_BYTES * tiling.lanes * tiling.across

@@ -1,0 +1,209 @@
+"""What row programs are written with: reductions along a row and over the rows, and how they become a `RowProgram`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_native.expressions import formats
+from torch_native.expressions.formats import Format
+from torch_native.expressions.functions import exp, fraction, maximum, minimum
+from torch_native.expressions.reduction import packing
+from torch_native.expressions.values import Value, argument, as_value, record, where
+from torch_native.plans.programs import Function, Program, Step, intern_program
+from torch_native.plans.row_programs import Accumulation, Input, Kind, RowProgram, Stage, Store, intern_row_program
+
+Fields = Sequence[Value]
+
+
+class _Monoid(NamedTuple):
+    """Combining is commutative to the bit, and the identity changes no bit. So every lane gets the same result."""
+
+    identity: Callable[[torch.dtype], Sequence[float]]
+    combine: Callable[[Fields, Fields], Fields]
+
+
+def _rescaled(a: Fields, b: Fields) -> Fields:
+    """Two sums of exponentials, each relative to its own peak, as one that is relative to the higher peak."""
+    peak = maximum(a[0], b[0])
+    return peak, a[1] * exp(a[0] - peak, flush=True) + b[1] * exp(b[0] - peak, flush=True)
+
+
+def _extreme(dtype: torch.dtype, sign: int) -> list[float]:
+    return [
+        sign * math.inf if dtype.is_floating_point else torch.iinfo(dtype).max if sign > 0 else torch.iinfo(dtype).min
+    ]
+
+
+_MONOIDS = {
+    "sum": _Monoid(lambda dtype: [-0.0 if dtype.is_floating_point else 0], lambda a, b: [a[0] + b[0]]),
+    "max": _Monoid(lambda dtype: _extreme(dtype, -1), lambda a, b: [maximum(a[0], b[0])]),
+    "min": _Monoid(lambda dtype: _extreme(dtype, 1), lambda a, b: [minimum(a[0], b[0])]),
+    "exponentials": _Monoid(lambda dtype: [torch.finfo(dtype).min, 0.0], _rescaled),
+}
+
+
+def _fold(monoid: str, term: Value) -> Value:
+    return Value("fold", term.dtype, term, literal=monoid)
+
+
+def _merged(monoid: str, *fields: Value) -> list[Value]:
+    return [Value("merged", field.dtype, field, *fields, literal=monoid) for field in fields]
+
+
+def column() -> Value:
+    """An element's index in its row."""
+    return argument("column", 0, torch.int64)
+
+
+def row_length() -> Value:
+    return argument("length", 0, torch.int64)
+
+
+def row_sum(x: Value) -> Value:
+    return _merged("sum", _fold("sum", x))[0] + 0  # which turns -0.0 into 0.0
+
+
+def row_mean(x: Value) -> Value:
+    return row_sum(x) * fraction(1, row_length().to(x.dtype))
+
+
+def row_max(x: Value) -> Value:
+    return _merged("max", _fold("max", x))[0]
+
+
+def row_min(x: Value) -> Value:
+    return _merged("min", _fold("min", x))[0]
+
+
+def row_exponentials(x: Value) -> list[Value]:
+    """The row's peak, and the sum of exp(x - peak). They take one exchange, where a `row_max` and a `row_sum` take two.
+
+    The peak is the maximum, but never -inf: a segment that holds nothing else then sums to 0, not to NaN.
+    """
+    peak = maximum(_fold("max", x), torch.finfo(x.dtype).min)
+    return _merged("exponentials", peak, _fold("sum", exp(x - peak, flush=True)))
+
+
+def pick(x: Value, index: Value) -> Value:
+    """The value that `x` has in one column. It is NaN, or 0 for an integer, if the row has no such column."""
+    picked: dict[int, Value] = {}
+
+    def at_index(value: Value) -> Value:
+        if id(value) not in picked:
+            source = value.literal[0] if value.operation == "input" else None
+            if isinstance(source, int):
+                picked[id(value)] = Value("pick", value.dtype, index.to(torch.int64), literal=value.literal)
+            elif source == "column":
+                picked[id(value)] = index.to(torch.int64)
+            elif value.operation in ("merged", "pick"):
+                picked[id(value)] = value
+            else:
+                operands = map(at_index, value.operands)
+                picked[id(value)] = Value(value.operation, value.dtype, *operands, literal=value.literal)
+        return picked[id(value)]
+
+    return where((index >= 0) & (index < row_length()), at_index(x), math.nan if x.dtype.is_floating_point else 0)
+
+
+def sum_over_rows(x: Value) -> Value:
+    """For an output that is per column or scalar. It may be any function of such sums, and of constants."""
+    return Value("total", x.dtype, x)
+
+
+class Output(NamedTuple):
+    kind: Kind
+    dtype: torch.dtype
+    value: Value
+
+
+def trace(inputs: Sequence[Input], parameters: int, outputs: Sequence[Output]) -> RowProgram:
+    stores = list(_stores(outputs))
+    function = record(value for _, values in stores for value in values)
+    results = iter(function.results)
+    return intern_row_program(
+        steps=function.steps,
+        inputs=tuple(inputs),
+        parameters=parameters,
+        stages=_stages(function.steps),
+        stores=tuple(store._replace(values=tuple(next(results) for _ in values)) for store, values in stores),
+        known=0,
+    )
+
+
+def _stores(outputs: Sequence[Output]) -> Iterator[tuple[Store, Fields]]:
+    words = [formats.write(output.value, Format(output.dtype)) for output in outputs]
+    for number, (kind, dtype, _) in enumerate(outputs):
+        if kind in (Kind.FULL, Kind.ROW):
+            yield Store(kind, dtype.itemsize, (), (number,)), words[number]
+    for kind, partial_kind in ((Kind.COLUMN, Kind.COLUMN), (Kind.SCALAR, Kind.ROW)):
+        summed = [number for number, output in enumerate(outputs) if output.kind is kind]
+        for first in range(0, len(summed), 2):  # the launch that merges them has two outputs at most
+            pair = tuple(summed[first : first + 2])
+            totals: dict[int, Value] = {}
+
+            def as_field(value: Value, totals: dict[int, Value] = totals) -> Value:
+                if value.operation != "total":
+                    return value
+                totals[id(value)] = value
+                return argument("fields", list(totals).index(id(value)), value.dtype) + 0
+
+            project = record((word for number in pair for word in words[number]), as_field)
+            sizes = tuple(outputs[number].dtype.itemsize for number in pair)
+            merge = _program([("sum", total.dtype) for total in totals.values()], project, sizes)
+            store = Store(partial_kind, merge.partial_bytes, (), pair, merge)
+            yield store, [total.operands[0] for total in totals.values()]
+
+
+def _stages(steps: Sequence[Step]) -> tuple[Stage, ...]:
+    """Each reduction goes into the first stage, and the first pass of it, in which its operand is known."""
+    ready: list[tuple[int, int]] = []  # for each step: the stages and then the passes that must be over
+    passes: dict[tuple[int, int], list[int]] = {}
+    merges: dict[int, dict[tuple[int, ...], str]] = {}
+    for position, (operation, _, operands, monoid) in enumerate(steps):
+        stage, done = max((ready[operand] for operand in operands), default=(0, 0))
+        if operation == "fold":
+            passes.setdefault((stage, done), []).append(position)
+        elif operation == "merged":
+            merges.setdefault(stage, {})[operands[1:]] = monoid
+        ready.append((stage + 1, 0) if operation == "merged" else (stage, done + (operation == "fold")))
+
+    def together(groups: dict[tuple[int, ...], str]) -> Accumulation:
+        parts = [(monoid, getattr(torch, steps[fields[0]].type)) for fields, monoid in groups.items()]
+        return Accumulation(tuple(field for fields in groups for field in fields), _program(parts))
+
+    folds = {when: together({(at,): steps[at].literal for at in passes[when]}) for when in sorted(passes)}
+    return tuple(
+        Stage(tuple(fold for when, fold in folds.items() if when[0] == stage), together(merges[stage]))
+        for stage in sorted(merges)
+    )
+
+
+def _program(
+    parts: Sequence[tuple[str, torch.dtype]], project: Function | None = None, output_bytes: tuple[int, ...] = ()
+) -> Program:
+    """Several monoids as one reduction of accumulators."""
+    identity: list[Value] = []
+    combined: list[Value] = []
+    for name, dtype in parts:
+        monoid, first = _MONOIDS[name], len(identity)
+        identity += [as_value(number, dtype) for number in monoid.identity(dtype)]
+        sides = ([argument(side, at, dtype) for at in range(first, len(identity))] for side in ("left", "right"))
+        combined += monoid.combine(*sides)
+    pack, unpack = packing([field.dtype for field in identity])
+    return intern_program(
+        element_bytes=0,
+        output_bytes=output_bytes,
+        field_words=len(pack.results),
+        parameters=0,
+        indexed=False,
+        identity=record(identity),
+        load=unpack,
+        combine=record(combined),
+        project=project or pack,
+        pack=pack,
+        unpack=unpack,
+    )

@@ -1,0 +1,144 @@
+"""A row program as plain data: elementwise steps that alternate with reductions along the row.
+
+All of its values are steps of one list. Beside those of a `Function`, there are these:
+
+    input    a word of tensor n, with the literal (n, word); or one of "parameters", the row's "length" or the "column"
+    pick     a word of the one element of a tensor's row that its operand selects; undefined if there is none
+    fold     its operand, reduced over a segment: the part of a row that one group of neighbouring threads holds
+    merged   its first operand, which has one value for each segment, reduced over all segments of the row
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from torch_native.plans.programs import Program, Step
+
+
+class Kind(Enum):
+    """What a tensor has an element for. An output that has none for each row is summed over the rows."""
+
+    FULL = "full"
+    ROW = "per row"
+    COLUMN = "per column"
+    SCALAR = "scalar"
+
+    @property
+    def has_columns(self) -> bool:
+        return self in (Kind.FULL, Kind.COLUMN)
+
+
+class Input(NamedTuple):
+    kind: Kind
+    item: int  # bytes in an element
+
+
+class Store(NamedTuple):
+    """What a kernel writes: an output, or partials that a further launch merges."""
+
+    kind: Kind  # FULL or ROW; or COLUMN for partials that a block accumulates over its rows
+    item: int
+    values: tuple[int, ...]  # the steps that are the words of an output, or the fields of a partial
+    outputs: tuple[int, ...]  # the call's outputs that it ends up in
+    merge: Program | None = None  # for partials
+
+
+class Accumulation(NamedTuple):
+    """Steps that are reduced together, as the fields of one accumulator."""
+
+    fields: tuple[int, ...]
+    program: Program
+
+
+class Stage(NamedTuple):
+    """All reductions that can share one exchange between the segments of a row."""
+
+    folds: tuple[Accumulation, ...]  # in turn, each a pass over the segment
+    merge: Accumulation
+
+
+@dataclass(frozen=True, eq=False)
+class RowProgram:
+    """Equal programs are one object: see `intern_row_program`."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[Input, ...]
+    parameters: int
+    stages: tuple[Stage, ...]
+    stores: tuple[Store, ...]
+    known: int = 0  # the first stages, which earlier launches have done; the last inputs hold their accumulators
+
+    @property
+    def tensors(self) -> tuple[Input | Store, ...]:
+        return self.inputs + self.stores
+
+    @property
+    def widest(self) -> int:
+        """The bytes in the largest element of a full tensor."""
+        return max(tensor.item for tensor in self.tensors if tensor.kind is Kind.FULL)
+
+    @cached_property
+    def varies(self) -> list[bool]:
+        """Whether each step has a value for every element of a row, and not one for all."""
+        found: list[bool] = []
+        for operation, _, operands, literal in self.steps:
+            if operation == "input":
+                source = literal[0]
+                found.append(self.inputs[source].kind.has_columns if isinstance(source, int) else source == "column")
+            else:
+                found.append(operation != "fold" and any(found[operand] for operand in operands))
+        return found
+
+    @cached_property
+    def needed(self) -> list[int]:
+        """The steps that this launch computes."""
+        found = {value for store in self.stores for value in store.values}
+        found.update(field for stage in self.stages[self.known :] for field in stage.merge.fields)
+        for position in reversed(range(len(self.steps))):
+            if position in found and self.steps[position].operation != "merged":
+                found.update(self.steps[position].operands)
+        return sorted(found)
+
+    @cached_property
+    def early(self) -> list[int]:
+        """Those of them that wait for no element of the row."""
+        found: dict[int, None] = {}
+        for position in self.needed:
+            operation, _, operands, _ = self.steps[position]
+            if not self.varies[position] and operation not in ("fold", "merged") and found.keys() >= set(operands):
+                found[position] = None
+        return list(found)
+
+    @cached_property
+    def loaded(self) -> list[int]:
+        """The inputs that this launch loads. One that it only picks from is not among them."""
+        sources = {self.steps[at].literal[0] for at in self.needed if self.steps[at].operation == "input"}
+        first_known = len(self.inputs) - self.known
+        return [number for number in range(len(self.inputs)) if number in sources or number >= first_known]
+
+    @cached_property
+    def column_words(self) -> int:
+        """The words that a thread accumulates over its rows, for each of its columns."""
+        return sum(store.item // 4 for store in self.stores if store.kind is Kind.COLUMN)
+
+
+_row_program = cache(RowProgram)
+
+
+def intern_row_program(**parts: Any) -> RowProgram:
+    return _row_program(*(parts[name] for name in RowProgram.__dataclass_fields__))
+
+
+@cache
+def streamed(program: RowProgram) -> tuple[RowProgram, ...]:
+    """The program as a launch for each stage, which stores partials, and a last one that stores the outputs."""
+    launches, inputs = [], program.inputs
+    for known, (_, (fields, merge)) in enumerate(program.stages):
+        partial = Store(Kind.ROW, merge.partial_bytes, fields, (), merge)
+        changes = {"inputs": inputs, "stages": program.stages[: known + 1], "stores": (partial,), "known": known}
+        launches.append(intern_row_program(**vars(program) | changes))
+        inputs += (Input(Kind.ROW, merge.partial_bytes),)
+    return (*launches, intern_row_program(**vars(program) | {"inputs": inputs, "known": len(program.stages)}))
