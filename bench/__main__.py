@@ -2,56 +2,22 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import re
-import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from tqdm import tqdm
 
 import torch_native
 from bench import clocks, record
-from bench.case import Case, tensors_of
-from bench.contestants import CONTESTANTS, aten, check, plan_of, warm_up
+from bench.contestants import CONTESTANTS, plan_of, warm_up
+from bench.measure import measure_all
 from bench.suites import BUILT_INS, SUITES
-from bench.summary import Result, case_table, suite_table
+from bench.summary import case_table, suite_table
 from bench.targets import target_table
 from torch_native.hw_caps import H100
 from torch_native.runtime.library import precompile
-
-HOST_CLOCK_BYTES = 1 << 20  # above this the host waits for the device
-
-
-def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates) -> Result:
-    first = case.make()
-    expected = aten(case)(case.make() if case.op == "fill_" else first)
-    written = sum(tensor.nbytes for tensor in tensors_of(expected))
-    size = case.read_bytes + written
-    functions = {}
-    for name in names:
-        try:
-            if function := CONTESTANTS[name](case):
-                check(case, function, first, expected)
-                functions[name] = function
-        except Exception as error:
-            if name == "ours":
-                raise
-            tqdm.write(f"{name} is left out of {case.name}: {str(error)[:200]}", file=sys.stderr)
-    del expected
-
-    arguments = [first, *(case.make() for _ in range(clocks.calls_for(case.read_bytes or written) - 1))]
-    contestants = list(functions.values())
-    times = {"graph": clocks.graph_clock(contestants, arguments)}
-    if "single" in wanted:
-        times["single"] = clocks.single_clock(contestants, first)
-    if "host" in wanted and size < HOST_CLOCK_BYTES:
-        times["host"] = clocks.host_clock(contestants, first)
-    result: Result = {"suite": case.suite, "name": case.name, "group": case.group, "op": case.op, "bytes": size}
-    result["limit"] = round(rates.limit(case.read_bytes, written), 3)
-    return result | {
-        clock: {name: round(time, 3) for name, time in zip(functions, each, strict=True)}
-        for clock, each in times.items()
-    }
 
 
 def main() -> None:
@@ -62,7 +28,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype", choices=("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64")
     )
-    parser.add_argument("--peers", nargs="*", choices=("compile", "flaggems"), default=[], help="besides ATen")
+    parser.add_argument("--peers", nargs="*", choices=list(CONTESTANTS)[2:], default=[], help="besides ATen")
     parser.add_argument(
         "--clocks", nargs="*", choices=("single", "host"), default=["single", "host"], help="besides the graph clock"
     )
@@ -84,9 +50,15 @@ def main() -> None:
     for peer in options.peers:
         warm_up(peer, cases, options.jobs)
     rates = clocks.H100_RATES if caps.name == H100.name else clocks.measure_rates([torch, torch_native])
-    names = ["ours", "aten", *options.peers]
-    measure(cases[0], names, options.clocks, rates)  # the first graphs of a process replay 0.3 µs a call sooner
-    results = [measure(case, names, options.clocks, rates) for case in tqdm(cases, "timing", disable=None)]
+    results = measure_all(
+        cases, ["ours", "aten", *(peer for peer in options.peers if peer != "quack")], options.clocks, rates
+    )
+    if "quack" in options.peers:
+        torch.cuda.empty_cache()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            apart = process.submit(measure_all, cases, ["aten", "quack"], [], rates).result()
+        for result, other in zip(results, apart, strict=True):
+            result["graph"] = other["graph"] | result["graph"]
 
     print(*[] if options.brief else [case_table(results)], suite_table(results), caps.name, sep="\n\n")
     if options.targets:

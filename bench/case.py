@@ -17,6 +17,8 @@ class Input(NamedTuple):
     stride: tuple[int, ...]
     offset: int
     dtype: torch.dtype
+    positive: bool = False
+    below: int | None = None  # for integers
 
     @classmethod
     def dense(cls, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Input:
@@ -32,9 +34,9 @@ class Input(NamedTuple):
         size = self.offset + 1 + sum(max(0, n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
         storage = torch.empty(size, dtype=self.dtype, device=device)
         if device != "meta" and self.dtype.is_floating_point:
-            storage.normal_()
+            storage.uniform_(0.5, 1.5) if self.positive else storage.normal_()
         elif device != "meta":
-            storage.random_(0, 2 if self.dtype == torch.bool else 100)
+            storage.random_(0, self.below or (2 if self.dtype == torch.bool else 100))
         return storage.as_strided(self.shape, self.stride, self.offset)
 
 
@@ -68,4 +70,4 @@ class Case:
 
 
 def tensors_of(result: Any) -> list[torch.Tensor]:
-    return [result] if isinstance(result, torch.Tensor) else list(result)
+    return [result] if isinstance(result, torch.Tensor) else [each for each in result if each is not None]

@@ -15,6 +15,7 @@ from cuda.bindings import driver
 Function = Callable[[Any], Any]
 
 ROTATED_BYTES = 200 << 20  # four times an H100's L2
+LONG_SECONDS = 0.1  # once each action has taken so long, three repeats are enough
 HOST_CALLS = 300
 CYCLES_PER_MICROSECOND = 2000
 
@@ -51,7 +52,10 @@ def _medians(actions: Sequence[Callable[[], object]], repeats: int, wait: float)
     """Times the actions in turn, each after L2 has been evicted, and queued behind a wait that hides the host."""
     events: list[list[Any]] = [[] for _ in actions]
     order = random.Random(0)  # a fixed order would let a cost that recurs every few launches fall on one action
-    for _ in range(repeats):
+    began = time.perf_counter()
+    for repeat in range(repeats):
+        if repeat >= 3 and time.perf_counter() - began > LONG_SECONDS * len(actions):
+            break
         for turn in order.sample(range(len(actions)), len(actions)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             _evict_l2()

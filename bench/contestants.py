@@ -7,12 +7,15 @@ import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import torch_native
+from bench import row_peers
+from bench.aten_calls import AtenCall, errors
 from bench.case import JOINS, Case, tensors_of
 from bench.clocks import Function
 from examples.logsumexp import LogSumExp, logsumexp
@@ -31,6 +34,8 @@ def _bind(function: Callable[..., Any], case: Case) -> Function:
 
 
 def ours(case: Case) -> Function:
+    if isinstance(case, AtenCall):
+        return torch_native.enabled()(aten(case))
     return _bind(logsumexp if case.op == "logsumexp" else getattr(torch_native, case.op), case)
 
 
@@ -43,13 +48,16 @@ def compiled(case: Case) -> Function | None:
     torch.compiler.reset()
     if len(case.inputs) > MAX_COMPILED_INPUTS:
         return None
-    return torch.compile(aten(case), dynamic=False, options={"autotune_local_cache": False})
+    compile = partial(torch.compile, dynamic=False, options={"autotune_local_cache": False})
+    if isinstance(case, AtenCall):
+        return case.calling(compile(lambda *args, function=case.function, **kwargs: function(*args, **kwargs)))
+    return compile(aten(case))
 
 
 def flag_gems(case: Case) -> Function | None:
     from flag_gems import ops
 
-    if any(math.prod(each.shape) > MAX_FLAG_GEMS_ELEMENTS for each in case.inputs):
+    if isinstance(case, AtenCall) or any(math.prod(each.shape) > MAX_FLAG_GEMS_ELEMENTS for each in case.inputs):
         return None
     options = dict(case.options)
     name = {"sum": "sum_dim", "mean": "mean_dim"}.get(case.op, case.op) if "dim" in options else case.op
@@ -64,13 +72,23 @@ CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {
     "aten": aten,
     "compile": compiled,
     "flaggems": flag_gems,
+    "quack": row_peers.quack,
+    "liger": row_peers.liger,
 }
 
 
 def plan_of(case: Case, argument: Any = None) -> Plan:
     """Our plan for the case, on this argument or on meta tensors."""
-    op, *extra = ("reduce", LogSumExp()) if case.op == "logsumexp" else (case.op,)
     argument = case.make("meta") if argument is None else argument
+    if isinstance(case, AtenCall):
+        plans = [torch_native.explain(case.op, *case.arguments(argument), **case.kwargs).plan]
+        if case.op == "cross_entropy":
+            x, target = argument
+            saved = target.to(torch.promote_types(x.dtype, torch.float32))
+            backward = x.new_empty(()), x, target, None, 1, -100, 0.0, saved, saved, saved.new_empty(())
+            plans.append(torch_native.explain("cross_entropy_backward", *backward).plan)
+        return Plan(tuple(launch for plan in plans if plan for launch in plan.launches))
+    op, *extra = ("reduce", LogSumExp()) if case.op == "logsumexp" else (case.op,)
     return torch_native.explain(op, argument, *extra, **case.options).plan or Plan(())
 
 
@@ -93,6 +111,10 @@ def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
 
 
 def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
+    if isinstance(case, AtenCall):
+        if not max(errors(function(argument), expected)) < 4 * torch.finfo(case.inputs[0].dtype).eps + 1e-3:
+            raise ValueError(f"wrong result for {case.name}")
+        return
     if case.op == "fill_":
         argument.copy_(torch.logical_not(expected))
     for result, wanted in zip(tensors_of(function(argument)), tensors_of(expected), strict=True):

@@ -1,4 +1,4 @@
-"""The suites: three case files, and others that are generated."""
+"""The suites: case files, and others that are generated."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from bench import aten_calls
 from bench.case import Case, Input
 
 BUILT_INS = ("amax", "amin", "aminmax", "argmax", "argmin", "var", "var_mean", "vector_norm")
@@ -92,4 +93,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "builtins": _built_ins,
     "lengths": _lengths,
     "random": _random,
+    "fused_rows": partial(aten_calls.from_file, "fused_rows"),
+    "row_lengths": aten_calls.row_lengths,
+    "row_layouts": aten_calls.row_layouts,
 }

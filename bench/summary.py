@@ -10,7 +10,14 @@ from tabulate import tabulate
 
 Result = dict[str, Any]
 LOSS = 1 / 1.03  # a peer is more than 3% faster
-NAMES = {"ours": "torch_native", "aten": "ATen", "compile": "torch.compile", "flaggems": "FlagGems"}
+NAMES = {
+    "ours": "torch_native",
+    "aten": "ATen",
+    "compile": "torch.compile",
+    "flaggems": "FlagGems",
+    "quack": "quack",
+    "liger": "Liger",
+}
 
 
 def speedup(result: Result, peer: str, clock: str = "graph") -> float | None:

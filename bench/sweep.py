@@ -29,18 +29,21 @@ from bench.clocks import calls_for, graph_clock
 from bench.contestants import ours, plan_of
 from bench.suites import SUITES
 from torch_native.calls.cards import planning_with
-from torch_native.drivers.tiling import Tiling
+from torch_native.drivers.row_policy import words_per_load
+from torch_native.drivers.tiling import RowTiling, Tiling
 from torch_native.drivers.tuning import Card, Tuning
 from torch_native.hw_caps import HWCaps
 from torch_native.plans.axes import ceil_div, ceil_power_of_two, volume
 from torch_native.plans.blocks import schema_of
-from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, WARP, ReduceConfig
+from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, WARP, ReduceConfig, RowConfig
 from torch_native.plans.plan import MAX_GRID, Launch
-from torch_native.plans.problems import ReduceProblem
+from torch_native.plans.problems import ReduceProblem, RowProblem
+from torch_native.plans.row_programs import Kind
 from torch_native.runtime.library import precompile
 
 Choices = dict[str, Tuning]  # by a label
 
+KEPT_BYTES = 24 << 30
 BLOCKS = (32, 64, 128, 256, 512)
 
 
@@ -49,6 +52,8 @@ def is_launchable(launch: Launch) -> bool:
     config = launch.config
     fits = launch.block % WARP == 0 and 0 < launch.block <= MAX_THREADS and launch.shared_bytes < 99 << 10
     fits = fits and 0 < launch.grid <= MAX_GRID and launch.grid % launch.cluster == 0
+    if isinstance(config, RowConfig):
+        return fits
     if not isinstance(config, ReduceConfig) or config.gather == 1:
         return fits and config.depth > 0 and (launch.cluster == 1)
     # Each merge needs a thread for every `gather` accumulators.
@@ -134,24 +139,52 @@ def _column_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Ite
                 yield option
 
 
+def _program_tilings(problem: RowProblem, chosen: RowTiling, caps: HWCaps) -> Iterator[RowTiling]:
+    program, vectors = problem.program, ceil_div(volume(problem.columns), chosen.width)
+    for segment, depth, repeat, threads in product((2, 8, 16, 32), (1, 2, 3, 4, 6, 7, 8), (1, 2, 4), (128, 256, 512)):
+        segments, words = ceil_div(vectors, segment * depth), depth * words_per_load(program, chosen.width, repeat)
+        if (segments > 1 and (segment < WARP or depth == 7)) or 3 * vectors < 2 * segments * segment * depth:
+            continue
+        if not chosen.rows or (repeat > 1 and (depth * repeat > 16 or (segments > 1 and not program.column_words))):
+            continue
+        chunks = ceil_div(segments * segment, threads)
+        maps = any(store.kind is Kind.FULL for store in program.stores)
+        splits = [(ceil_power_of_two(chunks) if program.stages else chunks, False)]
+        splits += [(chunks, True)] * (chunks > 1 and not maps)
+        bounds = [bound for bound in (40, 64, 80, 128) if bound >= words + 16][:2]
+        for (chunks, streamed), registers in product(splits, bounds):
+            lanes = ceil_div(segments, chunks) * segment
+            across = threads // lanes if segments == 1 or program.column_words else 1
+            tiling = RowTiling(True, chosen.width, depth, segment, repeat, lanes, across, chunks, streamed, registers)
+            if program.column_words and chunks == 1:
+                blocks = caps.sm_count * caps.blocks_per_sm(lanes * across, registers)
+                yield from (tiling._replace(blocks=blocks, prefetches=each) for each in (False, True))
+            elif not program.column_words and (streamed or not program.stages or chunks <= caps.max_cluster):
+                yield tiling
+
+
 def tiling_choices(case: Case, card: Card, most: int) -> Choices:
-    def forcing(tiling: Tiling, problem: ReduceProblem, usual: Tiling) -> Tiling:
-        return usual if problem.partials else tiling
+    def forcing(target: Any, tiling: Any, problem: Any, usual: Any) -> Any:
+        return tiling if problem == target else usual
 
-    stages: list[tuple[ReduceProblem, Tiling]] = []
+    stages: list[tuple[Any, Any]] = []
 
-    def noting(problem: ReduceProblem, usual: Tiling) -> Tiling:
-        stages.append((problem, usual))
+    def noting(problem: Any, usual: Any) -> Any:
+        if not getattr(problem, "partials", False):
+            stages.append((problem, usual))
         return usual
 
     with planning_with(tuning=replace(card.tuning, retile=noting)):
         plan_of(case)
-    if not stages:
-        return {}
-    problem, chosen = stages[0]
-    others = sorted(set((_row_tilings if chosen.rows else _column_tilings)(problem, chosen, card.caps)) - {chosen})
-    sample = random.Random(0).sample(others, min(most, len(others)))
-    return {str(tiling): replace(card.tuning, retile=partial(forcing, tiling)) for tiling in sample}
+    choices = {}
+    for number, (problem, chosen) in enumerate(stages):
+        tilings: Any = (
+            _program_tilings if isinstance(chosen, RowTiling) else _row_tilings if chosen.rows else _column_tilings
+        )
+        others = sorted(set(tilings(problem, chosen, card.caps)) - {chosen})
+        for tiling in random.Random(0).sample(others, min(most, len(others))):
+            choices[f"{number}: {tiling}"] = replace(card.tuning, retile=partial(forcing, problem, tiling))
+    return choices
 
 
 def variations(tuning: Any, factor: int) -> Iterator[tuple[str, Any]]:
@@ -197,8 +230,13 @@ def ratios_of(case: Case, choices: Choices) -> dict[str, float]:
             return ours(case)(argument)
 
     arguments = [case.make() for _ in range(calls_for(sum(each.distinct_bytes for each in case.inputs)))]
-    usual, *others = graph_clock([partial(tuned, tuning) for tuning in (None, *choices.values())], arguments, repeats=5)
-    return {label: round(time / usual, 4) for label, time in zip(choices, others, strict=True)}
+    ratios, labels = {}, list(choices)
+    together = max(1, KEPT_BYTES // (len(arguments) * case.read_bytes or 1))  # each graph keeps its outputs
+    for some in (labels[first : first + together] for first in range(0, len(labels), together)):
+        functions = [partial(tuned, tuning) for tuning in (None, *map(choices.get, some))]
+        usual, *others = graph_clock(functions, arguments, repeats=5)
+        ratios |= {label: round(time / usual, 4) for label, time in zip(some, others, strict=True)}
+    return ratios
 
 
 def main() -> None:

@@ -31,10 +31,11 @@ def _words(program: RowProgram, kind: Kind, width: int) -> int:
     return sum(ceil_div(width * each.item, 4) for each in inputs if each.kind is kind)
 
 
-def _registers(program: RowProgram, width: int, depth: int, repeat: int, card: Card) -> int:
-    """An estimate of what a thread needs."""
-    for_each_load = repeat * _words(program, Kind.FULL, width) + _words(program, Kind.COLUMN, width)
-    return depth * (for_each_load + width * program.column_words) + card.tuning.programs.spare_registers
+def words_per_load(program: RowProgram, width: int, repeat: int) -> int:
+    """The registers that each level of a thread's depth takes."""
+    return (
+        repeat * _words(program, Kind.FULL, width) + _words(program, Kind.COLUMN, width) + width * program.column_words
+    )
 
 
 def _bound(registers: int) -> int:
@@ -49,7 +50,10 @@ def _segments(program: RowProgram, length: int, tree: SegmentTree) -> tuple[int,
         width = gcd(length, width)
     vectors = ceil_div(length, width) or 1
     room = max(1, tree.thread_words // (_words(program, Kind.FULL, width) or 1))
-    if program.stages and vectors > tree.deep_segments * WARP * room:
+    if program.column_words:  # each further vector needs sums of its own, so there are no more than one block needs
+        deeper = ceil_div(vectors, TEAM_LINES * WARP)
+        room = max(room, deeper) if deeper * words_per_load(program, width, 1) <= tree.most_words else room
+    elif program.stages and vectors > tree.deep_segments * WARP * room:
         room *= 2
     least = min(floor_power_of_two(vectors), tree.run_bytes // (width * program.widest))
     segment = min(WARP, max(least, ceil_power_of_two(ceil_div(vectors, room))))
@@ -68,7 +72,7 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
     repeat = 1
     if rows * segments * segment > tuning.small_threads_per_sm * caps.sm_count:
         repeat = floor_power_of_two(min(room // depth, tuning.most_repeat))
-    registers = _bound(_registers(program, width, depth, repeat, card))
+    registers = _bound(depth * words_per_load(program, width, repeat) + tuning.spare_registers)
 
     most_blocks = 1 if program.column_words else caps.max_cluster
     maps = any(store.kind is not Kind.ROW for store in program.stores)

@@ -154,6 +154,8 @@ class SegmentTree:
     thread_words: int = 16
     # A row of more segments than these gets twice as many words in a thread.
     deep_segments: int = 16
+    # The most registers for its elements and its sums over rows together.
+    most_words: int = 96
     # The least that the threads of a segment load side by side.
     run_bytes: int = 64
 

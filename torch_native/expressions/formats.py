@@ -96,10 +96,7 @@ def _decode_real(words: Sequence[Value], dtype: torch.dtype) -> Value:
 
 
 def encode(number: Number, dtype: torch.dtype) -> list[Value]:
-    """The words of a number of `dtype`'s compute type. 16-bit floats are rounded here, one at a time.
-
-    Converting them in packed pairs was no faster on an H100.
-    """
+    """The words of a number of `dtype`'s compute type. 16-bit floats are rounded here."""
     if isinstance(number, Complex):
         words = encode(number.real, dtype.to_real()) + encode(number.imag, dtype.to_real())
         return [words[0] | words[1] << 16] if dtype.itemsize == 4 else words

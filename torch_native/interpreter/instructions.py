@@ -15,6 +15,7 @@ import numpy as np
 Array = Any
 
 TYPES: dict[str, Any] = {"pred": np.bool_, "f16": np.float16, "f32": np.float32, "f64": np.float64, "bf16": np.uint16}
+TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32}
 for _bits in (8, 16, 32, 64):
     TYPES |= {f"{kind}{_bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{_bits // 8}").type for kind in "bus"}
 
@@ -103,6 +104,15 @@ def convert(values: Array, target: str) -> Array:
     return np.where(np.isnan(values), nan, np.where(values >= float(limits.max), dtype(limits.max), inside))
 
 
+def _convert_all(*operands: Any) -> Array:
+    """The last operand is the type. Two values make a pair of halves, of which the first is the upper."""
+    *values, target = operands
+    if len(values) == 1:
+        return convert(values[0], target)
+    high, low = (unsigned(convert(each, target.removesuffix("x2"))).astype(np.uint32) for each in values)
+    return high << 16 | low
+
+
 _ORDERED: dict[str, Callable[..., Array]] = {
     "eq": operator.eq,
     "ne": lambda a, b: (a < b) | (a > b),
@@ -158,7 +168,7 @@ VALUES: dict[str, Callable[..., Array]] = {
     "bfi": _insert_field,
     "prmt": _permute,
     "selp": lambda a, b, condition: np.where(condition, a, b),
-    **dict.fromkeys(("cvt", "cvt.rn", "cvt.rzi"), convert),
+    **dict.fromkeys(("cvt", "cvt.rn", "cvt.rzi"), _convert_all),
     **{f"setp.{name}": compare for name, compare in _ORDERED.items()},
     **{f"setp.{name}u": _or_unordered(compare) for name, compare in _ORDERED.items()},
     "setp.nan": lambda a, b: np.isnan(a) | np.isnan(b),

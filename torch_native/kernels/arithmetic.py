@@ -13,14 +13,15 @@ import numpy as np
 from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64
 from cutlass._mlir.dialects import arith
 
-from torch_native.kernels import ptx
+from torch_native.kernels import memory, ptx
 from torch_native.kernels.ptx import Register
 from torch_native.plans.programs import Function, Step
 
-Scalar = Any  # a register, a numpy constant, a `Narrow` or a `Ramp`
+Scalar = Any  # a register, a numpy constant, a `Narrow`, a `Half` or a `Ramp`
 
 _TYPES = {"bool": Boolean, "int32": Int32, "int64": Int64, "float32": Float32, "float64": Float64}
 _SUFFIXES = {Int32: "s32", Int64: "s64", Float32: "f32", Float64: "f64"}
+_HALVES = {"to_float16": "f16", "to_bfloat16": "bf16"}
 
 _FLOAT_OPCODES = {
     "add": "add.rn",
@@ -69,6 +70,16 @@ class Narrow(NamedTuple):
     bits: int
 
 
+class Half(NamedTuple):
+    """A float32 that is yet to be rounded to 16 bits. One instruction rounds and packs two."""
+
+    value: Register
+    type: str  # as PTX spells it
+
+    def beneath(self, high: Register) -> Register:
+        return ptx.instruction(f"cvt.rn.{self.type}x2.f32", Int32, high, self.value)
+
+
 class Ramp(NamedTuple):
     """An index, `base + offset * step`, whose offset lies in `bounds`. Two that cannot overlap compare for free."""
 
@@ -88,6 +99,8 @@ def register(scalar: Scalar) -> Register:
         return _TYPES[scalar.type](scalar.base + register(scalar.offset) * scalar.step)
     if isinstance(scalar, Narrow):
         return Int64(scalar.value)
+    if isinstance(scalar, Half):  # the instruction for a single one runs at a quarter of the rate
+        return scalar.beneath(Float32(0))
     if isinstance(scalar, np.generic):
         return _TYPES[scalar.dtype.name](scalar.item())
     return scalar
@@ -95,6 +108,13 @@ def register(scalar: Scalar) -> Register:
 
 def registers(scalars: Sequence[Scalar]) -> list[Register]:
     return [register(scalar) for scalar in scalars]
+
+
+def vector_of(elements: Sequence[Sequence[Scalar]], item: int) -> list[Register]:
+    """The words that hold these elements, each of which is given as its own words."""
+    if len(elements) > 1 and all(isinstance(words[0], Half) for words in elements):
+        return [low.beneath(high.value) for (low,), (high,) in zip(elements[::2], elements[1::2], strict=True)]
+    return memory.join(list(map(registers, elements)), item)
 
 
 def evaluate(function: Function, **inputs: Sequence[Scalar]) -> list[Scalar]:
@@ -133,6 +153,8 @@ def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
     if step.operation in _FOLDS and all(known):
         with np.errstate(all="ignore"):
             return _FOLDS[step.operation](*operands)
+    if step.operation in _HALVES:
+        return Half(register(operands[0]), _HALVES[step.operation])
     if step.operation == "widen":
         return Narrow(register(operands[0]), step.literal)
     if step.operation == "add" and all(isinstance(operand, Narrow) and operand.bits < 30 for operand in operands):
@@ -143,6 +165,9 @@ def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
 def _fold_ramps(step: Step, operands: list[Scalar]) -> Scalar | None:
     if step.operation == "convert" and step.type == "int32" and isinstance(operands[0], Ramp):
         return operands[0]._replace(type="int32")
+    if step.operation == "equal" and isinstance(operands[0], Ramp) and isinstance(operands[0].step, int):
+        ramp, gap = operands[0], Int64(register(operands[1])) - Int64(operands[0].base)  # shared by all its offsets
+        return ptx.select(Int64(Int32(gap)) == gap, Int32(gap), -1) == register(ramp.offset) * ramp.step
     if step.operation not in ("less", "select"):
         return None
     a, b = operands[-2:]
@@ -182,9 +207,6 @@ def _lower(step: Step, *operands: Register) -> Register:
             return convert(_SUFFIXES[result], "u64")
         case "from_float16":
             return ptx.instruction("cvt.f32.f16", Float32, Int16(first))
-        case "to_float16" | "to_bfloat16":
-            half = ptx.instruction(f"cvt.rn.{'f16' if operation == 'to_float16' else 'bf16'}.f32", Int16, first)
-            return Int32(arith.extui(Int32.mlir_type, half.ir_value()))
     raise NotImplementedError(operation)
 
 

@@ -48,6 +48,12 @@ def unsigned64(value: Register) -> Register:
     return value if isinstance(value, Int64) else Int64(arith.extui(Int64.mlir_type, value.ir_value()))
 
 
+def low_word(value: Register) -> Register:
+    """The low 32 bits of a number of any type."""
+    bits = Int64 if type(value).width == 64 else Int32
+    return Int32(bits(arith.bitcast(bits.mlir_type, value.ir_value())))
+
+
 def computed_now(value: Register) -> Register:
     """The same value. The compiler may not put off computing it until it is used."""
     return emit(f"mov.b{type(value).width} $0, $1;", [type(value)], value)[0]

@@ -1,18 +1,19 @@
 """A thread's share of one tensor of a row program: `depth` vectors of each of its `repeat` rows."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from cutlass import Int64
 
 from torch_native.kernels import memory, ptx
+from torch_native.kernels.arithmetic import Scalar, vector_of
 from torch_native.kernels.indexing import coordinates_of, offset_of
 from torch_native.kernels.loads import TileLoad
 from torch_native.kernels.ptx import Register, Words
 from torch_native.kernels.stores import store_unaligned
 from torch_native.plans.configs import Access, RowConfig
-
-Elements = list[list[Words]]  # by row, and then in the order of the thread's columns
+from torch_native.plans.row_programs import Kind
 
 
 class Place(NamedTuple):
@@ -48,7 +49,7 @@ class RowTile:
         return self.base + ptx.unsigned64(offset)
 
     def load(self) -> list[Words]:
-        """Vectors, which `elements` takes apart. What lies beyond a row's end is undefined."""
+        """Vectors, which `element` takes apart. What lies beyond a row's end is undefined."""
         config, item = self.config, self.item
         if self.access is Access.UNALIGNED:
             last = (self.arguments.length - 1) & -config.width
@@ -57,36 +58,43 @@ class RowTile:
             ]
             return TileLoad(self.base, self.arguments.spans[self.number], item, config.width, True).vectors(offsets)
         pieces = [memory.load(memory.READ_ONLY, *piece) for piece in self._pieces()]
-        return self._in_vectors(pieces, config.width) if self.access is Access.STRIDED else pieces
+        if self.access is not Access.STRIDED:
+            return pieces
+        return [memory.join(pieces[at : at + config.width], item) for at in range(0, len(pieces), config.width)]
 
     def prefetch(self) -> None:
         if self.access in (Access.ALIGNED, Access.UNALIGNED):
             for address, _, exists in self._pieces():
                 ptx.prefetch(address, exists)
 
-    def elements(self, vectors: list[Words], change: Callable[[Register], Register]) -> Elements:
-        """Each word is first passed through `change`."""
-        count = self.config.repeat if self.access is Access.ACROSS else self.config.width
-        split = [memory.split(list(map(change, vector)), self.item, count) for vector in vectors]
+    def element(self, vectors: list[Words], row: int, position: int) -> Words:
+        """The words of one of the thread's columns."""
+        config = self.config
         if self.access is Access.ACROSS:
-            return list(map(list, zip(*split, strict=True)))
-        depth = self.config.depth
-        return [[each for vector in split[at : at + depth] for each in vector] for at in range(0, len(split), depth)]
+            return memory.split(vectors[position], self.item, config.repeat)[row]
+        vector, element = divmod(position, config.width)
+        row *= config.program.inputs[self.number].kind is Kind.FULL  # all rows share a per-column input
+        return memory.split(vectors[row * config.depth + vector], self.item, element + 1)[element]
 
-    def store(self, elements: Elements) -> None:
-        width = self.config.width
-        if self.access is Access.UNALIGNED:
-            for row, (place, own) in enumerate(zip(self.places, elements, strict=True)):
-                vectors = self._in_vectors(own, width)
-                store_unaligned(self._run(row), vectors, self.item, width, self.member, place.left)
-            return
-        pieces = [each for own in elements for each in own]
+    def store(self, element: Callable[[int, int], list[Scalar]]) -> None:
+        """`element` takes a row and a position in it. It is called vector by vector, so that few are live at once."""
+        config = self.config
+        rows, positions = range(len(self.places)), range(config.depth * config.width)
+        width = 1 if self.access is Access.STRIDED else config.width
+        groups = [
+            [(row, at) for at in positions[first : first + width]] for row in rows for first in positions[::width]
+        ]
         if self.access is Access.ACROSS:
-            pieces = [memory.join(column, self.item) for column in zip(*elements, strict=True)]
-        elif self.access is Access.ALIGNED:
-            pieces = self._in_vectors(pieces, width)
-        for words, (address, size, exists) in zip(pieces, self._pieces(), strict=True):
-            memory.store("global", address, words, size, exists)
+            groups = [[(row, at) for row in rows] for at in positions]
+        vectors = (vector_of([element(*each) for each in group], self.item) for group in groups)
+        if self.access is not Access.UNALIGNED:
+            for words, (address, size, exists) in zip(vectors, self._pieces(), strict=True):
+                memory.store("global", address, words, size, exists)
+            return
+        for row, place in enumerate(self.places):
+            store_unaligned(
+                self._run(row), list(islice(vectors, config.depth)), self.item, width, self.member, place.left
+            )
 
     def _run(self, row: int) -> Register:
         """The address of the thread's first element in a contiguous row."""
@@ -105,6 +113,3 @@ class RowTile:
         size, rows = (self.item * config.repeat, rows[:1]) if self.access is Access.ACROSS else (self.item, rows)
         columns = [step + element for step in self.steps for element in range(config.width)]
         return [(self.address(row, self.first + at), size, place.left > at) for row, place in rows for at in columns]
-
-    def _in_vectors(self, elements: list[Words], width: int) -> list[Words]:
-        return [memory.join(elements[at : at + width], self.item) for at in range(0, len(elements), width)]

@@ -13,15 +13,16 @@ and stores them as one line of partials.
 """
 
 from collections.abc import Callable
-from functools import partial
-from itertools import accumulate
+from functools import cache, partial, reduce
+from itertools import accumulate, product
 from typing import Any
 
+import numpy as np
 from cutlass import Int32, Int64, cute
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.algebra import Accumulator, Algebra
-from torch_native.kernels.arithmetic import Scalar, apply, register, registers
+from torch_native.kernels.arithmetic import Ramp, Scalar, apply, register, registers
 from torch_native.kernels.entry import Kernel, ParameterBlock
 from torch_native.kernels.indexing import coordinates_of, divide, split_bits
 from torch_native.kernels.merges import BlockMerge, open_cluster, warp_merge
@@ -124,18 +125,17 @@ class _Thread:
             _Rows(self, self.tile, Int32(0), {}).run([])
             return
 
-        every_row = [
-            Place([self.index(0)] * config.row_rank, self.lane >= 0, arguments.length - self.first)
-        ] * config.repeat
-        shared = {
-            number: self.tile_of(number, every_row[:1]).load() * config.repeat for number in self.loaded(Kind.COLUMN)
-        }
+        any_row = Place([self.index(0)] * config.row_rank, self.lane >= 0, arguments.length - self.first)
+        shared = {number: self.tile_of(number, [any_row]).load() for number in self.loaded(Kind.COLUMN)}
 
-        def one_tile(trip: Register, sums: Sums) -> Sums:
-            return _Rows(self, self.tile + trip * arguments.tile_step, trip, shared).run(sums)
+        def one_tile(trip: Register, state: list[Any]) -> list[Any]:
+            """The per-column inputs go round the loop, since `next_pass` replaces them."""
+            sums, vectors = state
+            rows = _Rows(self, self.tile + trip * arguments.tile_step, trip, dict(zip(shared, vectors, strict=True)))
+            return [rows.run(sums), [rows.held[number][: config.depth] for number in shared]]
 
         nothing = [[registers(algebra.identity) for _ in self.columns] for algebra in self.summed.values()]
-        self.store_sums(control.loop(Int32(arguments.trips), nothing, one_tile), every_row[0])
+        self.store_sums(control.loop(Int32(arguments.trips), [nothing, list(shared.values())], one_tile)[0], any_row)
 
     def loaded(self, *kinds: Kind) -> list[int]:
         return [number for number in self.program.loaded if self.program.inputs[number].kind in kinds]
@@ -162,7 +162,7 @@ class _Thread:
             merged = merge_groups(algebra, own, self.spare_shared, self.thread, self.group, self.lanes, self.across)
             tile = self.tile_of(number, [place._replace(left=ptx.select(self.group == 0, place.left, 0))])
             tile.starts = [self.tile * self.arguments.lines[number]]
-            tile.store([list(map(algebra.pack_partial, merged))])
+            tile.store(partial(lambda sums, row, position: sums[position], list(map(algebra.pack_partial, merged))))
 
 
 class _Rows:
@@ -170,15 +170,13 @@ class _Rows:
 
     def __init__(self, thread: _Thread, tile: Register, trip: Register, shared: dict[int, list[Words]]) -> None:
         self.thread, self.config, self.program, self.arguments = thread, thread.config, thread.program, thread.arguments
-        self.trip, self.passes, self.places = trip, 0, thread.places(tile)
+        self.trip, self.places = trip, thread.places(tile)
         self.tiles = [thread.tile_of(number, self.places) for number in range(len(self.program.tensors))]
 
         self.rows = [self.start_row(row) for row in range(self.config.repeat)]
         self.held = {number: self.tiles[number].load() for number in thread.loaded(Kind.FULL)}
         for number in thread.loaded(Kind.COLUMN):  # the thread's first row exists if any does
-            self.held[number] = (
-                shared.get(number) or thread.tile_of(number, self.places[:1]).load() * self.config.repeat
-            )
+            self.held[number] = shared.get(number) or thread.tile_of(number, self.places[:1]).load()
         if self.config.prefetches:
             self.prefetch(thread.places(tile + self.arguments.tile_step))
 
@@ -220,49 +218,51 @@ class _Rows:
         for stage, exchange in zip(thread.stages, thread.exchanges, strict=True):
             for fold in stage.folds:
                 self.fold(fold)
+                if fold is not stage.folds[-1]:
+                    self.next_pass(self.rows[-1][fold.fields[0]])
             merged = self.merge(stage, exchange)
+            self.next_pass(merged[-1][0])
             for row, accumulator in zip(self.rows, merged, strict=True):
                 row.learn_merged(stage, accumulator)
                 if config.streamed:  # which stores the fields of the team as its partial
                     row.known.update(zip(stage.merge.fields, accumulator, strict=True))
         return self.store(sums)
 
-    def next_pass(self, rows: list[_Values]) -> list[list[_Values]]:
-        """The values of each element, in a pass that shares none of them with another.
+    def next_pass(self, after: Scalar) -> None:
+        """Keeps a pass over the held elements from sharing work with the one before, or from starting before `after`.
 
-        The assembler would keep what two passes have in common in registers, at 4 bytes or more for each element. So
-        each pass sees the loaded words through an exclusive or with its own zero.
+        The assembler would otherwise keep that work in registers, at 4 bytes or more for each element. An exclusive or
+        with a zero that it cannot see through makes the words new to it.
         """
-        zero = (self.trip + self.passes) & Int32(self.arguments.zero) if self.passes or self.thread.summed else 0
-        self.passes += 1
-        held = {number: self.tiles[number].elements(own, lambda word: word ^ zero) for number, own in self.held.items()}
+        zero = ptx.low_word(register(after)) & Int32(self.arguments.zero)
+        self.held = {number: [[word ^ zero for word in vector] for vector in own] for number, own in self.held.items()}
 
-        def element(row: int, position: int, column: int) -> _Values:
-            inputs: dict[Any, Any] = {number: own[row][position] for number, own in held.items()}
-            inputs["column"] = [ptx.unsigned64(self.thread.first + column)]
-            return _Values(self.program, inputs, None, rows[row])
-
-        return [[element(row, *each) for each in enumerate(self.thread.columns)] for row in range(len(rows))]
+    def element(self, rows: list[_Values], row: int, position: int) -> _Values:
+        inputs: dict[Any, Any] = {
+            number: self.tiles[number].element(own, row, position) for number, own in self.held.items()
+        }
+        offset = self.thread.columns[position]
+        inputs["column"] = [Ramp(self.thread.first, 1, np.int32(offset), (offset, offset))]
+        return _Values(self.program, inputs, None, rows[row])
 
     def fold(self, fold: Accumulation) -> None:
         """Gives each row the values of these steps: their terms, folded over the thread's segment."""
         algebra, width, columns = Algebra(fold.program, []), self.config.width, self.thread.columns
         terms = [self.program.steps[field].operands[0] for field in fold.fields]
 
-        def in_thread(masked: int, unused: object = None) -> list[Accumulator]:
+        def in_vector(rows: list[_Values], row: int, first: int, masked: int) -> Accumulator:
             """Each mask covers so many elements. There is none for 0."""
-            folded = []
-            for elements, place in zip(self.next_pass([row.copy() for row in self.rows]), self.places, strict=True):
-                items = [[element[term] for term in terms] for element in elements]
-                if masked == 1:
-                    items = [algebra.mask(place.left > at, item) for at, item in zip(columns, items, strict=True)]
-                items = [algebra.fold_in_order(items[at : at + width]) for at in range(0, len(items), width)]
-                if masked > 1:
-                    items = [
-                        algebra.mask(place.left > at, item) for at, item in zip(columns[::width], items, strict=True)
-                    ]
-                folded.append(registers(algebra.fold(items)))
-            return folded
+            left, items = self.places[row].left, []
+            for position in range(first, first + width):
+                item = list(map(self.element(rows, row, position).__getitem__, terms))
+                items.append(algebra.mask(left > columns[position], item) if masked == 1 else item)
+            item = algebra.fold_in_order(items)
+            return algebra.mask(left > columns[first], item) if masked > 1 else item
+
+        def in_thread(masked: int, unused: object = None) -> list[Accumulator]:
+            rows, firsts = [row.copy() for row in self.rows], range(0, len(columns), width)
+            vectors = ((in_vector(rows, row, first, masked) for first in firsts) for row in range(len(rows)))
+            return [registers(reduce(algebra.combine, own)) for own in vectors]
 
         if self.config.ragged:
             whole = ptx.whole_warp(self.places[-1].left > columns[-1])
@@ -294,20 +294,26 @@ class _Rows:
 
     def store(self, sums: Sums) -> Sums:
         """Stores the outputs, and returns the sums over rows with these rows added."""
-        elements, added = self.next_pass(self.rows), []
+        stores = (store for store in self.program.stores if store.kind is Kind.COLUMN)
+        summed = list(zip(stores, self.thread.summed.values(), map(list, sums), strict=True))
+
+        @cache
+        def visit(row: int, position: int) -> _Values:
+            """An element joins the sums when it is first needed, so that it need not be kept for them."""
+            element = self.element(self.rows, row, position)
+            for store, algebra, totals in summed:
+                terms = [element[value] for value in store.values]
+                totals[position] = algebra.combine_if(self.places[row].exists, totals[position], terms)
+            return element
+
         for number, store in enumerate(self.program.stores, len(self.program.inputs)):
             if store.kind is Kind.ROW:
                 self.store_per_row(number)
-                continue
-            values = [[[element[value] for value in store.values] for element in own] for own in elements]
-            if store.kind is Kind.FULL:
-                self.tiles[number].store([list(map(registers, own)) for own in values])
-                continue
-            algebra, totals = self.thread.summed[number], sums[len(added)]
-            for place, terms in zip(self.places, values, strict=True):
-                totals = [algebra.combine_if(place.exists, *pair) for pair in zip(totals, terms, strict=True)]
-            added.append(totals)
-        return added
+            elif store.kind is Kind.FULL:
+                self.tiles[number].store(lambda row, at, words=store.values: [visit(row, at)[word] for word in words])
+        for row, position in product(range(len(self.rows)), range(len(self.thread.columns))):
+            visit(row, position)
+        return [totals for _, _, totals in summed]
 
     def store_per_row(self, number: int) -> None:
         thread, tile, store = self.thread, self.tiles[number], self.program.stores[number - len(self.program.inputs)]

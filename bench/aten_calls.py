@@ -1,0 +1,156 @@
+"""Cases that are one of ATen's calls, which we serve under `enable()`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from bench.case import Case, Input
+
+ROW_SWEEP_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one of a case's inputs among its arguments."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class AtenCall(Case):
+    """`torch.ops.aten.<op>(*args, **kwargs)`. The op `cross_entropy` stands for torch's function and its gradient."""
+
+    args: Any = ()
+    kwargs: Any = None
+
+    @classmethod
+    def of(cls, suite: str, name: str, op: str, args: Sequence[Any], kwargs: Any = None, group: str = "") -> AtenCall:
+        """Each tensor among the arguments is given as an `Input`."""
+        inputs: list[Input] = []
+
+        def with_slots(argument: Any) -> Any:
+            if isinstance(argument, Input):
+                inputs.append(argument)
+                return Slot(len(inputs) - 1)
+            return list(map(with_slots, argument)) if isinstance(argument, list) else argument
+
+        args = with_slots(list(args))
+        return cls(suite, name, op, tuple(inputs), {}, group, args, kwargs or {})
+
+    def make(self, device: str = "cuda") -> list[Tensor]:
+        return [each.make(device) for each in self.inputs]
+
+    def arguments(self, tensors: Sequence[Tensor]) -> Any:
+        return tree_map_only(Slot, lambda slot: tensors[slot.number], self.args)
+
+    @property
+    def function(self) -> Any:
+        return torch.nn.functional.cross_entropy if self.op == "cross_entropy" else getattr(torch.ops.aten, self.op)
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        return self.calling(self.function)
+
+    def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """From the case's tensors to its results, by a function that takes ATen's arguments."""
+        function = partial(_with_gradient, function) if self.op == "cross_entropy" else function
+        return lambda tensors: function(*self.arguments(tensors), **self.kwargs)
+
+    @property
+    def read_bytes(self) -> int:
+        return super().read_bytes + (self.inputs[0].distinct_bytes if self.op == "cross_entropy" else 0)
+
+    def in_float64(self, tensors: Sequence[Tensor]) -> Any:
+        wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+        args = tree_map_only(torch.dtype, lambda dtype: torch.float64, self.args)
+        return AtenCall(**vars(self) | {"args": args}).reference(wide)
+
+
+def _with_gradient(loss_of: Callable[..., Tensor], logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    logits = logits.detach().requires_grad_()
+    loss = loss_of(logits, *others)
+    return loss.detach(), torch.autograd.grad(loss, logits)[0]
+
+
+def errors(results: Any, exact: Any) -> list[float]:
+    """The root mean square error of each result, over the root mean square of its exact value."""
+    pairs = ((x, y.double()) for x, y in zip(tree_leaves(results), tree_leaves(exact), strict=False) if x is not None)
+    return [((result.reshape(y.shape) - y).norm() / y.norm().clamp_min(1e-30)).item() for result, y in pairs]
+
+
+def from_file(suite: str) -> Iterator[AtenCall]:
+    def parse(value: Any) -> Any:
+        if isinstance(value, dict):
+            layout = tuple(value["shape"]), tuple(value["stride"]), value["offset"], getattr(torch, value["dtype"])
+            return Input(*layout, value.get("positive", False), value.get("below"))
+        if isinstance(value, str) and value.startswith("torch."):
+            return getattr(torch, value.removeprefix("torch."))
+        return list(map(parse, value)) if isinstance(value, list) else value
+
+    for entry in json.loads((Path(__file__).parent / "cases" / f"{suite}.json").read_text()):
+        kwargs = {name: parse(value) for name, value in entry.get("kwargs", {}).items()}
+        yield AtenCall.of(suite, entry["name"], entry["op"], parse(entry["args"]), kwargs)
+
+
+def _row_calls(suite: str, label: str, x: Input, dim: int) -> Iterator[AtenCall]:
+    """Each row op along one dim of `x`. The norms come only with the last."""
+    length, gradient = x.shape[dim], Input.dense(*x.shape, dtype=x.dtype)
+    target = Input.dense(*x.shape[:dim], *x.shape[dim + 1 :], dtype=torch.int64)._replace(below=length)
+    calls: dict[str, list[Any]] = {
+        "_softmax": [x, dim, False],
+        "_log_softmax": [x, dim, False],
+        "_softmax_backward_data": [gradient, x, dim, x.dtype],
+        "_log_softmax_backward_data": [gradient, x, dim, x.dtype],
+    }
+    if dim == 1:
+        calls["cross_entropy"] = [x, target]
+    if dim == len(x.shape) - 1:
+        weight, mean = Input.dense(length, dtype=x.dtype), Input.dense(*x.shape[:-1], 1, dtype=torch.float32)
+        rstd = mean._replace(positive=True)
+        calls["native_layer_norm"] = [x, [length], weight, weight, 1e-5]
+        calls["native_layer_norm_backward"] = [gradient, x, [length], mean, rstd, weight, weight, [True] * 3]
+        calls["_fused_rms_norm"] = [x, [length], weight, 1e-6]
+        calls["_fused_rms_norm_backward"] = [gradient, x, [length], rstd, weight, [True] * 2]
+    for op, args in calls.items():
+        name = op.strip("_").removeprefix("native_").removeprefix("fused_").removesuffix("_data")
+        yield AtenCall.of(suite, f"{name}_{label}", op, args, group=name)
+
+
+def row_lengths() -> Iterator[AtenCall]:
+    """64 MB in rows of every magnitude: powers of two, and an odd neighbour of each. The dtypes take turns."""
+    for power in range(23):
+        for odd, dtype in zip((0, 1), (torch.bfloat16, torch.float32)[:: 1 if power % 2 else -1], strict=True):
+            length = (1 << power) + odd * (1 if power % 4 < 2 else -1) if power > 1 else (1, 1, 2, 3)[2 * power + odd]
+            x = Input.dense(ROW_SWEEP_BYTES // dtype.itemsize // length, length, dtype=dtype)
+            yield from _row_calls("row_lengths", f"{length}_{str(dtype).removeprefix('torch.')}", x, 1)
+
+
+def row_layouts() -> Iterator[AtenCall]:
+    """Rows that are not the contiguous last dim of an aligned tensor."""
+    half, single = torch.bfloat16, torch.float32
+    layouts = {
+        "channels_of_images": (Input.dense(16, 21, 256, 256, dtype=single), 1),
+        "many_channels": (Input.dense(8, 150, 128, 128), 1),
+        "channels_last": (Input((8, 150, 128, 128), (2457600, 1, 19200, 150), 0, half), 1),
+        "middle_dim": (Input.dense(64, 1000, 197, dtype=single), 1),
+        "long_columns": (Input.dense(16384, 1024), 0),
+        "few_columns": (Input.dense(1 << 20, 3, dtype=single), 0),
+        "transposed_short": (Input((64, 3136, 96), (301056, 1, 3136), 0, single), 2),
+        "transposed_long": (Input((4096, 4096), (1, 4096), 0, half), 1),
+        "sliced": (Input((8192, 2048), (6144, 1), 2048, half), 1),
+        "unaligned": (Input((8192, 2048), (2048, 1), 1, half), 1),
+        "stepped": (Input((8192, 1024), (2048, 2), 0, single), 1),
+        "float64": (Input.dense(4096, 1024, dtype=torch.float64), 1),
+    }
+    for label, (x, dim) in layouts.items():
+        calls = _row_calls("row_layouts", label, x, dim)
+        yield from (call for call in calls if x.dtype != torch.float64 or "norm_backward" not in call.name)
