@@ -29,7 +29,7 @@ from bench.clocks import calls_for, graph_clock
 from bench.contestants import ours, plan_of
 from bench.suites import SUITES
 from torch_native.calls.cards import planning_with
-from torch_native.drivers.row_policy import words_per_load
+from torch_native.drivers.row_policy import REGISTER_STEPS, words_per_load
 from torch_native.drivers.tiling import RowTiling, Tiling
 from torch_native.drivers.tuning import Card, Tuning
 from torch_native.hw_caps import HWCaps
@@ -142,7 +142,7 @@ def _column_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Ite
 def _program_tilings(problem: RowProblem, chosen: RowTiling, caps: HWCaps) -> Iterator[RowTiling]:
     program, vectors = problem.program, ceil_div(volume(problem.columns), chosen.width)
     for segment, depth, repeat, threads in product((2, 8, 16, 32), (1, 2, 3, 4, 6, 7, 8), (1, 2, 4), (128, 256, 512)):
-        segments, words = ceil_div(vectors, segment * depth), depth * words_per_load(program, chosen.width, repeat)
+        segments = ceil_div(vectors, segment * depth)
         if (segments > 1 and (segment < WARP or depth == 7)) or 3 * vectors < 2 * segments * segment * depth:
             continue
         if not chosen.rows or (repeat > 1 and (depth * repeat > 16 or (segments > 1 and not program.column_words))):
@@ -151,16 +151,26 @@ def _program_tilings(problem: RowProblem, chosen: RowTiling, caps: HWCaps) -> It
         maps = any(store.kind is Kind.FULL for store in program.stores)
         splits = [(ceil_power_of_two(chunks) if program.stages else chunks, False)]
         splits += [(chunks, True)] * (chunks > 1 and not maps)
-        bounds = [bound for bound in (40, 64, 80, 128) if bound >= words + 16][:2]
-        for (chunks, streamed), registers in product(splits, bounds):
-            lanes = ceil_div(segments, chunks) * segment
-            across = threads // lanes if segments == 1 or program.column_words else 1
-            tiling = RowTiling(True, chosen.width, depth, segment, repeat, lanes, across, chunks, streamed, registers)
-            if program.column_words and chunks == 1:
-                blocks = caps.sm_count * caps.blocks_per_sm(lanes * across, registers)
-                yield from (tiling._replace(blocks=blocks, prefetches=each) for each in (False, True))
-            elif not program.column_words and (streamed or not program.stages or chunks <= caps.max_cluster):
-                yield tiling
+        for (chunks, streamed), late in product(
+            splits, {False, program.loaded != program.folded and chosen.loads_late}
+        ):
+            lanes, words = (
+                ceil_div(segments, chunks) * segment,
+                depth * words_per_load(program, chosen.width, repeat, late),
+            )
+            is_cluster = chunks > 1 and program.stages and not streamed
+            across = threads // lanes if segments == 1 or (program.column_words and not is_cluster) else 1
+            for registers in [bound for bound in (*REGISTER_STEPS, MAX_REGISTERS) if bound >= words + 16][:2]:
+                tiling = RowTiling(
+                    True, chosen.width, depth, segment, repeat, lanes, across, chunks, streamed, registers, 0, late
+                )
+                per_sm = caps.blocks_per_sm(lanes * across, registers)
+                if program.column_words and (not is_cluster or chunks <= 2 * per_sm):
+                    yield from (
+                        tiling._replace(blocks=caps.sm_count * per_sm, prefetches=each) for each in {False, per_sm < 3}
+                    )
+                elif not program.column_words and (not is_cluster or chunks <= caps.max_cluster):
+                    yield tiling
 
 
 def tiling_choices(case: Case, card: Card, most: int) -> Choices:
@@ -170,7 +180,7 @@ def tiling_choices(case: Case, card: Card, most: int) -> Choices:
     stages: list[tuple[Any, Any]] = []
 
     def noting(problem: Any, usual: Any) -> Any:
-        if not getattr(problem, "partials", False):
+        if not stages or isinstance(stages[0][1], RowTiling):  # a row program's merges of partials are tried too
             stages.append((problem, usual))
         return usual
 
@@ -182,6 +192,7 @@ def tiling_choices(case: Case, card: Card, most: int) -> Choices:
             _program_tilings if isinstance(chosen, RowTiling) else _row_tilings if chosen.rows else _column_tilings
         )
         others = sorted(set(tilings(problem, chosen, card.caps)) - {chosen})
+        others = [each for each in others if each.chunks == 1 or not getattr(problem, "partials", False)]
         for tiling in random.Random(0).sample(others, min(most, len(others))):
             choices[f"{number}: {tiling}"] = replace(card.tuning, retile=partial(forcing, problem, tiling))
     return choices

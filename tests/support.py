@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 import torch_native
 from torch_native.calls import native
 from torch_native.calls.cards import forget_plans, planning_with, present_caps
-from torch_native.calls.declaration import OPS, UNLISTED
+from torch_native.calls.declaration import OPS, UNLISTED, with_parts
 from torch_native.drivers.tuning import HOPPER
 from torch_native.hw_caps import H100
 from torch_native.runtime.executable import Executable
@@ -104,7 +104,7 @@ class OpTest(unittest.TestCase):
     def only_replays(self):
         """No call inside may be decided in Python."""
         with ExitStack() as patches:
-            for op in (*OPS.values(), *UNLISTED.values()):
+            for op in (*with_parts(OPS.values()), *UNLISTED.values()):
                 patches.enter_context(mock.patch.object(op, "prepare", side_effect=AssertionError("not replayed")))
             yield
 

@@ -9,10 +9,12 @@ from unittest import mock
 import torch
 
 import torch_native
+from tests.row_support import ROW_OPS, with_gradients
 from tests.support import OpTest, also_on_gpu
 from torch_native.calls.declaration import OPS
 
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
+OPINFO_NAMES |= {name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy")}
 
 
 def outcome(function, sample):
@@ -22,6 +24,8 @@ def outcome(function, sample):
         else sample.input
     )
     try:
+        if function.__name__ in ROW_OPS:
+            return with_gradients(function, (x, *sample.args), sample.kwargs)
         return function(x, *sample.args, **sample.kwargs)
     except Exception as error:
         return type(error)
@@ -66,9 +70,8 @@ class OpInfo(OpTest):
                     actual, wanted, equal_nan=True, rtol=1e-4, atol=1e-4, msg=lambda text, s=sample: f"{text}\n{s}"
                 )
                 if not ran:
-                    self.assertIn(
-                        "orders", torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
-                    )
+                    reason = torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
+                    self.assertRegex(reason, "orders|probabilities")
         print("OpInfo", name, dict(counts))
 
 

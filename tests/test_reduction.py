@@ -86,6 +86,13 @@ class Custom(OpTest):
         ):
             self.assertEqual(reduce(x, type("Mine", (Adding,), members)()).item(), expected)
 
+    def test_both_zeros_are_constants_of_their_own(self):
+        class Signs(Adding):
+            def project(self, total):
+                return functions.where(total > 0, 0.0, -0.0)
+
+        self.assert_same_bits(reduce(self.tensor([[1.0], [-1.0]]), Signs(), 1), self.tensor([0.0, -0.0]))
+
     def test_parameters_compile_nothing(self):
         x = self.random(4, 8, 64)
         reduce(x, ScaledSum(1.0), 1)

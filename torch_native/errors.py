@@ -15,3 +15,12 @@ class KernelFault(RuntimeError):
 
 class Declined(Exception):
     """A deliberate refusal, with its reason. The call goes to torch, which serves it or raises its own error."""
+
+    @property
+    def reported(self) -> str:
+        """What strict mode and `report` say of it, if anything."""
+        return "" if isinstance(self, Unfused) else str(self)
+
+
+class Unfused(Declined):
+    """Torch makes the call of other ops, which may still be ours. It is not reported, and no error in strict mode."""

@@ -16,7 +16,7 @@ from torch_native.calls.declaration import OPS, Args, Kwargs, Op, Overload, find
 from torch_native.calls.gradients import decide_unwatched, with_gradients
 from torch_native.calls.library import as_kernel, prepare_dispatched
 from torch_native.calls.replay import Entry, NotOurs
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.locks import fork_safe_lock
 from torch_native.runtime import devices
 from torch_native.torch_private import has_kernel, is_watched, key_set, schema_of, unregister, without_torch_function
@@ -107,8 +107,8 @@ class _Override:
         try:
             with without_torch_function():
                 return decide_unwatched(self.op, args, kwargs)
-        except Declined:
-            raise Declined("") from None  # with no reason to report: the ops that it is made of come here by themselves
+        except Declined as refusal:
+            raise Unfused(*refusal.args) from None
 
     def switch(self, on: bool) -> None:
         if compiled := self.entry.compiled:

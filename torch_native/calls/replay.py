@@ -76,7 +76,7 @@ class Entry:
         try:
             call = self.decide(args, kwargs)
         except Declined as refusal:
-            reason = str(refusal)
+            reason = refusal.reported
         else:
             if not isinstance(call, Call) and call is not DETOUR:
                 return call
@@ -100,7 +100,7 @@ class Entry:
                 return native.module().detour(self._served) if call is DETOUR else call
             return (has_key and self._record(call, args, kwargs)) or self._run(call)
         except Declined as refusal:
-            return self._refusal(str(refusal), not isinstance(refusal, Overlapping | NotOurs))
+            return self._refusal(refusal.reported, not isinstance(refusal, Overlapping | NotOurs))
 
     def _run(self, call: Call) -> Any:
         executable, outputs = call.executable, call.outputs

@@ -125,7 +125,7 @@ def _through_dispatcher(op: Op, args: Args, kwargs: Kwargs) -> Any:
     try:
         positional, keywords = _for_schema(op, args, kwargs)
     except Declined as refusal:
-        return _left_to_torch(op, args, kwargs, refusal.args[0])
+        return _left_to_torch(op, args, kwargs, "" if is_dynamo_compiling() else refusal.reported)
     if is_dynamo_compiling():
         results = registered(*positional, **keywords)
     else:

@@ -155,9 +155,10 @@ class SegmentTree:
     # A row of more segments than these gets twice as many words in a thread.
     deep_segments: int = 16
     # The most registers for its elements and its sums over rows together.
-    most_words: int = 96
+    most_words: int = 64
+    ragged_words: int = 64
     # The least that the threads of a segment load side by side.
-    run_bytes: int = 64
+    run_bytes: int = 128
 
 
 @dataclass(frozen=True)
@@ -165,9 +166,12 @@ class ProgramTuning:
     """These share the segments of a row program out. They change no bit of a contiguous row, only of sums over rows."""
 
     # Threads in a block that takes several rows, or part of a streamed one.
-    threads: int = 256
+    threads: int = 128
+    chunk_threads: int = 256
+    persistent_threads: int = 256
+    persistent_registers: int = 40
     # The warps to aim for in each block of a cluster.
-    cluster_warps: int = 8
+    block_warps: int = 8
     # Up to so many threads for each SM, a thread takes only one row.
     small_threads_per_sm: int = 1024
     # What a thread needs beside the elements and sums that it holds.

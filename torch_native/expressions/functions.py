@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torch_native.expressions.values import Operand, Value, arithmetic, as_value, floating, promote, where
+from torch_native.expressions.values import Operand, Value, arithmetic, floating, promote, where
 
 _LOG_2_HEAD, _LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06  # the first multiplies exactly
 
@@ -100,6 +101,22 @@ def _fused(a: Operand, b: Operand, c: Operand) -> Value:
     return Value("fused", torch.float32, *promote(a, b, c))
 
 
+def _fused_polynomial(x: Value, coefficients: Sequence[float]) -> Operand:
+    first, *rest = coefficients
+    return _fused(_fused_polynomial(x, rest), x, first) if rest else first
+
+
+def decay(x: Value) -> Value:
+    """exp(-|x|), with no bias. The hardware's leans one way, which adds up in a product of several."""
+    if x.dtype == torch.float64:
+        return exp(-abs(x))
+    shifted = _fused(abs(x), -math.log2(math.e), 1.5 * 2**23)  # its low bits are the nearest integer
+    twos = shifted - 1.5 * 2**23
+    rest = _fused(twos, -_LOG_2_TAIL, _fused(twos, -_LOG_2_HEAD, -abs(x)))
+    series = _fused_polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    return where(abs(x) > 87, 0, series * ((shifted.view(torch.int32) + 127) << 23).view(x.dtype))
+
+
 def precise_log(x: Operand) -> Value:
     """The natural logarithm, within one unit in the last place. Near 1, the hardware's is off by thousands."""
     x = floating(x)
@@ -109,11 +126,10 @@ def precise_log(x: Operand) -> Value:
     bits = where(denormal, x * 2.0**24, x).view(torch.int32)
     twos = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
     rest = (bits - (twos << 23)).view(torch.float32) - 1
-    series = as_value(_LOG_SERIES[-1], x.dtype)
-    for coefficient in reversed(_LOG_SERIES[:-1]):
-        series = _fused(series, rest, coefficient)
     power = (twos - where(denormal, 24, 0)).to(x.dtype)
-    result = _fused(power, _LOG_2_HEAD, _fused(power, _LOG_2_TAIL, _fused(series * rest, rest, rest)))
+    head = power * _LOG_2_HEAD + rest
+    lost = (power * _LOG_2_HEAD - head) + rest  # in rounding that sum
+    result = head + (lost + _fused(_fused_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from torch_native.expressions import formats
 from torch_native.expressions.formats import Format
-from torch_native.expressions.functions import exp, fraction, maximum, minimum
+from torch_native.expressions.functions import decay, exp, fraction, maximum, minimum
 from torch_native.expressions.reduction import packing
 from torch_native.expressions.values import Value, argument, as_value, record, where
 from torch_native.plans.programs import Function, Program, Step, intern_program
@@ -28,8 +28,8 @@ class _Monoid(NamedTuple):
 
 def _rescaled(a: Fields, b: Fields) -> Fields:
     """Two sums of exponentials, each relative to its own peak, as one that is relative to the higher peak."""
-    peak = maximum(a[0], b[0])
-    return peak, a[1] * exp(a[0] - peak, flush=True) + b[1] * exp(b[0] - peak, flush=True)
+    higher, lower = where(a[0] > b[0], a[1], b[1]), where(a[0] > b[0], b[1], a[1])
+    return maximum(a[0], b[0]), higher + lower * decay(a[0] - b[0])
 
 
 def _extreme(dtype: torch.dtype, sign: int) -> list[float]:

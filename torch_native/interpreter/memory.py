@@ -127,11 +127,18 @@ class Clocks:
 
 
 class Mbarrier:
-    """The one at an address, in every block. It is used once."""
+    """The one at an address, in every block. A phase completes with one arrival and the bytes that it announced."""
 
     def __init__(self, blocks: int, block_threads: int) -> None:
-        self.is_open, self.passed = np.zeros(blocks, bool), np.zeros(blocks * block_threads, bool)
-        self.arrivals_due, self.bytes_due = np.zeros((2, blocks), np.int64)
+        self.is_open, self.has_arrival = np.zeros((2, blocks), bool)
+        self.phase, self.bytes_due = np.zeros((2, blocks), np.int64)
+        self.phases_seen = np.zeros(blocks * block_threads, np.int64)
+
+    def count(self, blocks: Array, due: Array) -> None:
+        np.add.at(self.bytes_due, blocks, due)
+        completes = self.has_arrival & (self.bytes_due == 0)
+        self.phase += completes
+        self.has_arrival &= ~completes
 
 
 class SharedMemory:
@@ -155,7 +162,7 @@ class SharedMemory:
         require((writers != 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
         ordered = (writers == readers + 1) | ((writers > 0) & (self.clocks.block[readers] > self.block_clock[places]))
         for address, mbarrier in self.mbarriers.items():
-            ordered |= (writers == ~address) & mbarrier.passed[readers]
+            ordered |= (writers == ~address) & (mbarrier.phases_seen[readers] > self.block_clock[places])
         require(
             ordered.all(1),
             threads,
@@ -177,4 +184,5 @@ class SharedMemory:
         require(ready, threads, "write to another block, with no barrier to show that its mbarrier is open")
         places = self._places(threads, blocks, addresses, data.shape[1])
         self.data[places], self.writer[places] = data, ~counted_in
-        np.subtract.at(mbarrier.bytes_due, blocks, data.shape[1])
+        self.block_clock[places] = mbarrier.phase[blocks, None]
+        mbarrier.count(blocks, -data.shape[1])

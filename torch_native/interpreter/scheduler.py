@@ -202,20 +202,24 @@ class _Machine:
         return self.shared.mbarriers[_only(self.registers.address(operand)[active])]
 
     def open_mbarrier(self, instruction: Instruction, active: Array) -> None:
-        mbarrier = self._mbarrier(instruction.operands[0], active)
-        mbarrier.is_open[self.blocks[active]] = True
-        mbarrier.arrivals_due[self.blocks[active]] = self.registers.read(instruction.operands[1], "u32")[active]
+        require(self.registers.read(instruction.operands[1], "u32") == 1, self.threads, "only one arrival is modelled")
+        self._mbarrier(instruction.operands[0], active).is_open[self.blocks[active]] = True
 
     def expect_bytes(self, instruction: Instruction, active: Array) -> None:
-        mbarrier = self._mbarrier(instruction.operands[1], active)
-        np.subtract.at(mbarrier.arrivals_due, self.blocks[active], 1)
-        np.add.at(mbarrier.bytes_due, self.blocks[active], self.registers.read(instruction.operands[2], "u32")[active])
+        mbarrier, blocks = self._mbarrier(instruction.operands[1], active), self.blocks[active]
+        is_due = mbarrier.is_open[blocks] & ~mbarrier.has_arrival[blocks]
+        require(is_due, self.threads[active], "arrival at an mbarrier that expects none")
+        mbarrier.has_arrival[blocks] = True
+        mbarrier.count(blocks, self.registers.read(instruction.operands[2], "u32")[active])
 
     def wait_on_mbarrier(self, instruction: Instruction, active: Array) -> Array | None:
-        """On a GPU the wait may time out, to be tried again. Here it lasts until the mbarrier completes."""
+        """On a GPU the wait may time out, to be tried again. Here it lasts until the phase completes."""
         mbarrier = self._mbarrier(instruction.operands[1], active)
-        ready = active & (mbarrier.is_open & (mbarrier.arrivals_due == 0) & (mbarrier.bytes_due == 0))[self.blocks]
-        mbarrier.passed |= ready
+        phase = mbarrier.phase[self.blocks]
+        ready = (
+            active & mbarrier.is_open[self.blocks] & (phase % 2 != self.registers.read(instruction.operands[2], "u32"))
+        )
+        mbarrier.phases_seen[ready] = phase[ready]
         self.registers.write(instruction.operands[0], ready, ready)
         return self._hold(active, ready)
 

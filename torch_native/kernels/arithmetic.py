@@ -101,6 +101,9 @@ def register(scalar: Scalar) -> Register:
         return Int64(scalar.value)
     if isinstance(scalar, Half):  # the instruction for a single one runs at a quarter of the rate
         return scalar.beneath(Float32(0))
+    if isinstance(scalar, np.floating):  # from its bits: the DSL keeps one constant for both 0.0 and -0.0
+        kind = _TYPES[scalar.dtype.name]
+        return kind(arith.bitcast(kind.mlir_type, register(scalar.view(f"i{scalar.itemsize}")).ir_value()))
     if isinstance(scalar, np.generic):
         return _TYPES[scalar.dtype.name](scalar.item())
     return scalar

@@ -59,10 +59,7 @@ class Kernel:
 
     def __init__(self, schema: Schema, clustered: bool = False, registers: int = MAX_REGISTERS) -> None:
         self.schema, self.clustered = schema, clustered
-        # The DSL's way to bound registers: so many blocks of so many threads have to fit on an SM.
-        resident = MAX_THREADS * MAX_REGISTERS // registers & -128
-        self.least_blocks = resident // MAX_THREADS if resident > 2 * MAX_THREADS else 1
-        self.thread_bound = resident // self.least_blocks
+        self.thread_bound = MAX_THREADS * MAX_REGISTERS // registers & -128  # the DSL's way to bound registers
 
     @cute.jit
     def __call__(self, address: Int64, stream):  # type: ignore[no-untyped-def]
@@ -81,8 +78,7 @@ class Kernel:
             smem=header.shared_bytes,
             use_pdl=header.dependent,
             max_number_threads=[self.thread_bound, 1, 1],
-            # Without this, the assembler saves registers by waiting for one load before it issues the next.
-            min_blocks_per_mp=self.least_blocks,
+            min_blocks_per_mp=1,  # or the assembler saves registers by waiting for one load before it issues the next
             stream=stream,
         )
 

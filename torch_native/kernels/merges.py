@@ -4,7 +4,7 @@ Lanes are the threads that share an output. Each merge is consecutive levels of 
 then with i + n/4, and so on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -125,7 +125,14 @@ class BlockMerge:
         control.when(ptx.whole_warp((self.thread & -WARP) < self.outputs << seat.group_log2), in_busy_warp)
 
 
-def open_cluster(thread: Register, *mbarriers: tuple[Register, Register]) -> None:
-    """Opens mbarriers, each with the bytes that it is to count. Done early, this costs the merge no wait."""
-    control.branch(thread == 0, lambda: [ptx.open_mbarrier(*each) for each in mbarriers])
+def open_cluster(thread: Register, mbarriers: Sequence[Register], expected_bytes: Register | None = None) -> None:
+    """Opens the mbarriers that count what the blocks will send. Done early, this costs a merge no wait."""
+
+    def open_all() -> None:
+        for mbarrier in mbarriers:
+            ptx.open_mbarrier(mbarrier)
+            if expected_bytes is not None:
+                ptx.expect_bytes(mbarrier, expected_bytes)
+
+    control.branch(thread == 0, open_all)
     ptx.cluster_arrive()

@@ -95,15 +95,19 @@ def cluster_wait() -> None:
     emit("barrier.cluster.wait;", [])
 
 
-def open_mbarrier(mbarrier: Register, expected_bytes: Register) -> None:
-    """Sets up an mbarrier that completes once `memory.send` has delivered so many bytes."""
+def open_mbarrier(mbarrier: Register) -> None:
     emit("mbarrier.init.shared::cta.b64 [$0], 1;", [], mbarrier)
-    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], mbarrier, expected_bytes)
     emit("fence.mbarrier_init.release.cluster;", [])
 
 
-def mbarrier_is_complete(mbarrier: Register) -> Register:
-    return emit("mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], 0;", [Boolean], mbarrier)[0]
+def expect_bytes(mbarrier: Register, count: Register) -> None:
+    """The mbarrier's present phase completes once `memory.send` has delivered so many."""
+    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], mbarrier, count)
+
+
+def mbarrier_is_complete(mbarrier: Register, phase: Register | int = 0) -> Register:
+    text = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], $2;"
+    return emit(text, [Boolean], mbarrier, Int32(phase & 1))[0]
 
 
 def in_block(shared_address: Register, rank: Register) -> Register:

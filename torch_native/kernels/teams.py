@@ -13,36 +13,36 @@ from torch_native.plans.configs import MBARRIER_BYTES, TEAM_LINES, VECTOR_BYTES,
 class TeamMerge:
     """Merges items that each warp has one copy of in all its threads. The tree is that of `merges.py`.
 
-    Shared memory holds an mbarrier and two tables, each with a line for every warp. A block that merges again and again
-    uses them in turn, so one barrier a merge is enough. In a cluster, the second has a line for every block.
+    Shared memory holds two mbarriers, two tables with a line for every warp, and two with a line for every block. A
+    block that merges again and again takes each pair in turn, so that one barrier a merge is enough.
     """
 
-    def __init__(self, algebra: Algebra, shared: Register, thread: Register, count: int) -> None:
-        self.algebra, self.thread, self.count = algebra, thread, count
+    def __init__(self, algebra: Algebra, shared: Register, thread: Register, count: int, turn: Register) -> None:
+        self.algebra, self.thread, self.count, self.turn = algebra, thread, count, turn
         self.size = algebra.program.partial_bytes
-        self.pitch, self.mbarrier = count * self.size, shared
+        self.pitch = count * self.size
+        self.mbarrier = shared + (turn & 1) * (MBARRIER_BYTES // 2)
+        self.by_warp = shared + MBARRIER_BYTES + (turn & 1) * (TEAM_LINES * self.pitch)
+        self.by_block = self.by_warp + 2 * TEAM_LINES * self.pitch
 
-    def over_warps(
-        self, items: list[Accumulator], first: Register, warps: Register, turn: Register
-    ) -> list[Accumulator]:
+    @staticmethod
+    def mbarriers(shared: Register) -> list[Register]:
+        return [shared, shared + MBARRIER_BYTES // 2]
+
+    def over_warps(self, items: list[Accumulator], first: Register, warps: Register) -> list[Accumulator]:
         """The team is so many warps of the block, from the `first` on. All threads of the block must call this."""
-        table = self._table(turn)
-        line = table + (self.thread >> log2(WARP)) * self.pitch
+        line = self.by_warp + (self.thread >> log2(WARP)) * self.pitch
         memory.store("shared", line, self._pack(items), self.pitch, (self.thread & (WARP - 1)) == 0)
         ptx.block_barrier()
-        return self._merge_lines(table + first * self.pitch, warps)
+        return self._merge_lines(self.by_warp + first * self.pitch, warps)
 
     def over_cluster(self, items: list[Accumulator], rank: Register, blocks: Register) -> list[Accumulator]:
-        """Every block sends its items to all. The mbarrier must be open in each, for a line from every block."""
-        table, words = self._table(1), self._pack(items)
-        control.when(
-            self.thread < blocks, lambda: memory.send(self.thread, table + rank * self.pitch, words, self.mbarrier)
-        )
-        control.wait_until(lambda: ptx.mbarrier_is_complete(self.mbarrier))
-        return self._merge_lines(table, blocks)
-
-    def _table(self, turn: Register | int) -> Register:
-        return self.mbarrier + MBARRIER_BYTES + (turn & 1) * (TEAM_LINES * self.pitch)
+        """Every block sends its items to all. The mbarriers must be open in each."""
+        line, words = self.by_block + rank * self.pitch, self._pack(items)
+        control.when(self.thread < blocks, lambda: memory.send(self.thread, line, words, self.mbarrier))
+        control.branch(self.thread == 0, lambda: ptx.expect_bytes(self.mbarrier, blocks * self.pitch))
+        control.wait_until(lambda: ptx.mbarrier_is_complete(self.mbarrier, self.turn >> 1))
+        return self._merge_lines(self.by_block, blocks)
 
     def _pack(self, items: list[Accumulator]) -> list[Register]:
         return memory.join([self.algebra.pack_partial(item) for item in items], self.size)

@@ -116,8 +116,8 @@ class _Thread:
             vectors = self.input.elements(offsets)
             if config.clustered:  # while the first loads are in flight
                 block_bytes = Int32(4 * config.program.field_words * self.kept_width) << self.across_log2
-                mbarrier = memory.shared_base(), block_bytes << self.cluster_log2
-                control.when(trip == 0, lambda: open_cluster(self.thread, mbarrier))
+                sent = block_bytes << self.cluster_log2
+                control.when(trip == 0, lambda: open_cluster(self.thread, [memory.shared_base()], sent))
 
             def fold(masked: bool, before: list[Accumulator]) -> list[Accumulator]:
                 pairs = zip(before if config.looped else nothing, self.fold(vectors, loads, masked), strict=True)

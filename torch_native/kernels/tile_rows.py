@@ -12,7 +12,7 @@ If the program sums over rows, its blocks are persistent: each takes many tiles 
 and stores them as one line of partials.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial, reduce
 from itertools import accumulate, product
 from typing import Any
@@ -88,15 +88,19 @@ class _Thread:
         self.index = index = Int64 if config.index64 else Int32
         self.thread = Int32(cute.arch.thread_idx()[0])
         self.lanes, self.across = Int32(arguments.lanes.value), Int32(arguments.across.value)
-        if config.rows:
-            self.group, self.lane = map(Int32, divide(index(self.thread), arguments.lanes))
-        else:
+        if not config.rows:
             self.lane, self.group = map(Int32, divide(index(self.thread), arguments.across))
+        elif config.team is Team.SEGMENT and not config.chunked:  # a small call shows each division in its time
+            self.lanes, (self.group, self.lane) = Int32(config.segment), split_bits(self.thread, log2(config.segment))
+        elif config.team is not Team.SEGMENT and not self.program.column_words:
+            self.across, self.group, self.lane = Int32(1), Int32(0), self.thread
+        else:
+            self.group, self.lane = map(Int32, divide(index(self.thread), arguments.lanes))
 
         block = index(cute.arch.block_idx()[0])
         if config.streamed:
             block = ptx.larger(block, arguments.mirror) * 2 - arguments.mirror - block
-        self.tile, self.chunk = divide(block, arguments.chunks)
+        self.tile, self.chunk = divide(block, arguments.chunks) if config.chunked else (block, index(0))
         in_block, self.member = split_bits(self.lane, log2(config.segment))
         if config.team is Team.CLUSTER:  # the tree merges the segments that are furthest apart first
             self.segment = self.chunk + arguments.chunks.value * in_block
@@ -128,6 +132,8 @@ class _Thread:
         any_row = Place([self.index(0)] * config.row_rank, self.lane >= 0, arguments.length - self.first)
         shared = {number: self.tile_of(number, [any_row]).load() for number in self.loaded(Kind.COLUMN)}
 
+        self.open_cluster()
+
         def one_tile(trip: Register, state: list[Any]) -> list[Any]:
             """The per-column inputs go round the loop, since `next_pass` replaces them."""
             sums, vectors = state
@@ -136,6 +142,10 @@ class _Thread:
 
         nothing = [[registers(algebra.identity) for _ in self.columns] for algebra in self.summed.values()]
         self.store_sums(control.loop(Int32(arguments.trips), [nothing, list(shared.values())], one_tile)[0], any_row)
+
+    def open_cluster(self) -> None:
+        if self.config.team is Team.CLUSTER:
+            open_cluster(self.thread, [each for exchange in self.exchanges for each in TeamMerge.mbarriers(exchange)])
 
     def loaded(self, *kinds: Kind) -> list[int]:
         return [number for number in self.program.loaded if self.program.inputs[number].kind in kinds]
@@ -175,10 +185,15 @@ class _Rows:
 
         self.rows = [self.start_row(row) for row in range(self.config.repeat)]
         self.held = {number: self.tiles[number].load() for number in thread.loaded(Kind.FULL)}
-        for number in thread.loaded(Kind.COLUMN):  # the thread's first row exists if any does
-            self.held[number] = shared.get(number) or thread.tile_of(number, self.places[:1]).load()
+        self.held |= shared
+        self.load_per_column(self.program.folded if self.config.loads_late else self.program.loaded)
         if self.config.prefetches:
             self.prefetch(thread.places(tile + self.arguments.tile_step))
+
+    def load_per_column(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if self.program.inputs[number].kind is Kind.COLUMN and number not in self.held:
+                self.held[number] = self.thread.tile_of(number, self.places[:1]).load()  # that row exists if any does
 
     def start_row(self, row: int) -> _Values:
         arguments = self.arguments
@@ -203,12 +218,8 @@ class _Rows:
 
     def run(self, sums: Sums) -> Sums:
         config, program, thread = self.config, self.program, self.thread
-        if config.team is Team.CLUSTER:  # while the loads are in flight, as all up to the first fold is
-            sent = [
-                Int32(self.arguments.chunks.value) * (config.repeat * stage.merge.program.partial_bytes)
-                for stage in thread.stages
-            ]
-            open_cluster(thread.thread, *zip(thread.exchanges, sent, strict=True))
+        if not thread.summed:
+            thread.open_cluster()  # while the loads are in flight, as all up to the first fold is
         for row in self.rows:
             for position in program.early:
                 row[position]
@@ -226,6 +237,7 @@ class _Rows:
                 row.learn_merged(stage, accumulator)
                 if config.streamed:  # which stores the fields of the team as its partial
                     row.known.update(zip(stage.merge.fields, accumulator, strict=True))
+        self.load_per_column(program.loaded)
         return self.store(sums)
 
     def next_pass(self, after: Scalar) -> None:
@@ -284,12 +296,12 @@ class _Rows:
             block = BlockMerge(algebra, exchange, thread.thread, outputs, lanes_log2, GATHER)
             block.deposit(items, thread.lane, thread.group)
             return block.over_block_to_all(thread.group, config.repeat)
-        team, warps = TeamMerge(algebra, exchange, thread.thread, config.repeat), thread.lanes >> log2(WARP)
-        items = team.over_warps(items, thread.group * warps, warps, self.trip)
+        team, warps = TeamMerge(algebra, exchange, thread.thread, config.repeat, self.trip), thread.lanes >> log2(WARP)
+        items = team.over_warps(items, thread.group * warps, warps)
         if config.team is Team.BLOCK:
             return items
-        if stage is thread.stages[0]:
-            ptx.cluster_wait()  # for every block to have started, and opened its mbarriers
+        if stage is thread.stages[0]:  # for every block to have started, and opened its mbarriers
+            control.when(self.trip == 0, ptx.cluster_wait)
         return team.over_cluster(items, Int32(thread.chunk), Int32(self.arguments.chunks.value))
 
     def store(self, sums: Sums) -> Sums:

@@ -17,7 +17,7 @@ from torch_native.calls.declaration import Args, Backward, Call, Kwargs, Lowered
 from torch_native.calls.routing import composite, front, part
 from torch_native.calls.row_calls import Operand, Result, as_real, autocast_dtype, floating_dtype, row_call
 from torch_native.calls.tensors import as_index, describe
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import compute_type
 from torch_native.expressions.functions import exp, precise_log
 from torch_native.expressions.rows import column, pick, row_exponentials, row_length, row_mean, sum_over_rows
@@ -174,7 +174,7 @@ def _loss_of_aten(
     input: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
 ) -> Lowered:
     if isinstance(target, Tensor) and target.is_floating_point():
-        raise Declined("")  # probabilities take torch's route, which is no error in strict mode
+        raise Unfused("its targets are probabilities")
     return Lowered((input, target, weight, reduction, ignored, smoothing, autocast_dtype(input)))
 
 

@@ -92,13 +92,13 @@ def _copy(config: CopyConfig, index: Integer) -> Schema:
 def _rows(config: RowConfig, index: Integer) -> Schema:
     each = Items([index] * len(config.program.tensors))
     return Schema(
-        tensors=Items([_ADDRESS] * len(config.program.tensors)),
         parameters=Items([Scalar()] * config.program.parameters),
+        tensors=Items([_ADDRESS] * len(config.program.tensors)),
         rows=_axes(config.row_rank, index, targets=each),
         row_count=index,
         length=index,
-        lanes=Divisor(index),  # see `RowTiling` for lanes, across and chunks
-        across=Divisor(index),
+        across=Divisor(index),  # see `RowTiling` for lanes, across and chunks
+        lanes=Divisor(index),
         chunks=Divisor(index),
         mirror=index,  # the last block's number if the grid runs backwards, and otherwise 0
         zero=index,  # which the compiler cannot know

@@ -102,6 +102,8 @@ class RowConfig(NamedTuple):
     segment: int  # neighbouring threads that take a run of `depth * segment` vectors, and fold it by shuffles
     repeat: int  # rows that a thread holds
     team: Team
+    chunked: bool  # a row may span several segments that are no team, or several blocks
+    loads_late: bool  # per-column inputs that no stage reads take no registers until the outputs need them
     streamed: bool  # it is one of several launches that each read the rows
     prefetches: bool  # a block that takes one tile of rows after another has L2 fetch the next
     row_rank: int
@@ -154,5 +156,5 @@ def exchange_bytes(config: RowConfig, merge: Program, lanes: Any, across: Any) -
     if config.team is Team.SEGMENT:
         return 0
     if config.rows:
-        return MBARRIER_BYTES + 2 * TEAM_LINES * config.repeat * merge.partial_bytes
+        return MBARRIER_BYTES + 4 * TEAM_LINES * config.repeat * merge.partial_bytes
     return MBARRIER_BYTES + (lanes + 1) * shared_pitch(across * config.repeat, merge.field_words)
