@@ -14,7 +14,10 @@ from typing import Any
 import torch
 
 import torch_native
+from bench.summary import NAMES
 from torch_native.calls.cards import present_caps
+
+PACKAGES = {"flaggems": "flag_gems", "quack": "quack-kernels", "liger": "liger-kernel"}
 
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -43,8 +46,9 @@ def save(options: argparse.Namespace, section: str, **content: Any) -> None:
     if sections and card != first_card(sections):
         section += f" on {card}"
     versions = {"torch": torch.__version__, "CuTe DSL": metadata.version("nvidia-cutlass-dsl")}
-    if "flag_gems" in sys.modules:
-        versions["FlagGems"] = metadata.version("flag_gems")
+    versions |= {
+        NAMES[peer]: metadata.version(PACKAGES[peer]) for peer in getattr(options, "peers", ()) if peer in PACKAGES
+    }
     sections[section] = {
         "card": card,
         "versions": versions,

@@ -15,7 +15,7 @@ from bench.clocks import Rates
 from bench.plots import plot_by_length, plot_by_size
 from bench.record import first_card
 from bench.suites import SUITES
-from bench.summary import LOSS, NAMES, Result, mean_of, over_limit, speedup, suite_table
+from bench.summary import LOSS, NAMES, Result, error_over_aten, mean_of, over_limit, speedup, suite_table
 from bench.targets import CASE_FILES
 
 Sections = dict[str, dict[str, Any]]
@@ -78,11 +78,21 @@ def _losses(results: Sequence[Result]) -> str:
     return _table(rows, ["case", "MB", "our µs", "faster peer", "its µs", "our speed over it", "over limit"])
 
 
+def _row_programs(results: Sequence[Result]) -> str:
+    names = "ours", "aten", "compile", "quack", "liger"
+    rows = [
+        [each["name"], *map(each["graph"].get, names), over_limit(each), speedup(each, "best"), error_over_aten(each)]
+        for each in results
+    ]
+    return _table(rows, ["case", *(NAMES[name] for name in names), "over limit", "vs best peer", "error"])
+
+
 def page(sections: Sections) -> str:
     results = _results(sections, *SUITES)
     return Template(Path(__file__).with_name("report.md").read_text()).substitute(
         versions=_versions(sections),
         suites=suite_table(results, "github"),
+        rows=_row_programs(_results(sections, "fused_rows")),
         variants=_variants(sections),
         host=_table(sections["host time"]["rows"], sections["host time"]["headers"]),
         models=_table(sections["whole models"]["rows"], sections["whole models"]["headers"]),

@@ -1,4 +1,4 @@
-"""quack and Liger on ATen's calls. Each function takes ATen's arguments, and returns those of its results that it has."""
+"""quack and Liger on ATen's calls. Each function takes ATen's arguments, and returns the results that it has."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 Result = dict[str, Any]
 LOSS = 1 / 1.03  # a peer is more than 3% faster
+SPECIALISTS = {"quack", "liger"}  # they have kernels for some ops only, and count where they do
 NAMES = {
     "ours": "torch_native",
     "aten": "ATen",
@@ -31,15 +32,21 @@ def over_limit(result: Result, contestant: str = "ours") -> float | None:
     return result["graph"][contestant] / result["limit"] if contestant in result["graph"] else None
 
 
+def error_over_aten(result: Result) -> float:
+    """For the result in which ours compares worst."""
+    errors = result["errors"]
+    return float(max(ours / theirs for ours, theirs in zip(errors["ours"], errors["aten"], strict=True) if theirs))
+
+
 def mean_of(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value]
     return geometric_mean(known) if known else None
 
 
 def contested(results: Sequence[Result]) -> list[Result]:
-    """The cases that every peer ran. There are none if ATen was the only peer, since it would pass for the best."""
-    names = {name for result in results for name in result["graph"]}
-    return [result for result in results if len(result["graph"]) == len(names) > 2]
+    """The cases that every general peer ran. There are none if ATen was the only one: it would pass for the best."""
+    names = {name for result in results for name in result["graph"]} - SPECIALISTS
+    return [result for result in results if len(names) > 2 and names <= set(result["graph"])]
 
 
 class Standing(NamedTuple):

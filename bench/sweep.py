@@ -151,18 +151,16 @@ def _program_tilings(problem: RowProblem, chosen: RowTiling, caps: HWCaps) -> It
         maps = any(store.kind is Kind.FULL for store in program.stores)
         splits = [(ceil_power_of_two(chunks) if program.stages else chunks, False)]
         splits += [(chunks, True)] * (chunks > 1 and not maps)
-        for (chunks, streamed), late in product(
-            splits, {False, program.loaded != program.folded and chosen.loads_late}
-        ):
+        for chunks, streamed in splits:
             lanes, words = (
                 ceil_div(segments, chunks) * segment,
-                depth * words_per_load(program, chosen.width, repeat, late),
+                depth * words_per_load(program, chosen.width, repeat),
             )
             is_cluster = chunks > 1 and program.stages and not streamed
             across = threads // lanes if segments == 1 or (program.column_words and not is_cluster) else 1
             for registers in [bound for bound in (*REGISTER_STEPS, MAX_REGISTERS) if bound >= words + 16][:2]:
                 tiling = RowTiling(
-                    True, chosen.width, depth, segment, repeat, lanes, across, chunks, streamed, registers, 0, late
+                    True, chosen.width, depth, segment, repeat, lanes, across, chunks, streamed, registers
                 )
                 per_sm = caps.blocks_per_sm(lanes * across, registers)
                 if program.column_words and (not is_cluster or chunks <= 2 * per_sm):
@@ -241,7 +239,8 @@ def ratios_of(case: Case, choices: Choices) -> dict[str, float]:
             return ours(case)(argument)
 
     arguments = [case.make() for _ in range(calls_for(sum(each.distinct_bytes for each in case.inputs)))]
-    ratios, labels = {}, list(choices)
+    ratios: dict[str, float] = {}
+    labels = list(choices)
     together = max(1, KEPT_BYTES // (len(arguments) * case.read_bytes or 1))  # each graph keeps its outputs
     for some in (labels[first : first + together] for first in range(0, len(labels), together)):
         functions = [partial(tuned, tuning) for tuning in (None, *map(choices.get, some))]

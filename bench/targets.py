@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from bench.case import JOINS
-from bench.summary import Result, contested, mean_of, over_limit, speedup
+from bench.summary import Result, contested, error_over_aten, mean_of, over_limit, speedup
 
 CASE_FILES = ("published", "models", "cliffs")
 LARGE_BYTES = 32e6
@@ -27,6 +27,7 @@ SINGLE = Measure("speed over ATen, single clock", partial(speedup, peer="aten", 
 OVER_COMPILE = Measure("speed over torch.compile", partial(speedup, peer="compile"))
 OVER_BEST = Measure("speed over the best peer", partial(speedup, peer="best"))
 OVER_LIMIT = Measure("time over the limit", over_limit, more_is_better=False)
+ERROR = Measure("error against float64, over ATen's", error_over_aten, more_is_better=False)
 
 
 class Target(NamedTuple):
@@ -87,6 +88,15 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     yield Target("case files", cases(*CASE_FILES), SINGLE, 0.95, each=True)
     yield Target("case files", cases(*CASE_FILES), OVER_ATEN, 0.97, each=True)
     for suite in ("builtins", "lengths", "random"):
+        yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
+
+    yield Target("fused_rows", cases("fused_rows"), OVER_LIMIT, 1.22)
+    yield Target("fused_rows", cases("fused_rows"), OVER_BEST, 1.05)
+    yield Target("fused_rows", cases("fused_rows"), OVER_BEST, 0.93, each=True)
+    yield Target("fused_rows", cases("fused_rows"), ERROR, 2, each=True)
+    norms = cases("fused_rows", ops=("native_layer_norm_backward", "_fused_rms_norm_backward"), above=LARGE_BYTES)
+    yield Target("the norms' backward passes, above 32 MB", norms, OVER_LIMIT, 1.2, each=True)
+    for suite in ("row_lengths", "row_layouts"):
         yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
 
 

@@ -42,7 +42,7 @@ class Docs(unittest.TestCase):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
     def test_the_readme_repeats_the_results(self):
-        for suite in ("models", "cliffs", "published", "random"):
+        for suite in ("models", "cliffs", "published", "random", "fused_rows"):
             results = SECTIONS[suite]["results"]
             best = Standing.against("best", contested(results))
             best = f"{best} of {len(contested(results))}" if best else "not run"

@@ -23,6 +23,6 @@ from torch_native.ops.vector_norm import vector_norm
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
     "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "cross_entropy", "disable", "enable", "enabled",
-    "explain", "fill", "fill_", "interpret", "layer_norm", "log_softmax", "math", "mean", "reduce", "report", "rms_norm",
-    "softmax", "stack", "sum", "var", "var_mean", "vector_norm", "zero_",
+    "explain", "fill", "fill_", "interpret", "layer_norm", "log_softmax", "math", "mean", "reduce", "report",
+    "rms_norm", "softmax", "stack", "sum", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

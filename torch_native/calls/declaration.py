@@ -73,7 +73,8 @@ class Op:
 
     prepare: Callable[..., Call]  # has the signature of torch's function, and may raise `Declined`
     reference: Callable[..., Any]  # torch's function
-    examples: Examples  # common calls on meta tensors of a dtype, whose kernels `precompile` compiles
+    # Common calls on meta tensors of a dtype, whose kernels `precompile` compiles.
+    examples: Examples = lambda dtype: ()
     aten: str = ""  # ATen's name for it, if that differs
     variants: Sequence[str] = ("default", "out")  # ATen's overloads that it serves
     pair: Callable[[Sequence[Tensor]], Any] = tuple  # the type of a result with two tensors
@@ -84,11 +85,10 @@ class Op:
     exact: bool = False  # it has ATen's bits, so the override may leave a call to ATen without changing a result
     overrides: bool = True  # `enable()` includes it by default
     name: str = ""  # by default that of `prepare`
-    # Its own schema, which may add arguments to ATen's. Then `reference` has it too, and says in torch's ops what it does.
+    # Its own schema, which may add arguments to ATen's. Then `reference` has it too, and does the same in torch's ops.
     schema: str = ""
-    backward: Callable[..., Backward] | None = (
-        None  # takes a call's results and arguments; by default ATen's rule holds
-    )
+    # From a call's results and arguments to its backward pass. Without it, ATen's rule holds.
+    backward: Callable[..., Backward] | None = None
     parts: Sequence[Op] = ()  # the ops beneath a `front`; it calls the first
     lower: Callable[..., Lowered] | None = None  # from its arguments to that one's
     composite: bool = False  # ATen's op is made of others, so its override goes above autograd

@@ -1,8 +1,8 @@
 """Registers `torch.ops.torch_native`, a copy of each ATen overload that runs our kernels.
 
 No batching rule is written here, and no derivative but those that ops declare. Above the kernel, a registered op calls
-ATen's own, so that ATen's formulas and checks apply; where that call is about to reach a kernel, a dispatch mode turns it
-back into ours. An op with a schema of its own calls its `reference` instead.
+ATen's own, so that ATen's formulas and checks apply; where that call is about to reach a kernel, a dispatch mode turns
+it back into ours. An op with a schema of its own calls its `reference` instead.
 """
 
 from __future__ import annotations

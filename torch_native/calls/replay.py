@@ -27,7 +27,7 @@ NOT_YET = "it is small, and has not repeated enough to be worth a plan"
 
 # Returns a `Call`, or DETOUR, or the result if it has served the call in another way. It may raise `Declined`.
 Decide = Callable[[Args, Kwargs], Any]
-DETOUR = object()  # this call and all like it go to the entry's `detour`
+DETOUR: Any = object()  # this call and all like it go to the entry's `detour`
 
 
 class NotOurs(Declined):

@@ -45,7 +45,7 @@ def drop_in(
 
 def part(reference: Callable[..., Any], schema: str = "", **traits: Any) -> Callable[[Callable[..., Call]], Op]:
     """Declares an op beneath a `front`: usually one of ATen's, such as a backward pass. It has no public name."""
-    traits = {"examples": lambda dtype: (), "variants": ("default",) * ("aten" in traits)} | traits
+    traits.setdefault("variants", ("default",) if "aten" in traits else ())
     return lambda prepare: _declare(Op(prepare, reference, schema=schema, **traits))
 
 
@@ -64,7 +64,7 @@ def front(
 def composite(aten: str, beneath: Op) -> Callable[[Callable[..., Lowered]], Op]:
     """Declares a part that `enable()` puts in the place of an op which ATen makes of others."""
     traits = {"aten": aten, "variants": ("default",), "name": beneath.name, "composite": True}
-    return lambda lower: _in_front(lower, getattr(torch.ops.aten, aten), [beneath], examples=lambda dtype: (), **traits)
+    return lambda lower: _in_front(lower, getattr(torch.ops.aten, aten), [beneath], **traits)
 
 
 def _in_front(lower: Callable[..., Lowered], reference: Callable[..., Any], parts: Sequence[Op], **traits: Any) -> Op:
@@ -74,8 +74,8 @@ def _in_front(lower: Callable[..., Lowered], reference: Callable[..., Any], part
         call = parts[0].prepare(*arguments)
         return call._replace(executable=replace(call.executable, warning=warning), results=(0,))
 
-    traits = {"aten": parts[0].aten_name, "pair": lambda results: results[0]} | traits
-    return Op(prepare, reference, parts=parts, lower=lower, **traits)
+    traits.setdefault("aten", parts[0].aten_name)
+    return Op(prepare, reference, parts=parts, lower=lower, pair=lambda results: results[0], **traits)
 
 
 def _declare(op: Op) -> Op:

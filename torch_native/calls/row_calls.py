@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from numbers import Real
 from typing import Any, NamedTuple
@@ -188,7 +188,8 @@ def _plan(
     card, shape, device = card_for(*layouts), layouts[0].shape, layouts[0].device
     kinds = [kind for _, kind, _, _ in signature.tensors] + [result[0] for result in signature.results if result]
     items = [layout.format.dtype.itemsize for layout in layouts] + [each.dtype.itemsize for each in allocations]
-    strides = [_strides(*each, shape, dims) for each in zip((*layouts, *allocations), items, kinds, strict=True)]  # type: ignore[call-arg]
+    tensors: list[Any] = [*layouts, *allocations]
+    strides = list(map(partial(_strides, shape=shape, dims=dims), tensors, items, kinds))
     if all(0 in allocation.shape for allocation in allocations):
         return Executable(Plan(()), device, card.caps, allocations)
 

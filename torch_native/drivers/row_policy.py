@@ -6,7 +6,6 @@ follow from the row's length and the program alone. All else may follow the batc
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from math import gcd
 
 from torch_native.drivers.tiling import RowTiling
@@ -16,7 +15,8 @@ from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, TEAM_
 from torch_native.plans.problems import RowProblem
 from torch_native.plans.row_programs import Kind, RowProgram
 
-REGISTER_STEPS = (64, 80)  # each lets more blocks onto an SM than one more register would
+# The compiler takes all the registers that it may, so a kernel is held to the next step of occupancy.
+REGISTER_STEPS = (64, 80)
 
 
 def tile_program(problem: RowProblem, card: Card) -> RowTiling:
@@ -28,20 +28,32 @@ def tile_program(problem: RowProblem, card: Card) -> RowTiling:
     )
 
 
-def _words(program: RowProgram, kind: Kind, width: int, numbers: Iterable[int]) -> int:
-    """The registers that one vector takes, of each of these inputs that is of this kind."""
-    return sum(ceil_div(width * program.inputs[at].item, 4) for at in numbers if program.inputs[at].kind is kind)
+def _words(program: RowProgram, kind: Kind, width: int) -> int:
+    """The registers that one vector takes, of each input of this kind."""
+    inputs = (program.inputs[number] for number in program.loaded)
+    return sum(ceil_div(width * each.item, 4) for each in inputs if each.kind is kind)
 
 
-def words_per_load(program: RowProgram, width: int, repeat: int = 1, loads_late: bool = False) -> int:
+def words_per_load(program: RowProgram, width: int, repeat: int = 1) -> int:
     """The registers that each level of a thread's depth takes."""
-    per_column = _words(program, Kind.COLUMN, width, program.folded if loads_late else program.loaded)
-    return repeat * _words(program, Kind.FULL, width, program.loaded) + per_column + width * program.column_words
+    for_columns = _words(program, Kind.COLUMN, width) + width * program.column_words
+    return repeat * _words(program, Kind.FULL, width) + for_columns
 
 
-def _bound(registers: int) -> int:
-    """The compiler takes all the registers that it may, so it is held to the next step of occupancy."""
-    return next((bound for bound in REGISTER_STEPS if registers <= bound), MAX_REGISTERS)
+def _room(program: RowProgram, width: int, length: int, tree: SegmentTree) -> int:
+    """The vectors that a thread should hold."""
+    vectors, words = ceil_div(length, width), words_per_load(program, width)
+    room = max(1, tree.thread_words // (_words(program, Kind.FULL, width) or 1))
+    if not program.stages:
+        return room
+    if program.column_words:  # each vector needs sums of its own, so there are only as many as one SM needs for a row
+        return max(room, min(ceil_div(vectors, TEAM_LINES * WARP), tree.summing_words // words))
+    if vectors > tree.deep_segments * WARP * room and 2 * room * words <= tree.most_words:
+        room *= 2
+    if length % width and vectors > tree.deep_segments * WARP * room and 2 * room * words <= tree.most_words:
+        room = min(2 * room, tree.ragged_depth)
+    to_stay_resident = ceil_div(vectors, TEAM_LINES * TEAM_LINES * WARP)
+    return max(room, to_stay_resident) if to_stay_resident * words <= tree.most_words else room
 
 
 def _segments(program: RowProgram, length: int, tree: SegmentTree) -> tuple[int, int, int, int]:
@@ -49,23 +61,10 @@ def _segments(program: RowProgram, length: int, tree: SegmentTree) -> tuple[int,
     width = VECTOR_BYTES // program.widest
     if length * program.widest < tree.ragged_bytes:
         width = gcd(length, width)
-    vectors, is_ragged = ceil_div(length, width) or 1, length % width != 0
-    room = max(1, tree.thread_words // (_words(program, Kind.FULL, width, program.loaded) or 1))
-    if program.stages and not program.column_words:
-        room *= 2 if vectors > tree.deep_segments * WARP * room else 1
-        room *= (
-            2
-            if is_ragged
-            and room * words_per_load(program, width) < tree.ragged_words
-            and room < 8 <= vectors // (WARP * room)
-            else 1
-        )
-    staying_resident = ceil_div(vectors, TEAM_LINES * TEAM_LINES * WARP)
-    if program.stages and staying_resident * words_per_load(program, width) <= tree.most_words:
-        room = max(room, staying_resident)
-
-    least = min(floor_power_of_two(vectors), tree.run_bytes // VECTOR_BYTES * (1 + (width == 1)))
-    segment = WARP if is_ragged else min(WARP, max(least, ceil_power_of_two(ceil_div(vectors, room))))
+    vectors, room = ceil_div(length, width) or 1, _room(program, width, length, tree)
+    side_by_side = tree.run_bytes // (width * program.widest)
+    least = min(side_by_side, floor_power_of_two(vectors // 2 if vectors > WARP // 2 else vectors))
+    segment = WARP if length % width else min(WARP, max(least, ceil_power_of_two(ceil_div(vectors, room))))
     spare_depth = 1 if program.stages else room  # to keep a row within one warp
     segments = 1 if vectors <= segment * (room + spare_depth) else ceil_div(vectors, segment * room)
     return width, segment, ceil_div(vectors, segment * segments), room
@@ -77,27 +76,35 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
     width, segment, depth, room = _segments(program, length, card.tuning.segments)
     segments = ceil_div(length, segment * depth * width) or 1
     is_large = rows * segments * segment > tuning.small_threads_per_sm * caps.sm_count
-    repeat = floor_power_of_two(min(room // (2 * depth), tuning.most_repeat)) if is_large else 1
+    has_weights = _words(program, Kind.COLUMN, width) > 0
 
+    repeat = 1
+    if is_large:  # a thread's rows share its weights
+        repeat = floor_power_of_two(min((3 if has_weights else 1) * room // (2 * depth), tuning.most_repeat))
+    elif program.column_words and rows > 1 and depth * words_per_load(program, width, 2) <= tuning.light_words:
+        repeat = 2  # which halves the partials
+    words = depth * words_per_load(program, width, repeat)
+    if length % width:  # an unaligned vector arrives as two, though not all at once
+        words += depth * words_per_load(program, width) // 2
+
+    warps = TEAM_LINES  # the most that one block takes
+    if program.column_words and not is_large:
+        warps = tuning.block_warps // 2
+    elif words > tuning.light_words if program.column_words else is_large and not has_weights:
+        warps = tuning.block_warps
     maps = any(store.kind is not Kind.ROW for store in program.stores)
     is_streamed = bool(program.stages) and segments > TEAM_LINES * (caps.max_cluster if maps or not is_large else 1)
     if is_streamed or not program.stages:
         chunks = ceil_div(segments * segment, tuning.chunk_threads)
-    elif segments <= (tuning.block_warps if is_large and not program.column_words else TEAM_LINES):
-        chunks = 1
     else:
-        chunks = min(caps.max_cluster, ceil_power_of_two(ceil_div(segments, tuning.block_warps)))
+        chunks = 1 if segments <= warps else ceil_power_of_two(ceil_div(segments, min(warps, tuning.block_warps)))
+        chunks = min(chunks, caps.max_cluster)
     lanes = ceil_div(segments, chunks) * segment
 
-    loads_late = is_large and not program.column_words
-    words = depth * words_per_load(program, width, repeat, loads_late)
-    if length % width:  # an unaligned vector arrives as two
-        words += depth * _words(program, Kind.FULL, width, program.loaded) // 2
-    registers = _bound(words + (tuning.persistent_registers if program.column_words else tuning.spare_registers))
+    needed = words + (tuning.persistent_registers if program.column_words else tuning.spare_registers)
+    registers = next((bound for bound in REGISTER_STEPS if needed <= bound), MAX_REGISTERS)
     across = max(1, tuning.threads // lanes) if segments == 1 else 1
-    tiling = RowTiling(
-        True, width, depth, segment, repeat, lanes, across, chunks, is_streamed, registers, 0, loads_late
-    )
+    tiling = RowTiling(True, width, depth, segment, repeat, lanes, across, chunks, is_streamed, registers)
     return _persistent(tiling, rows, bool(program.stages) and not is_streamed, card) if program.column_words else tiling
 
 
@@ -105,15 +112,15 @@ def _persistent(tiling: RowTiling, rows: int, chunks_are_cluster: bool, card: Ca
     """One wave of blocks. Several on an SM hide each other's waits, but each stores a line of partials."""
     caps, tuning, lanes = card.caps, card.tuning.programs, tiling.lanes
     is_cluster = chunks_are_cluster and tiling.chunks > 1
-    across = min(tuning.persistent_threads // lanes, ceil_div(rows * tiling.chunks, caps.sm_count * tiling.repeat))
+    across = min(ceil_div(tuning.threads, lanes), ceil_div(rows * tiling.chunks, caps.sm_count * tiling.repeat))
     across = 1 if is_cluster else ceil_div(max(1, across) * lanes, WARP) * WARP // lanes
     per_sm = caps.blocks_per_sm(lanes * across, tiling.registers)
     if per_sm == caps.blocks_per_sm(lanes * across, MAX_REGISTERS):
         tiling = tiling._replace(registers=MAX_REGISTERS)
-    share = card.tuning.columns.cluster_room if is_cluster and tiling.chunks > 2 * per_sm else 1
-    return tiling._replace(
-        across=across, blocks=int(share * per_sm * caps.sm_count), prefetches=tuning.prefetches and per_sm == 1
-    )
+    # Only pairs of blocks are sure to find room everywhere, and a second wave would double the time.
+    share = card.tuning.columns.cluster_room if is_cluster and tiling.chunks > 2 else 1
+    blocks = int(share * per_sm * caps.sm_count)
+    return tiling._replace(across=across, blocks=blocks, prefetches=per_sm <= tuning.prefetching_blocks)
 
 
 def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
@@ -127,9 +134,7 @@ def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
     elif rows > tuning.small_threads_per_sm:
         repeat = gcd(inner.extent, tuning.most_repeat, VECTOR_BYTES // program.widest)
     vectors = ceil_div(length, width)
-    room = max(
-        1, 2 * card.tuning.segments.thread_words // (_words(program, Kind.FULL, repeat, program.loaded) * width or 1)
-    )
+    room = max(1, 2 * card.tuning.segments.thread_words // (_words(program, Kind.FULL, repeat) * width or 1))
     room = min(room, 2 * card.tuning.segments.thread_words // (repeat * width))
 
     lanes, least_across = 1, min(tuning.least_across, ceil_power_of_two(rows // repeat))

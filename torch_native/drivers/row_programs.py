@@ -6,7 +6,7 @@ merges the partials that any of them stores.
 
 from __future__ import annotations
 
-from itertools import accumulate
+from itertools import accumulate, count
 from operator import mul
 from typing import NamedTuple
 
@@ -45,12 +45,8 @@ class _Planner:
     def __init__(self, problem: RowProblem, card: Card) -> None:
         self.problem, self.card = problem, card
         self.rows, self.length = volume(problem.rows), volume(problem.columns)
-        self.tensors = [
-            _Tensor(
-                at, *(tuple(axis.targets[at] for axis in axes) for axes in (problem.rows, problem.columns)), low_bits
-            )
-            for at, low_bits in enumerate(problem.misalignments)
-        ]
+        rows, columns = (zip(*(axis.targets for axis in axes), strict=True) for axes in (problem.rows, problem.columns))
+        self.tensors = list(map(_Tensor, count(), rows, columns, problem.misalignments))
         self.parameters = range(len(self.tensors), len(self.tensors) + problem.program.parameters)
         self.draft = Draft(self.parameters.stop)
         self.tiling = tile_program(problem, card)
@@ -106,7 +102,8 @@ class _Planner:
 
     def sum_over_rows(self, store: Store, program: Program, partials: _Tensor, tiles: int) -> None:
         outputs = [self.output(number) for number in store.outputs]
-        kept, reduced = (), Axis(self.rows, store.item)
+        kept: tuple[Axis, ...] = ()
+        reduced = Axis(self.rows, store.item)
         if store.kind is Kind.COLUMN:
             strides = zip(self.problem.columns, partials.columns, *(output.columns for output in outputs), strict=True)
             kept = merge(Axis(axis.extent, source, tuple(targets)) for axis, source, *targets in strides)
@@ -180,7 +177,6 @@ class _Planner:
             repeat=tiling.repeat,
             team=team,
             chunked=tiling.chunks > 1 or (team is Team.SEGMENT and tiling.lanes > tiling.segment),
-            loads_late=tiling.loads_late and any(each.kind is Kind.COLUMN for each in program.inputs),
             streamed=tiling.streamed,
             prefetches=tiling.prefetches and trips > 1,
             row_rank=len(rows),

@@ -36,5 +36,4 @@ class RowTiling(NamedTuple):
     streamed: bool = False  # those merge in further launches, and are no cluster
     registers: int = MAX_REGISTERS
     blocks: int = 0  # the most in the grid, if the program sums over rows
-    loads_late: bool = False
     prefetches: bool = False

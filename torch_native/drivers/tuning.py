@@ -146,41 +146,50 @@ class ColumnTuning:
 
 @dataclass(frozen=True)
 class SegmentTree:
-    """These fix the segments of a row program, and so the bits of a contiguous row. They are the same on every card."""
+    """These fix the segments of a row program, and so the bits of a contiguous row. They are the same on every card.
 
-    # A shorter row that would end inside a vector gets narrower vectors, which divide it.
+    Here and in `ProgramTuning`, the evidence is from `bench.sweep tilings`: another tiling's time over this one's.
+    """
+
+    # A shorter row that would end inside a vector gets narrower vectors, which divide it. Not swept.
     ragged_bytes: int = 1024
     # The registers in which a thread holds its part of the full inputs.
-    thread_words: int = 16
-    # A row of more segments than these gets twice as many words in a thread.
-    deep_segments: int = 16
-    # The most registers for its elements and its sums over rows together.
-    most_words: int = 64
-    ragged_words: int = 64
+    thread_words: int = 16  # on 4,096 of bfloat16, /2: 0.99, x2: 1.01
+    # A row of more segments than these gets twice as many, so that it needs no more blocks than a cluster has.
+    deep_segments: int = 16  # on 131,072 of bfloat16, without: 0.99
+    # A long row that ends inside a vector gets up to this depth, since each segment has two unaligned ends.
+    ragged_depth: int = 8  # on 30,522 of bfloat16, /2: 1.03 to 1.05
+    # The most registers for a thread's inputs. It takes up to so many if that keeps the row resident.
+    most_words: int = 64  # on 151,936 of float32, streamed instead: 1.34
+    # The most for its inputs and its sums over rows together.
+    summing_words: int = 96  # on 12,288 of bfloat16, with 112: 1.44; with 56: 1.05
     # The least that the threads of a segment load side by side.
-    run_bytes: int = 128
+    run_bytes: int = 128  # on 128 of bfloat16, /2: 1.02
 
 
 @dataclass(frozen=True)
 class ProgramTuning:
     """These share the segments of a row program out. They change no bit of a contiguous row, only of sums over rows."""
 
-    # Threads in a block that takes several rows, or part of a streamed one.
-    threads: int = 128
-    chunk_threads: int = 256
-    persistent_threads: int = 256
-    persistent_registers: int = 40
-    # The warps to aim for in each block of a cluster.
-    block_warps: int = 8
-    # Up to so many threads for each SM, a thread takes only one row.
-    small_threads_per_sm: int = 1024
-    # What a thread needs beside the elements and sums that it holds.
-    spare_registers: int = 28
+    # Threads in a block that takes several rows.
+    threads: int = 128  # x2: 1.00 to 1.02
+    # Threads in a block that takes part of a streamed row, or that lies along columns.
+    chunk_threads: int = 256  # /2 and x2: 1.00
+    # The warps to aim for in each block of a cluster. Two such blocks on an SM hide each other's waits.
+    block_warps: int = 8  # x2: 1.01 to 1.06, and 1.13 with sums over rows
+    # Up to so many threads for each SM, a problem is small: its time is latency.
+    small_threads_per_sm: int = 1024  # on 16,384 rows of 8, as if large: 1.04
     # The most rows in a thread.
     most_repeat: int = 4
-    # Whether a persistent block has L2 fetch its next tile.
-    prefetches: bool = True
-    # The rows that neighbouring threads take at least, where they lie along columns.
+    # What a thread needs beside the elements and sums that it holds. With fewer, ptxas spills.
+    spare_registers: int = 28
+    # The same in a persistent block.
+    persistent_registers: int = 40
+    # A persistent thread that holds more than these has no room for a second row, nor its block for 16 warps.
+    light_words: int = 64
+    # With up to so many persistent blocks on an SM, each has L2 fetch its next tile.
+    prefetching_blocks: int = 2  # with 1, and no prefetch: up to 1.26; with 4, and a prefetch: 1.02
+    # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
 
 

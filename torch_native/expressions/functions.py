@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_native.expressions.values import Operand, Value, arithmetic, floating, promote, where
+from torch_native.expressions.values import Operand, Value, arithmetic, as_value, floating, promote, where
 
 _LOG_2_HEAD, _LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06  # the first multiplies exactly
 
@@ -53,9 +53,24 @@ def fraction(part: Operand, whole: Operand) -> Value:
     return Value("fraction", part.dtype, part, whole) if part.dtype == torch.float32 else part / whole
 
 
-def _polynomial(x: Value, coefficients: list[float]) -> Value:
+def _fused(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c`, rounded once."""
+    a, b, c = promote(a, b, c)
+    return Value("fused", a.dtype, a, b, c)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     first, *rest = coefficients
-    return first + x * (_polynomial(x, rest) if len(rest) > 1 else rest[0])
+    return _fused(_polynomial(x, rest), x, first) if rest else as_value(first, x.dtype)
+
+
+def _reduced_exp(x: Value, terms: int) -> tuple[Value, Value]:
+    """exp(x) as a power of two and a factor near 1, which is a series of so many terms."""
+    rounder = 1.5 / torch.finfo(x.dtype).eps  # a sum with it has the nearest integer in its low bits
+    shifted = _fused(x, math.log2(math.e), rounder)
+    rest = _fused(shifted - rounder, -_LOG_2_TAIL, _fused(shifted - rounder, -_LOG_2_HEAD, x))
+    twos = shifted.view(torch.int32) - 0x4B400000 if x.dtype == torch.float32 else shifted.view(torch.int64)
+    return twos.to(torch.int32), _polynomial(rest, [1 / math.factorial(power) for power in range(terms)])
 
 
 def exp(x: Operand, flush: bool = False) -> Value:
@@ -66,13 +81,10 @@ def exp(x: Operand, flush: bool = False) -> Value:
     x = floating(x)
     if x.dtype == torch.float32:
         return Value("exp2_flushed" if flush else "exp2", x.dtype, x * math.log2(math.e))
-    x = minimum(maximum(x, -760.0), 720.0)
-    twos = (x * math.log2(math.e) + where(x < 0, -0.5, 0.5)).to(torch.int64)
-    rest = x - twos.to(x.dtype) * _LOG_2_HEAD - twos.to(x.dtype) * _LOG_2_TAIL
-    result = _polynomial(rest, [1 / math.factorial(power) for power in range(14)])
+    twos, series = _reduced_exp(where(x < -760, -760.0, where(x > 720, 720.0, x)), terms=14)
     for half in (twos >> 1, twos - (twos >> 1)):  # one factor could leave the range of normal numbers
-        result = result * ((half + 1023) << 52).view(torch.float64)
-    return result
+        series = series * ((half + 1023).to(torch.int64) << 52).view(torch.float64)
+    return series
 
 
 def log(x: Operand) -> Value:
@@ -96,25 +108,12 @@ _LOG_SERIES = (
 )  # fmt: skip
 
 
-def _fused(a: Operand, b: Operand, c: Operand) -> Value:
-    """`a * b + c` in float32, rounded once."""
-    return Value("fused", torch.float32, *promote(a, b, c))
-
-
-def _fused_polynomial(x: Value, coefficients: Sequence[float]) -> Operand:
-    first, *rest = coefficients
-    return _fused(_fused_polynomial(x, rest), x, first) if rest else first
-
-
 def decay(x: Value) -> Value:
     """exp(-|x|), with no bias. The hardware's leans one way, which adds up in a product of several."""
     if x.dtype == torch.float64:
         return exp(-abs(x))
-    shifted = _fused(abs(x), -math.log2(math.e), 1.5 * 2**23)  # its low bits are the nearest integer
-    twos = shifted - 1.5 * 2**23
-    rest = _fused(twos, -_LOG_2_TAIL, _fused(twos, -_LOG_2_HEAD, -abs(x)))
-    series = _fused_polynomial(rest, [1 / math.factorial(power) for power in range(8)])
-    return where(abs(x) > 87, 0, series * ((shifted.view(torch.int32) + 127) << 23).view(x.dtype))
+    twos, series = _reduced_exp(-abs(x), terms=8)
+    return where(abs(x) > 87, 0, series * ((twos + 127) << 23).view(x.dtype))
 
 
 def precise_log(x: Operand) -> Value:
@@ -129,7 +128,7 @@ def precise_log(x: Operand) -> Value:
     power = (twos - where(denormal, 24, 0)).to(x.dtype)
     head = power * _LOG_2_HEAD + rest
     lost = (power * _LOG_2_HEAD - head) + rest  # in rounding that sum
-    result = head + (lost + _fused(_fused_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
+    result = head + (lost + _fused(_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
 

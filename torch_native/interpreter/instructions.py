@@ -45,11 +45,22 @@ def _wide(values: Array) -> Array:
     return values.astype(f"{values.dtype.kind}{2 * values.itemsize}")
 
 
+def _lost(a: Array, b: Array) -> Array:
+    """What rounding takes from the sum."""
+    total = a + b
+    return (a - (total - (total - a))) + (b - (total - a))
+
+
 def _fused(a: Array, b: Array, c: Array) -> Array:
-    """float32 only. The product is exact in float64, and an inexact sum is made odd, so that it rounds only once."""
-    product = _wide(a) * _wide(b)
-    total = product + c
-    error = (product - (total - (total - product))) + (c - (total - product))
+    """The product and the sum are each split into a rounded value and its error, so that they round only once."""
+    if a.dtype == np.float64:
+        (high_a, low_a), (high_b, low_b) = (
+            (high := (unsigned(x) + (1 << 26) >> 27 << 27).view(x.dtype), x - high) for x in (a, b)
+        )
+        error = high_a * high_b - a * b + high_a * low_b + low_a * high_b + low_a * low_b + _lost(a * b, c)
+        return a * b + c + np.nan_to_num(error, posinf=0, neginf=0)
+    product = _wide(a) * _wide(b)  # which is exact. An inexact sum is made odd.
+    total, error = product + c, _lost(product, _wide(c))
     is_even_and_inexact = (unsigned(total) & 1 == 0) & (np.abs(error) > 0)
     return np.where(is_even_and_inexact, np.nextafter(total, error * np.inf), total).astype(np.float32)
 

@@ -12,7 +12,7 @@ If the program sums over rows, its blocks are persistent: each takes many tiles 
 and stores them as one line of partials.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial, reduce
 from itertools import accumulate, product
 from typing import Any
@@ -31,7 +31,7 @@ from torch_native.kernels.row_tiles import Place, RowTile
 from torch_native.kernels.teams import TeamMerge, merge_groups
 from torch_native.plans.blocks import schema_of
 from torch_native.plans.configs import GATHER, WARP, RowConfig, Team, exchange_bytes, log2
-from torch_native.plans.row_programs import Accumulation, Kind, RowProgram, Stage
+from torch_native.plans.row_programs import Accumulation, Kind, RowProgram, Stage, Store
 
 Sums = list[list[Accumulator]]  # for each store that sums over rows, and each of a thread's columns
 
@@ -185,15 +185,10 @@ class _Rows:
 
         self.rows = [self.start_row(row) for row in range(self.config.repeat)]
         self.held = {number: self.tiles[number].load() for number in thread.loaded(Kind.FULL)}
-        self.held |= shared
-        self.load_per_column(self.program.folded if self.config.loads_late else self.program.loaded)
+        for number in thread.loaded(Kind.COLUMN):  # the thread's first row exists if any does
+            self.held[number] = shared.get(number) or thread.tile_of(number, self.places[:1]).load()
         if self.config.prefetches:
             self.prefetch(thread.places(tile + self.arguments.tile_step))
-
-    def load_per_column(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if self.program.inputs[number].kind is Kind.COLUMN and number not in self.held:
-                self.held[number] = self.thread.tile_of(number, self.places[:1]).load()  # that row exists if any does
 
     def start_row(self, row: int) -> _Values:
         arguments = self.arguments
@@ -237,7 +232,6 @@ class _Rows:
                 row.learn_merged(stage, accumulator)
                 if config.streamed:  # which stores the fields of the team as its partial
                     row.known.update(zip(stage.merge.fields, accumulator, strict=True))
-        self.load_per_column(program.loaded)
         return self.store(sums)
 
     def next_pass(self, after: Scalar) -> None:
@@ -318,11 +312,14 @@ class _Rows:
                 totals[position] = algebra.combine_if(self.places[row].exists, totals[position], terms)
             return element
 
+        def words_of(store: Store, row: int, position: int) -> list[Scalar]:
+            return [visit(row, position)[word] for word in store.values]
+
         for number, store in enumerate(self.program.stores, len(self.program.inputs)):
             if store.kind is Kind.ROW:
                 self.store_per_row(number)
             elif store.kind is Kind.FULL:
-                self.tiles[number].store(lambda row, at, words=store.values: [visit(row, at)[word] for word in words])
+                self.tiles[number].store(partial(words_of, store))
         for row, position in product(range(len(self.rows)), range(len(self.thread.columns))):
             visit(row, position)
         return [totals for _, _, totals in summed]

@@ -169,8 +169,7 @@ def forward(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int
     return row_call(_loss, (dim,), results, **operands, reduction=_REDUCTIONS[reduction])
 
 
-@composite("cross_entropy_loss", forward)
-def _loss_of_aten(
+def _lowered(
     input: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
 ) -> Lowered:
     if isinstance(target, Tensor) and target.is_floating_point():
@@ -178,7 +177,10 @@ def _loss_of_aten(
     return Lowered((input, target, weight, reduction, ignored, smoothing, autocast_dtype(input)))
 
 
-@front(functional.cross_entropy, forward, cross_entropy_backward, _loss_of_aten, examples=_examples)
+_OVERRIDE = composite("cross_entropy_loss", forward)(_lowered)
+
+
+@front(functional.cross_entropy, forward, cross_entropy_backward, _OVERRIDE, examples=_examples)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -198,5 +200,5 @@ def cross_entropy(
         warning = f"size_average and reduce args will be deprecated, please use reduction='{reduction}' instead."
     if reduction not in _REDUCTIONS:
         raise Declined(f"{reduction!r} is not a reduction")
-    lowered = _loss_of_aten.lower(input, target, weight, _REDUCTIONS.index(reduction), ignore_index, label_smoothing)
+    lowered = _lowered(input, target, weight, _REDUCTIONS.index(reduction), ignore_index, label_smoothing)
     return Lowered(lowered.arguments, warning)

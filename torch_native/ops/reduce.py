@@ -92,7 +92,7 @@ def _decide(args: Args, kwargs: Kwargs) -> Call:
 
 
 _prepare.__name__ = "reduce"
-_OP = UNLISTED["reduce"] = Op(_prepare, reduce, examples=lambda dtype: (), variants=())
+_OP = UNLISTED["reduce"] = Op(_prepare, reduce, variants=())
 _ENTRY = Entry(_OP, _decide, reduce, direct=True)
 
 

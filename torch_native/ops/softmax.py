@@ -55,7 +55,7 @@ def _forward(formula: Formula, input: Tensor, dim: int, dtype: torch.dtype | Non
 
 
 def _declare(name: str, formula: Formula, gradient_formula: Formula) -> tuple[Op, Op]:
-    """ATen's two ops for one of the functions. Ours take any pair of dtypes, where ATen's go from float16 to float32."""
+    """ATen's two ops for one function. Ours take any pair of dtypes, and ATen's only float16 with float32."""
 
     def backward_in_torch(gradient: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Any:
         return getattr(aten, f"_{name}_backward_data")(gradient, y, dim, y.dtype).to(dtype)

@@ -103,7 +103,6 @@ class RowConfig(NamedTuple):
     repeat: int  # rows that a thread holds
     team: Team
     chunked: bool  # a row may span several segments that are no team, or several blocks
-    loads_late: bool  # per-column inputs that no stage reads take no registers until the outputs need them
     streamed: bool  # it is one of several launches that each read the rows
     prefetches: bool  # a block that takes one tile of rows after another has L2 fetch the next
     row_rank: int

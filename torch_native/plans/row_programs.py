@@ -10,7 +10,6 @@ All of its values are steps of one list. Beside those of a `Function`, there are
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, cached_property
@@ -93,26 +92,15 @@ class RowProgram:
                 found.append(operation != "fold" and any(found[operand] for operand in operands))
         return found
 
-    def _leading_to(self, values: Iterable[int]) -> list[int]:
-        """These steps and those that they need, back to the last merge."""
-        found = set(values)
+    @cached_property
+    def needed(self) -> list[int]:
+        """The steps that this launch computes."""
+        found = {value for store in self.stores for value in store.values}
+        found.update(field for stage in self.stages[self.known :] for field in stage.merge.fields)
         for position in reversed(range(len(self.steps))):
             if position in found and self.steps[position].operation != "merged":
                 found.update(self.steps[position].operands)
         return sorted(found)
-
-    def _inputs_of(self, steps: Iterable[int]) -> list[int]:
-        sources = {self.steps[at].literal[0] for at in steps if self.steps[at].operation == "input"}
-        return [number for number in range(len(self.inputs)) if number in sources]
-
-    @cached_property
-    def _fields(self) -> list[int]:
-        return [field for stage in self.stages[self.known :] for field in stage.merge.fields]
-
-    @cached_property
-    def needed(self) -> list[int]:
-        """The steps that this launch computes."""
-        return self._leading_to([*self._fields, *(value for store in self.stores for value in store.values)])
 
     @cached_property
     def early(self) -> list[int]:
@@ -127,12 +115,9 @@ class RowProgram:
     @cached_property
     def loaded(self) -> list[int]:
         """The inputs that this launch loads. One that it only picks from is not among them."""
-        return [*self._inputs_of(self.needed), *range(len(self.inputs) - self.known, len(self.inputs))]
-
-    @cached_property
-    def folded(self) -> list[int]:
-        """Those that its stages read. The others are needed only for the outputs."""
-        return self._inputs_of(self._leading_to(self._fields))
+        sources = {self.steps[at].literal[0] for at in self.needed if self.steps[at].operation == "input"}
+        first_known = len(self.inputs) - self.known
+        return [number for number in range(len(self.inputs)) if number in sources or number >= first_known]
 
     @cached_property
     def column_words(self) -> int:
