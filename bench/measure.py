@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from bench import clocks
@@ -13,6 +15,15 @@ from bench.contestants import CONTESTANTS, aten, check
 from bench.summary import Result
 
 HOST_CLOCK_BYTES = 1 << 20  # above this the host waits for the device
+
+
+def check_capturable(function: clocks.Function, argument: Any) -> None:
+    """A wait for the device inside a capture would spoil the process's later captures too."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        function(argument)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates) -> Result:
@@ -25,6 +36,7 @@ def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates
         try:
             if function := CONTESTANTS[name](case):
                 check(case, function, first, expected)
+                check_capturable(function, first)
                 functions[name] = function
         except Exception as error:
             if name == "ours":
