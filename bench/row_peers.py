@@ -64,7 +64,7 @@ class _Remembering(TorchDispatchMode):
     """Calls a function that reads numbers from the device, as no CUDA graph can. Later calls get the first's."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.function, self.reads = function, 0
         self.numbers: list[Any] = []
 

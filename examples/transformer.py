@@ -16,10 +16,10 @@ import torch_native
 ON_GPU = torch.cuda.is_available()
 
 
-def build(layers: int, width: int, device: str) -> Any:
+def build(layers: int, width: int, device: str, vocabulary: int | None = None) -> Any:
     heads = max(2, width // 128)
     config = Qwen3Config(
-        vocab_size=16 * width,
+        vocab_size=vocabulary or 16 * width,
         hidden_size=width,
         intermediate_size=3 * width,
         num_hidden_layers=layers,

@@ -7,6 +7,8 @@ from torch_native.calls.override import disable, enable, enabled
 from torch_native.calls.tally import report
 from torch_native.errors import KernelFault, ReductionError, StrictError
 from torch_native.expressions.reduction import Reduction
+from torch_native.fusion.fused import fuse
+from torch_native.fusion.models import fuse_model
 from torch_native.hw_caps import HWCaps, caps
 from torch_native.ops.cat import cat, stack
 from torch_native.ops.cross_entropy import cross_entropy
@@ -23,6 +25,6 @@ from torch_native.ops.vector_norm import vector_norm
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
     "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "cross_entropy", "disable", "enable", "enabled",
-    "explain", "fill", "fill_", "interpret", "layer_norm", "log_softmax", "math", "mean", "reduce", "report",
-    "rms_norm", "softmax", "stack", "sum", "var", "var_mean", "vector_norm", "zero_",
+    "explain", "fill", "fill_", "fuse", "fuse_model", "interpret", "layer_norm", "log_softmax", "math", "mean",
+    "reduce", "report", "rms_norm", "softmax", "stack", "sum", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["tree_map_only"]
+__all__ = ["FakeTensorMode", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -76,6 +76,25 @@ class LocalDispatchMode(TorchDispatchMode):
 
     def __exit__(self, *exception: object) -> None:
         _C._pop_torch_dispatch_stack(None)
+
+
+def core_decompositions() -> dict[Any, Any]:
+    """Torch's rules down to its core ops, and those for the norms, which count as core."""
+    from torch._decomp import core_aten_decompositions, get_decompositions
+
+    names = (
+        "native_layer_norm",
+        "native_layer_norm_backward",
+        "_fused_rms_norm",
+        "_fused_rms_norm_backward",
+        "linalg_vector_norm",
+    )
+    norms = get_decompositions([getattr(torch.ops.aten, name) for name in names])
+    return {
+        torch.ops.aten._fused_rms_norm.default: torch.ops.aten._fused_rms_norm.default.decompose,
+        **core_aten_decompositions(),
+        **norms,
+    }
 
 
 def key_set(key: str) -> Any:

@@ -31,6 +31,7 @@ class Call(NamedTuple):
     scalars: Sequence[int] | None = None  # None for the executable's own
     repeatable: bool = True  # false if it rests on the contents of a tensor
     results: Sequence[int | None] | None = None  # the outputs to return, or None in place of one; by default all
+    program: object = None  # what `explain` prints of a traced function
 
     @property
     def returned(self) -> Sequence[int | None]:

@@ -24,12 +24,14 @@ class Explanation:
     plan: Plan | None = None
     caps: HWCaps | None = None
     outputs: tuple[Allocation, ...] = ()
+    program: str = ""  # the steps of a fused function
 
     def __str__(self) -> str:
         if self.plan is None or self.caps is None:
             return f"{self.op} goes to torch because {self.reason}"
         results = ", ".join(f"{str(dtype).removeprefix('torch.')}{list(shape)}" for shape, _, dtype in self.outputs)
         lines = [f"{self.op} -> {results} on {self.caps.name}" + ("" if self.plan.launches else ": nothing to launch")]
+        lines += [f"    {line}" for line in self.program.splitlines()]
         for launch in self.plan.launches:
             cluster = f", cluster {launch.cluster}" if launch.cluster > 1 else ""
             waves = self.caps.waves(launch.grid, launch.block, shared_bytes=launch.shared_bytes)
@@ -52,15 +54,18 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Tensors on the meta device are planned for an H100, so this needs neither a GPU nor memory.
     """
-    return explain_op(find_op(op), args, kwargs)
+    own = getattr(op, "op", None)  # a fused function brings its own
+    return explain_op(own if isinstance(own, Op) else find_op(op), args, kwargs)
 
 
 def explain_op(found: Op, args: Args, kwargs: Kwargs) -> Explanation:
     token = planning_for.set(planning_for.get() or H100)
     try:
-        executable = found.prepare_direct(args, kwargs).executable
+        call = found.prepare_direct(args, kwargs)
     except Declined as refusal:
         return Explanation(found.name, str(refusal))
     finally:
         planning_for.reset(token)
-    return Explanation(found.name, None, executable.plan, executable.caps, tuple(executable.allocations))
+    executable, program = call.executable, str(call.program or "")
+    outputs = tuple(executable.allocations[number] for number in call.returned if number is not None)
+    return Explanation(found.name, None, executable.plan, executable.caps, outputs, program)

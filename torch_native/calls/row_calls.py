@@ -170,14 +170,16 @@ def _strides(
     long = [dim for dim in sorted(spanned) if shape[dim] != 1]
     extents = [shape[dim] for dim in long]
     strides = [stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True) if extent != 1]
-    if [extent for extent in tensor.shape if extent != 1] != extents:
-        if (
-            kind is not Kind.ROW
-            or prod(tensor.shape) != prod(extents)
-            or strides != [*dense_strides([n for n in tensor.shape if n != 1])]
-        ):
-            raise Declined(f"a tensor of shape {list(tensor.shape)} is not {kind.value} beside one of {list(shape)}")
-        strides = list(dense_strides(extents))  # ATen's statistics may be flat
+    own = [extent for extent in tensor.shape if extent != 1]
+    aligned = list(zip(range(len(shape) - len(tensor.shape), len(shape)), tensor.shape, strict=True))
+    if own == extents:
+        pass
+    elif len(tensor.shape) <= len(shape) and all(n == 1 or (dim in long and n == shape[dim]) for dim, n in aligned):
+        long = [dim for dim, extent in aligned if extent != 1]  # it is broadcast
+    elif prod(own) == prod(extents) and strides == list(dense_strides(own)):
+        strides = list(dense_strides(extents))  # it is another view of the same rows
+    else:
+        raise Declined(f"a tensor of shape {list(tensor.shape)} is not {kind.value} beside one of {list(shape)}")
     found = dict(zip(long, strides, strict=True))
     return [found.get(dim, 0) * item for dim in range(len(shape))]
 

@@ -42,6 +42,7 @@ UNSIGNED = frozenset({torch.uint8, torch.uint16, torch.uint32, torch.uint64})
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 WRITABLE = SIGNED | UNSIGNED | FLOATS | COMPLEX | {torch.bool}
+FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # the two that the hardware converts to
 READABLE = WRITABLE | set(_FLOAT8) | {torch.float8_e5m2, torch.float8_e8m0fnu}
 
 
@@ -105,10 +106,25 @@ def encode(number: Number, dtype: torch.dtype) -> list[Value]:
         return [bits.to(torch.int32), (bits >> 32).to(torch.int32)]
     if dtype in (torch.float16, torch.bfloat16):
         return [Value("to_float16" if dtype == torch.float16 else "to_bfloat16", torch.int32, number)]
+    if dtype in FLOAT8:
+        return [_encode_float8(number, dtype)]
     if dtype == torch.float32:
         return [number.view(torch.int32)]
     word = number.to(torch.int32)
     return [word if dtype.itemsize == 4 else word & (256**dtype.itemsize - 1)]
+
+
+def _encode_float8(number: Value, dtype: torch.dtype) -> Value:
+    """The hardware saturates. What torch gives beyond the largest number depends on the format and on its version."""
+    is_e4m3 = dtype == torch.float8_e4m3fn
+    byte = Value("to_float8", torch.int32, number, literal="e4m3" if is_e4m3 else "e5m2")
+    overflows = abs(number) > 464 if is_e4m3 else abs(number) >= 61440  # halfway to the next number
+    return where(overflows, byte & 0x80 | _overflow_byte(dtype), byte)
+
+
+@cache
+def _overflow_byte(dtype: torch.dtype) -> int:
+    return int(torch.tensor(1e6, device="cpu").to(dtype).view(torch.uint8))
 
 
 def coerce(number: Complex | Operand, dtype: torch.dtype) -> Number:

@@ -132,6 +132,47 @@ def precise_log(x: Operand) -> Value:
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
 
+def expm1(x: Value) -> Value:
+    """exp(x) - 1, by its series where the subtraction would cancel."""
+    terms = 8 if x.dtype == torch.float32 else 16
+    return where(
+        abs(x) < 0.5, x * _polynomial(x, [1 / math.factorial(1 + power) for power in range(terms)]), exp(x) - 1
+    )
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x), with a first-order term for what rounding that sum loses."""
+    whole = 1 + x
+    return precise_log(whole) + where(abs(x) < 0.5, (x - (whole - 1)) / whole, 0)
+
+
+def tanh(x: Value) -> Value:
+    grown = expm1(2 * minimum(abs(x), 20))
+    magnitude = fraction(grown, grown + 2)
+    return where(x < 0, -magnitude, where(x == 0, x, magnitude))
+
+
+def erf(x: Value) -> Value:
+    """For float32: its series near 0, and elsewhere formula 7.1.26 of Abramowitz and Stegun."""
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(8)]
+    ratio = fraction(1, 1 + 0.3275911 * minimum(abs(x), 10))
+    tail = ratio * _polynomial(ratio, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(-x * x)
+    return where(abs(x) < 0.75, x * _polynomial(x * x, series), where(x < 0, tail - 1, 1 - tail))
+
+
+def nearest_integer(x: Value) -> Value:
+    """Ties go to the even one."""
+    if not x.dtype.is_floating_point:
+        return x
+    whole = 1 / torch.finfo(x.dtype).eps  # from here on, every number is an integer
+    magnitude = where(abs(x) < whole, abs(x) + whole - whole, abs(x))
+    return where(x < 0, -magnitude, where(x == 0, x, magnitude))
+
+
+def floor(x: Value) -> Value:
+    return where(nearest_integer(x) > x, nearest_integer(x) - 1, nearest_integer(x))
+
+
 @dataclass(frozen=True, eq=False)
 class Complex:
     """A complex element or field. It adds, subtracts, scales by a real value, and has an `abs`."""

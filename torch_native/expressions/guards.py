@@ -6,8 +6,8 @@ import builtins
 import dis
 import enum
 import inspect
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, cached_property, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,8 +18,6 @@ _MISSING = object()
 _IMMUTABLE = (
     type(None), int, float, complex, str, bytes, range, enum.Enum, np.number, np.bool_, torch.dtype, torch.device,
 )  # fmt: skip
-# What these modules define depends on its arguments alone, but for the built-in functions listed.
-_PURE_MODULES = frozenset(("builtins", "math", "cmath", "_operator", "_functools", "itertools", "torch_native"))
 _IMPURE = frozenset((getattr, hasattr, vars, dir, globals, locals, eval, exec, open, input, __import__))
 _PURE = (torch.finfo, torch.iinfo)
 
@@ -37,6 +35,15 @@ def _is_same(now: Any, before: Any) -> bool:
     if isinstance(now, MethodType | BuiltinFunctionType):  # each lookup binds a new one
         return bool(now == before)
     return is_immutable(now) and repr(now) == repr(before)
+
+
+def _fingerprint(value: Any) -> Hashable:
+    if type(value) is tuple:
+        return tuple(map(_fingerprint, value))
+    if isinstance(value, MethodType):
+        return value.__func__
+    is_code = isinstance(value, FunctionType | BuiltinFunctionType | CodeType | ModuleType | type)
+    return value if is_code else (type(value), repr(value) if is_immutable(value) else None)  # its parts are read too
 
 
 @cache
@@ -68,6 +75,9 @@ class Guard:
     or an object that is passed on whole, `unwatched` names it, and the guard never holds.
     """
 
+    # What these modules define depends on its arguments alone, but for the built-in functions in `_IMPURE`.
+    pure_modules = frozenset(("builtins", "math", "cmath", "_operator", "_functools", "itertools", "torch_native"))
+
     def __init__(self, owner: object, *attributes: str) -> None:
         self.unwatched: list[str] = []
         self._reads: list[tuple[Callable[[], object], object]] = []
@@ -76,10 +86,18 @@ class Guard:
             self._follow(owner, ("self", attribute))
 
     def holds(self) -> bool:
-        for read, before in self._reads:
+        return not self.unwatched and self.sees_no_change()
+
+    def sees_no_change(self) -> bool:
+        for read, before in self._reads:  # noqa: SIM110  (a generator would add to every call's host time)
             if (now := read()) is not before and not _is_same(now, before):
                 return False
-        return not self.unwatched
+        return True
+
+    @cached_property
+    def fingerprint(self) -> Hashable:
+        """Equal for two guards that read the same values, even from different objects."""
+        return tuple(_fingerprint(value) for _, value in self._reads)
 
     def _watch(self, read: Callable[[], Any]) -> Any:
         self._reads.append((read, value := read()))
@@ -105,6 +123,8 @@ class Guard:
             self._visit(value.__func__, name, value.__self__)
         elif isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
             self._visit(value.__self__, name)
+        elif isinstance(value, FunctionType) and receiver is not _MISSING and value.__module__.startswith("torch."):
+            self._visit_function(value, receiver)  # a method of torch's reads attributes like any other
         elif isinstance(value, FunctionType | BuiltinFunctionType | type) and self._is_pure(value):
             pass
         elif isinstance(value, FunctionType):
@@ -115,10 +135,9 @@ class Guard:
         else:
             self.unwatched.append(name)
 
-    @staticmethod
-    def _is_pure(value: Any) -> bool:
+    def _is_pure(self, value: Any) -> bool:
         module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__
-        return value in _PURE or (str(module).partition(".")[0] in _PURE_MODULES and value not in _IMPURE)
+        return value in _PURE or (str(module).partition(".")[0] in self.pure_modules and value not in _IMPURE)
 
     def _visit_function(self, function: FunctionType, receiver: object) -> None:
         code = function.__code__

@@ -71,6 +71,14 @@ def row_mean(x: Value) -> Value:
     return row_sum(x) * fraction(1, row_length().to(x.dtype))
 
 
+def row_moments(x: Value) -> tuple[Value, Value, Value]:
+    """The mean as a rough value and its error, and the variance. The error shows where the mean exceeds the spread."""
+    rough = row_mean(x)
+    error, variance = row_mean(x - rough), row_mean((x - rough) ** 2)
+    error = where(rough**2 > variance, error, 0)
+    return rough, error, maximum(variance - error**2, 0)
+
+
 def row_max(x: Value) -> Value:
     return _merged("max", _fold("max", x))[0]
 
@@ -95,7 +103,7 @@ def pick(x: Value, index: Value) -> Value:
     def at_index(value: Value) -> Value:
         if id(value) not in picked:
             source = value.literal[0] if value.operation == "input" else None
-            if isinstance(source, int):
+            if isinstance(source, int):  # of any kind: the address of a per-row input ignores the column
                 picked[id(value)] = Value("pick", value.dtype, index.to(torch.int64), literal=value.literal)
             elif source == "column":
                 picked[id(value)] = index.to(torch.int64)

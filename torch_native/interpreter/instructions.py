@@ -11,11 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 Array = Any
 
 TYPES: dict[str, Any] = {"pred": np.bool_, "f16": np.float16, "f32": np.float32, "f64": np.float64, "bf16": np.uint16}
-TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32}
+TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32, "e4m3x2": np.uint16, "e5m2x2": np.uint16}
+_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 for _bits in (8, 16, 32, 64):
     TYPES |= {f"{kind}{_bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{_bits // 8}").type for kind in "bus"}
 
@@ -100,6 +102,11 @@ def _permute(low: Array, high: Array, selectors: Array) -> Array:
 
 
 def convert(values: Array, target: str) -> Array:
+    if float8 := _FLOAT8.get(target):
+        limit = torch.finfo(float8).max
+        return np.where(
+            np.isnan(values), 0x7F, torch.from_numpy(values.clip(-limit, limit)).to(float8).view(torch.uint8).numpy()
+        )
     dtype = TYPES[target]
     if target == "bf16":
         bits = unsigned(values)
@@ -120,8 +127,8 @@ def _convert_all(*operands: Any) -> Array:
     *values, target = operands
     if len(values) == 1:
         return convert(values[0], target)
-    high, low = (unsigned(convert(each, target.removesuffix("x2"))).astype(np.uint32) for each in values)
-    return high << 16 | low
+    high, low = (unsigned(convert(each, target.removesuffix("x2"))).astype(TYPES[target]) for each in values)
+    return high << 4 * high.itemsize | low
 
 
 _ORDERED: dict[str, Callable[..., Array]] = {
@@ -179,7 +186,7 @@ VALUES: dict[str, Callable[..., Array]] = {
     "bfi": _insert_field,
     "prmt": _permute,
     "selp": lambda a, b, condition: np.where(condition, a, b),
-    **dict.fromkeys(("cvt", "cvt.rn", "cvt.rzi"), _convert_all),
+    **dict.fromkeys(("cvt", "cvt.rn", "cvt.rzi", "cvt.rn.satfinite"), _convert_all),
     **{f"setp.{name}": compare for name, compare in _ORDERED.items()},
     **{f"setp.{name}u": _or_unordered(compare) for name, compare in _ORDERED.items()},
     "setp.nan": lambda a, b: np.isnan(a) | np.isnan(b),

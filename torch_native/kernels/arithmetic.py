@@ -210,6 +210,9 @@ def _lower(step: Step, *operands: Register) -> Register:
             return convert(_SUFFIXES[result], "u64")
         case "from_float16":
             return ptx.instruction("cvt.f32.f16", Float32, Int16(first))
+        case "to_float8":
+            pair = ptx.instruction(f"cvt.rn.satfinite.{step.literal}x2.f32", Int16, Float32(0), first)
+            return Int32(arith.extui(Int32.mlir_type, pair.ir_value()))
     raise NotImplementedError(operation)
 
 

@@ -25,17 +25,15 @@ from torch_native.calls.row_calls import (
 )
 from torch_native.errors import Declined
 from torch_native.expressions.formats import compute_type
-from torch_native.expressions.functions import maximum, rsqrt
-from torch_native.expressions.rows import row_mean, sum_over_rows
-from torch_native.expressions.values import Value, where
+from torch_native.expressions.functions import rsqrt
+from torch_native.expressions.rows import row_mean, row_moments, sum_over_rows
+from torch_native.expressions.values import Value
 from torch_native.plans.row_programs import Kind
 
 
 def _layer_norm(x: Value, eps: Value, weight: Value | float = 1, bias: Value | float = 0) -> Sequence[Value]:
-    rough = row_mean(x)
-    error, variance = row_mean(x - rough), row_mean((x - rough) ** 2)
-    error = where(rough**2 > variance, error, 0)  # that of the rough mean, which shows only if it exceeds the spread
-    rstd = rsqrt(maximum(variance - error**2, 0) + eps)
+    rough, error, variance = row_moments(x)
+    rstd = rsqrt(variance + eps)
     return (x - rough - error) * rstd * weight + bias, rough + error, rstd
 
 

@@ -1,0 +1,165 @@
+"""`fuse` and `fuse_model`: the examples against the limit, host time, and Qwen3 beside its peers."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+from torch.nn import functional
+
+import torch_native
+from bench import clocks, record
+from bench.case import Input, tensors_of
+from examples import fused as examples
+from examples.transformer import build, decode
+
+Row = list[Any]
+
+
+def _both_ways(function: Callable[..., Any], gradients: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    tensors = [each.detach().requires_grad_(each.is_floating_point()) for each in tensors]
+    results = tensors_of(function(*tensors))
+    leaves = [each for each in tensors if each.requires_grad]
+    found = torch.autograd.grad(results, leaves, gradients) if results[0].requires_grad else ()
+    return [*(each.detach() for each in results), *found]
+
+
+def example_rows() -> Iterator[Row]:
+    """The limit has two launches. Each pass reads the inputs; the backward one also reads the results' gradients."""
+    hidden, logits = Input.dense(8192, 4096), Input.dense(1024, 32000)
+    labels = Input.dense(1024, dtype=torch.int64)._replace(below=32000)
+    for function, inputs in (
+        (examples.add_rms_norm, (hidden, hidden, Input.dense(4096))),
+        (examples.quantize_rows, (hidden,)),
+        (examples.token_log_probability, (logits, labels)),
+        (examples.kl_divergence, (logits, logits)),
+        (examples.softcapped_loss, (logits, labels)),
+    ):
+        arguments = [[each.make("cuda") for each in inputs] for _ in range(4)]
+        gradients = [torch.ones_like(each) for each in tensors_of(function(*arguments[0]))]
+        functions = function, function.function, torch.compile(function.function, dynamic=False)
+        contestants = [partial(_both_ways, each, gradients) for each in functions]
+        ours, eager = (each(arguments[0]) for each in contestants[:2])
+        for result, wanted in zip(ours, eager, strict=True):
+            if (result.float() - wanted.float()).norm() > 0.02 * wanted.float().norm():
+                raise ValueError(f"wrong result for {function.function.__name__}")
+        read, written = (sum(each.nbytes for each in group) for group in (arguments[0], gradients))
+        limit = clocks.H100_RATES.limit(read, written)
+        if len(ours) > len(gradients):
+            limit += clocks.H100_RATES.limit(read + written, sum(each.nbytes for each in ours[len(gradients) :]))
+        times = clocks.graph_clock(contestants, arguments)
+        yield [function.function.__name__, *times, times[0] / limit, times[2] / times[0]]
+
+
+def host_rows() -> Iterator[Row]:
+    @torch_native.fuse
+    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+        return weight * (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    x, weight = Input.dense(1, 1, 2048).make("cuda"), Input.dense(2048).make("cuda")
+    rms_norm(x, weight)
+    yield clocks.host_clock([lambda x: rms_norm(x, weight), lambda x: x.mean(-1, keepdim=True) * x], x)
+
+
+def _with_norms(model: Any, forward: Callable[..., Tensor]) -> Any:
+    for module in model.modules():
+        if type(module).__name__ == "Qwen3RMSNorm":
+            module.forward = partial(forward, weight=module.weight, eps=module.variance_epsilon)
+    return model
+
+
+def contestants(stock: Any, peers: list[str]) -> dict[str, Any]:
+    """Copies of the model. The one named "ours" runs under `enable()`."""
+    models = {name: copy.deepcopy(stock) for name in ("ours", "F.rms_norm", *peers)}
+    torch_native.fuse_model(models["ours"])
+    _with_norms(models["F.rms_norm"], lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps))
+    if "liger" in peers:
+        from liger_kernel.transformers.functional import liger_cross_entropy, liger_rms_norm
+
+        def loss(logits: Tensor, labels: Tensor, vocab_size: int, **unused: Any) -> Any:
+            targets = functional.pad(labels[..., 1:], (0, 1), value=-100)
+            return liger_cross_entropy(logits.view(-1, vocab_size), targets.view(-1))
+
+        _with_norms(models["liger"], lambda x, weight, eps: liger_rms_norm(x, weight, eps)).loss_function = loss
+    if "compile" in peers:
+        for layer in models["compile"].model.layers:
+            layer.compile(dynamic=False)
+        models["compile"].loss_function = torch.compile(stock.loss_function, dynamic=False)
+    return {"stock": stock, **models}
+
+
+def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, tuple[float, float]]:
+    """Each one's median milliseconds, and the GiB that it allocates at its peak."""
+    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in works}
+    for _ in range(2 + repeats):
+        for name, work in works.items():
+            with torch_native.enabled() if name == "ours" else nullcontext():
+                torch.cuda.synchronize()
+                torch.cuda.reset_peak_memory_stats()
+                before, start = torch.cuda.memory_allocated(), time.perf_counter()
+                work()
+                torch.cuda.synchronize()
+                runs[name].append(
+                    (1000 * (time.perf_counter() - start), (torch.cuda.max_memory_allocated() - before) / 2**30)
+                )
+    return {name: (statistics.median(time for time, _ in own[2:]), own[-1][1]) for name, own in runs.items()}
+
+
+def training_step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor) -> None:
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def model_rows(peers: list[str]) -> Iterator[Row]:
+    models = contestants(build(8, 2048, "cuda", vocabulary=151936), peers)
+    tokens = torch.randint(models["stock"].config.vocab_size, (2, 4096), device="cuda")
+    optimizers = {name: torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for name, model in models.items()}
+    training = in_turns(
+        {name: partial(training_step, model, optimizers[name], tokens) for name, model in models.items()}, 7
+    )
+    models.pop("compile", None)  # it would compile again for each length of the cache
+    prompt, graphs = tokens[:1, :512], {name: torch.cuda.CUDAGraph() for name in models}
+    sample = {"do_sample": True, "min_new_tokens": 24, "max_new_tokens": 24, "pad_token_id": 0}
+    eager = in_turns({name: partial(model.eval().generate, prompt, **sample) for name, model in models.items()}, 5)
+    for name, model in models.items():
+        with torch_native.enabled() if name == "ours" else nullcontext():
+            decode(model, prompt, 24)
+            with torch.cuda.graph(graphs[name]):
+                decode(model, prompt, 24)
+    graphed = in_turns({name: graph.replay for name, graph in graphs.items()}, 5)
+    for name in training:
+        speeds = (own["stock"][0] / own[name][0] if name in own else None for own in (training, eager, graphed))
+        yield [name, *training[name], *speeds]
+
+
+def main() -> None:
+    parser = record.parser_for("python -m bench.fusion", __doc__)
+    parser.add_argument("--peers", nargs="*", choices=("compile", "liger"), default=[], help="on the whole model")
+    options = parser.parse_args()
+    record.require_gpu()
+    for section, headers, rows in (
+        ("fused host time", ["a fused RMS norm, µs", "ATen's mean and mul, µs"], host_rows()),
+        (
+            "fused model",
+            ["", "step ms", "its peak GiB", "training", "eager decoding", "graphed decoding"],
+            model_rows(options.peers),
+        ),
+        ("fused examples", ["example", "our µs", "eager µs", "compile µs", "over limit", "vs compile"], example_rows()),
+    ):
+        table = list(rows)
+        print(tabulate(table, headers, floatfmt=".3f"), flush=True)
+        record.save(options, section, headers=headers, rows=table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Torch functions and modules, traced into row programs."""

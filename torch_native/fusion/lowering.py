@@ -1,0 +1,209 @@
+"""From a graph of ATen's ops to the `Value`s of a row program.
+
+A node's shape says what it varies with: its symbols are leading dims of the full shape, and its one fixed extent, if
+it has any, is the row's length.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from torch_native.errors import Declined
+from torch_native.expressions import formats
+from torch_native.expressions.formats import COMPLEX, FLOAT8, WRITABLE, Format, compute_type
+from torch_native.expressions.rows import column, pick
+from torch_native.expressions.values import Value, as_value, where
+from torch_native.fusion.operations import ARITHMETIC, COMPARISONS, REDUCTIONS, TESTS, Keep
+from torch_native.fusion.tracing import Traced
+
+DTYPES = (WRITABLE | FLOAT8) - COMPLEX - {torch.uint16, torch.uint32, torch.uint64}
+_VIEWS = frozenset(("view", "_unsafe_view", "unsqueeze", "squeeze", "expand"))
+_COPIES = frozenset(("alias", "detach", "clone", "_to_copy", "copy"))
+_FILLS = {"full": 1, "full_like": 1, "scalar_tensor": 0}  # the position of the value among the arguments
+_PICKS = frozenset(("gather", "scatter_add", "scatter"))
+KNOWN = frozenset((*ARITHMETIC, *COMPARISONS, *TESTS, *REDUCTIONS, *_VIEWS, *_COPIES, *_FILLS, *_PICKS, "empty_like"))
+
+
+class Term(NamedTuple):
+    """What a node comes to."""
+
+    value: Value  # rounded to the node's dtype
+    exact: Value  # before that rounding, which a store repeats
+    summed: frozenset[Any] = frozenset()  # the symbols that it is yet to be summed over. Only linear steps may follow.
+
+
+def name_of(node: fx.Node) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target)).removeprefix("aten.")
+
+
+def tensor_of(node: fx.Node) -> Tensor:
+    return node.meta["val"]  # type: ignore[no-any-return]
+
+
+def expression_of(extent: Any) -> Any:
+    return extent.node.expr if isinstance(extent, torch.SymInt) else extent
+
+
+def symbols_of(*extents: Any) -> frozenset[Any]:
+    return frozenset(each for extent in extents for each in getattr(expression_of(extent), "free_symbols", ()))
+
+
+class Lowering:
+    """Lowers each node when it is first asked for. `number` makes a run-time parameter of a float or of a count."""
+
+    def __init__(
+        self, traced: Traced, length: int, given: dict[fx.Node, Value], keep: Keep, number: Callable[[Any], Value]
+    ) -> None:
+        self.length, self.keep, self.number = length, keep, number
+        self.all_rows = frozenset(traced.row_symbols) - {1}
+        self.terms: dict[fx.Node, Any] = {node: Term(value, value) for node, value in given.items()}
+        self.has_broadcast_rows = any(
+            symbols_of(*tensor_of(node).shape) not in (self.all_rows, frozenset()) for node in traced.inputs
+        )
+
+    def __getitem__(self, node: fx.Node) -> Any:
+        if node not in self.terms:
+            self.terms[node] = self.lower(node)
+        return self.terms[node]
+
+    def has_columns(self, node: fx.Node) -> bool:
+        """It declines a node whose elements are not in rows."""
+        shape = list(map(expression_of, tensor_of(node).shape))
+        has_columns = bool(shape) and shape[-1] == self.length
+        if prod(shape[:-1] if has_columns else shape) != prod(symbols_of(*tensor_of(node).shape)):
+            raise Declined(f"it uses aten.{name_of(node)} to change the rows")
+        return has_columns
+
+    def lower(self, node: fx.Node) -> Any:
+        name = name_of(node)
+        if node.target is operator.getitem:
+            return self[node.args[0]][node.args[1]]  # type: ignore[index]
+        if name in REDUCTIONS:
+            return self.reduce(name, node)
+        if name not in KNOWN - {"empty_like"}:
+            raise Declined(f"it uses aten.{name}" if node.op == "call_function" else "it makes a tensor from constants")
+        self.has_columns(node)
+        if name in _VIEWS | _COPIES:
+            return self.view(name, node)
+        if name in _FILLS:
+            return self.rounded(node, self.operand(node.args[_FILLS[name]], compute_type(tensor_of(node).dtype)))
+        return self.pick(name, node) if name in _PICKS else self.elementwise(name, node)
+
+    def rounded(self, node: fx.Node, exact: Any, summed: frozenset[Any] = frozenset(), dtype: Any = None) -> Term:
+        dtype = dtype or tensor_of(node).dtype
+        if dtype not in DTYPES:
+            raise Declined(f"it computes in {dtype}")
+        exact = as_value(exact, compute_type(dtype))
+        if dtype == exact.dtype or summed:
+            return Term(exact, exact, summed)
+        return Term(formats.decode(formats.write(exact, Format(dtype)), dtype), exact)  # type: ignore[arg-type]
+
+    def operand(self, argument: Any, dtype: torch.dtype | None = None) -> Any:
+        """The value of a node or of a number. Any other argument stays as it is."""
+        if isinstance(argument, fx.Node) and isinstance(tensor_of(argument), Tensor):
+            value = self[argument].value
+        elif isinstance(argument, fx.Node):
+            value = self.number(expression_of(tensor_of(argument)))
+        elif isinstance(argument, int | float):
+            value = self.number(argument) if dtype and dtype.is_floating_point else argument
+        else:
+            return argument
+        return as_value(value, dtype) if dtype else value
+
+    def whole(self, node: fx.Node, argument: Any) -> Any:
+        """`operand`, for a step that cannot come before a sum over rows."""
+        if argument in self.summed_among(node):
+            raise Declined(f"it uses aten.{name_of(node)} on a sum over rows")
+        return self.operand(argument)
+
+    def summed_among(self, node: fx.Node) -> list[fx.Node]:
+        return [each for each in node.all_input_nodes if isinstance(tensor_of(each), Tensor) and self[each].summed]
+
+    def view(self, name: str, node: fx.Node) -> Term:
+        source: Any = node.args[name == "copy"]
+        term, before, after = self[source], tensor_of(source), tensor_of(node)
+        if name in _COPIES:
+            if before.device != after.device:
+                raise Declined("it moves a tensor to another device")
+            return term if before.dtype == after.dtype else self.rounded(node, term.value, term.summed)
+        long = [[extent for extent in map(expression_of, each.shape) if extent != 1] for each in (before, after)]
+        regroups_rows = not self.has_broadcast_rows and self.has_columns(source) == self.has_columns(node)
+        is_harmless = (
+            not term.summed & symbols_of(*after.shape) if name == "expand" else long[0] == long[1] or regroups_rows
+        )
+        if not is_harmless or before.dtype != after.dtype:
+            raise Declined(f"it uses aten.{name} to change the rows")
+        return term  # type: ignore[no-any-return]
+
+    def elementwise(self, name: str, node: fx.Node) -> Term:
+        args, dtype = list(node.args), compute_type(tensor_of(node).dtype)
+        if name in TESTS:
+            return self.rounded(node, TESTS[name](*(self.whole(node, each) for each in args)))
+        if name in COMPARISONS:
+            common = torch.result_type(*(tensor_of(each) if isinstance(each, fx.Node) else each for each in args))  # type: ignore[call-overload]
+            sides = (self.rounded(node, self.whole(node, each), dtype=common).value for each in args)
+            return self.rounded(node, COMPARISONS[name](*sides))
+
+        sums = self.summed_among(node)
+        summed = self[sums[0]].summed if sums else frozenset()
+        scales = name in ("mul", "neg") or (name == "div" and args[1] not in sums)
+        adds = name in ("add", "sub") and all(each in sums and self[each].summed == summed for each in args)
+        if sums and (
+            summed & symbols_of(*tensor_of(node).shape)
+            or not (adds or (scales and sum(each in sums for each in args) == 1))
+        ):
+            raise Declined(f"it uses aten.{name} on a sum over rows")
+        if name == "div" and isinstance(args[1], int | float) and args[1] and not node.kwargs:
+            name, args[1] = "mul", 1 / args[1]  # as CUDA's kernel does
+        types = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}.get(name, [dtype] * len(args))
+        options = {key: self.operand(value, dtype) for key, value in node.kwargs.items()}
+        try:
+            return self.rounded(node, ARITHMETIC[name](*map(self.operand, args, types), **options), summed)
+        except TypeError as error:
+            raise Declined(f"it uses aten.{name} in a way that has no kernel: {error}") from None
+
+    def reduce(self, name: str, node: fx.Node) -> Any:
+        source: Any = node.args[0]
+        shape, results = tensor_of(source).shape, node.meta["val"]
+        dims: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+        dims = {dim % (len(shape) or 1) for dim in ([dims] if isinstance(dims, int) else dims or range(len(shape)))}
+        along = len(shape) - 1 in dims and self.has_columns(source)
+        over = symbols_of(*(shape[dim] for dim in dims if shape))
+        dtype = (results[0] if isinstance(results, tuple | list) else results).dtype
+        x = self.rounded(node, self[source].value, self[source].summed, dtype).value
+        if name in ("sum", "mean"):
+            x = REDUCTIONS[name](x, self.keep) if along else x
+            return self.rounded(
+                node, x / self.number(prod(over)) if over and name == "mean" else x, over | self[source].summed
+            )
+        if over or not along or self[source].summed or x.dtype == torch.bool:
+            raise Declined(f"it uses aten.{name} along another dim than the last, or on bools")
+        found = REDUCTIONS[name](x, self.keep, **{key: node.kwargs[key] for key in node.kwargs.keys() & {"correction"}})
+        return (
+            [self.rounded(node, each, dtype=dtype) for each in found]
+            if name == "var_mean"
+            else self.rounded(node, found)
+        )
+
+    def pick(self, name: str, node: fx.Node) -> Term:
+        """One element of each row, by an index."""
+        source, dim, index, *rest = node.args
+        shapes = [[*map(expression_of, tensor_of(each).shape)] for each in (source, index)]  # type: ignore[arg-type]
+        if (
+            dim not in (-1, len(shapes[0]) - 1)
+            or shapes[1] != [*shapes[0][:-1], 1]
+            or not self.has_columns(source)
+            or node.kwargs.get("reduce")
+        ):  # type: ignore[arg-type]
+            raise Declined(f"it uses aten.{name} for other than one element of each row")
+        x, at = self.whole(node, source), self.whole(node, index)
+        if name == "gather":
+            return self.rounded(node, pick(x, at))
+        new = self.whole(node, rest[0])
+        return self.rounded(node, where(column() == at, x + new if name == "scatter_add" else new, x))

@@ -1,0 +1,127 @@
+"""From a torch function to a graph of ATen's ops, with its backward pass, that holds for any batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.overrides import TorchFunctionMode
+
+from torch_native.errors import Declined
+from torch_native.torch_private import FakeTensorMode, core_decompositions
+
+Dims = tuple[int | None, ...]  # for each dim of a tensor, the dim of the full shape that it runs along, if any
+
+_SHAPE_READERS = frozenset(("size", "numel", "nelement", "__len__", "stride", "is_contiguous"))
+
+
+class Traced(NamedTuple):
+    graph: fx.Graph
+    inputs: list[fx.Node]
+    results: list[fx.Node]
+    tangents: list[fx.Node | None]  # for each result, what stands for its gradient
+    gradients: list[fx.Node | None]  # for each input
+    row_symbols: list[Any]  # for each leading dim of the full shape: a sympy symbol, or 1
+    conditions: list[Any]  # on those symbols, for the graph to hold
+    reads_shapes: bool
+
+
+def alignments(tensors: Sequence[Tensor], full: Sequence[int]) -> Iterator[tuple[Dims, ...]]:
+    """The ways in which the tensors could line up with the full shape, the likeliest first."""
+
+    def ways(tensor: Tensor) -> Iterator[Dims]:
+        broadcast, per_row = range(len(full) - tensor.dim(), len(full)), range(tensor.dim())
+        if tensor.shape == tuple(full[:-1]) and not tensor.is_floating_point():
+            yield tuple(per_row)
+        if all(extent in (1, full[dim]) for dim, extent in zip(broadcast, tensor.shape, strict=True)):
+            yield tuple(
+                dim if extent == full[dim] else None for dim, extent in zip(broadcast, tensor.shape, strict=True)
+            )
+        if tensor.dim() and tensor.shape == tuple(full[:-1]) and tensor.is_floating_point():
+            yield tuple(per_row)
+
+    return product(*map(ways, tensors))
+
+
+@cache
+def _decompositions(kept: frozenset[str]) -> dict[Any, Any]:
+    return {op: rule for op, rule in core_decompositions().items() if op.overloadpacket.__name__ not in kept}
+
+
+class _ShapeWatch(TorchFunctionMode):
+    has_read = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_read |= func == Tensor.shape.__get__ or getattr(func, "__name__", "") in _SHAPE_READERS  # type: ignore[attr-defined]
+        return func(*args, **kwargs or {})
+
+
+def trace(
+    function: Callable[..., Any],
+    tensors: Sequence[Tensor],
+    dims: Sequence[Dims],
+    extents: Sequence[int],
+    wanted: Sequence[bool],
+    kept: frozenset[str],
+) -> Traced:
+    """`extents` stands for the full shape. Each leading one above 1 becomes a symbol, and the last is fixed.
+
+    The gradients of the `wanted` tensors are traced too. Ops are decomposed, unless their names are `kept`.
+    """
+    environment, watch = ShapeEnv(), _ShapeWatch()
+    mode = FakeTensorMode(shape_env=environment)
+    dynamism = [DimDynamic.DYNAMIC] * (len(extents) - 1) + [DimDynamic.STATIC]
+    full = mode.from_tensor(
+        torch.empty(extents, device="meta"), symbolic_context=StatelessSymbolicContext(dynamism)
+    ).shape
+    symbols = [extent.node.expr if isinstance(extent, torch.SymInt) else 1 for extent in full[:-1]]
+    with mode:
+        fakes = [
+            torch.empty(
+                [1 if dim is None else full[dim] for dim in own],
+                dtype=like.dtype,
+                device=like.device,
+                requires_grad=is_wanted,
+            )
+            for like, own, is_wanted in zip(tensors, dims, wanted, strict=True)
+        ]
+    present: list[list[bool]] = []
+
+    def both_ways(*inputs: Tensor) -> list[Tensor]:
+        with watch:
+            returned = function(*inputs)
+        results = [returned] if isinstance(returned, Tensor) else returned
+        is_tuple = type(returned) is tuple and len(returned) > 1 and all(isinstance(each, Tensor) for each in returned)
+        if not is_tuple and not isinstance(returned, Tensor):
+            raise Declined("it returns neither a tensor nor a tuple of several")
+        tangents = [torch.empty_like(result) if result.requires_grad else None for result in results]
+        gradients: list[Tensor | None] = [None] * len(inputs)
+        if pairs := [pair for pair in zip(results, tangents, strict=True) if pair[1] is not None]:
+            leaves = [each for each in inputs if each.requires_grad]
+            with torch.autocast(tensors[0].device.type, enabled=False):
+                found = iter(
+                    torch.autograd.grad([y for y, _ in pairs], leaves, [t for _, t in pairs], allow_unused=True)
+                )
+            gradients = [next(found) if each.requires_grad else None for each in inputs]
+        present[:] = [[each is not None for each in group] for group in (results, tangents, gradients)]
+        return [each for each in (*results, *tangents, *gradients) if each is not None]
+
+    table = _decompositions(kept)
+    # The caller's hooks, such as those of a checkpoint, are not to see these tensors.
+    with torch.set_grad_enabled(any(wanted)), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        module = make_fx(both_ways, table, tracing_mode="symbolic")(*fakes)
+    if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
+        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+            module = make_fx(torch.func.functionalize(module), table, tracing_mode="symbolic")(*fakes)
+    if any(environment.replace(symbol) != symbol for symbol in symbols if symbol != 1):
+        raise Declined("it holds for one batch size only")
+    outputs = iter(module.graph.output_node().args[0])
+    results, tangents, gradients = ([next(outputs) if is_there else None for is_there in group] for group in present)
+    inputs, conditions = module.graph.find_nodes(op="placeholder"), [guard.expr for guard in environment.guards]
+    return Traced(module.graph, inputs, results, tangents, gradients, symbols, conditions, watch.has_read)  # type: ignore[arg-type]
