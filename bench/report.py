@@ -18,6 +18,9 @@ from bench.suites import SUITES
 from bench.summary import LOSS, NAMES, Result, error_over_aten, mean_of, over_limit, speedup, suite_table
 from bench.targets import CASE_FILES
 
+TABLES = {"host": "host time", "models": "whole models"}  # the section behind each name in the page
+TABLES |= {"fused_examples": "fused examples", "fused_model": "fused model", "fused_host": "fused host time"}
+
 Sections = dict[str, dict[str, Any]]
 
 
@@ -94,8 +97,7 @@ def page(sections: Sections) -> str:
         suites=suite_table(results, "github"),
         rows=_row_programs(_results(sections, "fused_rows")),
         variants=_variants(sections),
-        host=_table(sections["host time"]["rows"], sections["host time"]["headers"]),
-        models=_table(sections["whole models"]["rows"], sections["whole models"]["headers"]),
+        **{key: _table(sections[name]["rows"], sections[name]["headers"]) for key, name in TABLES.items()},
         other_cards=_other_cards(sections),
         losses=_losses(results),
     )
@@ -106,7 +108,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="?", default=Path("docs/results.json"))
     path = parser.parse_args().results
     sections = json.loads(path.read_text())
-    if missing := {*SUITES, "host time", "whole models"} - set(sections):
+    if missing := {*SUITES, *TABLES.values()} - set(sections):
         parser.error(f"{path} has no results for: {', '.join(sorted(missing))}")
     rates = Rates(*sections["models"]["rates"])
     plot_by_size(_results(sections, *CASE_FILES), rates, path.with_name("bandwidth.png"))

@@ -1,4 +1,4 @@
-"""Runs DDP, FSDP2 and DTensor under `enable()`: two gloo ranks in the interpreter, or one NCCL rank on the GPU."""
+"""Runs DDP, FSDP2 and DTensor under `enable()` and `fuse_model`, with two gloo ranks or one NCCL rank."""
 
 import copy
 import sys
@@ -29,8 +29,11 @@ def run(rank, ranks, device, rendezvous):
     dist.init_process_group("gloo" if device == "cpu" else "nccl", f"file://{rendezvous}", rank=rank, world_size=ranks)
     mesh = init_device_mesh(device, (ranks,))
     torch.manual_seed(0)
-    model, batch = torch.nn.Linear(8, 4, device=device), torch.randn(6, 8, device=device)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.RMSNorm(4)).to(device)
+    torch.nn.init.normal_(model[1].weight)
+    batch = torch.randn(6, 8, device=device)
     expected, own = gradients(copy.deepcopy(model), batch), batch.chunk(ranks)[rank]
+    assert list(torch_native.fuse_model(model).modules) == ["1"]
     sharded = distribute_tensor(batch, mesh, [Shard(0)])
 
     def reduce_shards():

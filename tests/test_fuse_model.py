@@ -67,6 +67,16 @@ class Models(OpTest):
                 change(model)
             self.assert_fused_and_like(self.model, self.stock, self.x.to(self.stock[1].gain.dtype))
 
+    def test_a_module_that_keeps_state_is_left_alone(self):
+        class Remembering(Centred):
+            def forward(self, x):
+                self.latest = x.mean(-1)
+                return super().forward(x)
+
+        module = Remembering(24)
+        self.assertEqual(str(torch_native.fuse_model(module)), "nothing was fused")
+        self.assertFalse(hasattr(module, "latest"))
+
     def test_copies_are_fused_and_have_their_own_parameters(self):
         torch_native.fuse_model(self.model)
         copies = copy.deepcopy(self.model), pickle.loads(pickle.dumps(self.model))

@@ -46,6 +46,7 @@ def report(reset: bool = False) -> Report:
         counts = Counter({label: cell.value for label, cell in _replayed.items()}) + _adjustments
         if reset:
             _adjustments.subtract(counts)
+    counts = Counter(dict(sorted(counts.items(), key=str)))  # in an order that no other call has a say in
     served = Counter({op: count for (op, reason), count in counts.items() if reason is None})
     return Report(
         served, Counter({(op, reason): count for (op, reason), count in counts.items() if reason is not None})

@@ -37,7 +37,7 @@ def _is_same(now: Any, before: Any) -> bool:
     return is_immutable(now) and repr(now) == repr(before)
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_fingerprint, value))
     if isinstance(value, MethodType):

@@ -53,7 +53,6 @@ class Version:
     def __init__(self, function: Callable[..., Any], guard: Guard, name: str, warned: set[str]) -> None:
         self.function, self.guard, self.name, self.warned = function, guard, name, warned
         self.number = _numbered_now(self)
-        self.used: set[Programs] = set()  # records refer to them by number
 
     def programs(self, args: Args, kwargs: Kwargs) -> Programs:
         tensors = tensors_of(args, kwargs)
@@ -106,7 +105,6 @@ class Version:
             if ones and (isinstance(found, str) or found.traced.reads_shapes):  # a symbol is taken to be 2 or more
                 found = find(dims, ones)
             if isinstance(found, Programs):
-                self.used.add(found)
                 return found
             reasons.append(found)
         raise Declined(reasons[0] if reasons else "its tensors do not line up in rows")

@@ -142,11 +142,12 @@ class Lowering:
         return term  # type: ignore[no-any-return]
 
     def elementwise(self, name: str, node: fx.Node) -> Term:
-        args, dtype = list(node.args), compute_type(tensor_of(node).dtype)
+        args: list[Any] = list(node.args)
+        dtype = compute_type(tensor_of(node).dtype)
         if name in TESTS:
             return self.rounded(node, TESTS[name](*(self.whole(node, each) for each in args)))
         if name in COMPARISONS:
-            common = torch.result_type(*(tensor_of(each) if isinstance(each, fx.Node) else each for each in args))  # type: ignore[call-overload]
+            common = torch.result_type(*(tensor_of(each) if isinstance(each, fx.Node) else each for each in args))
             sides = (self.rounded(node, self.whole(node, each), dtype=common).value for each in args)
             return self.rounded(node, COMPARISONS[name](*sides))
 
@@ -161,7 +162,7 @@ class Lowering:
             raise Declined(f"it uses aten.{name} on a sum over rows")
         if name == "div" and isinstance(args[1], int | float) and args[1] and not node.kwargs:
             name, args[1] = "mul", 1 / args[1]  # as CUDA's kernel does
-        types = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}.get(name, [dtype] * len(args))
+        types: Any = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}.get(name, [dtype] * len(args))
         options = {key: self.operand(value, dtype) for key, value in node.kwargs.items()}
         try:
             return self.rounded(node, ARITHMETIC[name](*map(self.operand, args, types), **options), summed)
@@ -193,14 +194,15 @@ class Lowering:
 
     def pick(self, name: str, node: fx.Node) -> Term:
         """One element of each row, by an index."""
-        source, dim, index, *rest = node.args
-        shapes = [[*map(expression_of, tensor_of(each).shape)] for each in (source, index)]  # type: ignore[arg-type]
+        args: Any = node.args
+        source, dim, index, *rest = args
+        shapes = [[*map(expression_of, tensor_of(each).shape)] for each in (source, index)]
         if (
             dim not in (-1, len(shapes[0]) - 1)
             or shapes[1] != [*shapes[0][:-1], 1]
             or not self.has_columns(source)
             or node.kwargs.get("reduce")
-        ):  # type: ignore[arg-type]
+        ):
             raise Declined(f"it uses aten.{name} for other than one element of each row")
         x, at = self.whole(node, source), self.whole(node, index)
         if name == "gather":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +14,25 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.calls.declaration import Args, Kwargs
+from torch_native.calls.tensors import tensors_of
 from torch_native.errors import Declined
 from torch_native.fusion.fused import Fused, TorchGuard, Version
 from torch_native.runtime import devices
+from torch_native.torch_private import PLACEHOLDER_TYPES
 
 _PROBE_LENGTH = 64  # of the rows that a module with no parameters is tried on
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
     return module._parameters | module._buffers
+
+
+def _with_tensors(module: nn.Module, tensors: tuple[Any, ...]) -> nn.Module:
+    """A shallow copy with other parameters and buffers. What its `forward` assigns does not reach the module."""
+    own = _own_tensors(module)
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module), _parameters={}, _buffers=dict(zip(own, tensors, strict=True)))
+    return stand_in
 
 
 class _ModuleGuard(TorchGuard):
@@ -31,6 +43,11 @@ class _ModuleGuard(TorchGuard):
         super().__init__(module)
         self._watch(lambda: (*module._parameters, *module._buffers))
         self._visit(self._watch(lambda: type(module).forward), "forward", module)
+
+    def _visit_function(self, function: Any, receiver: object) -> None:
+        super()._visit_function(function, receiver)
+        if receiver is self.module and any(each.opname == "STORE_ATTR" for each in dis.get_instructions(function)):
+            self.unwatched.append("an attribute that it also assigns")
 
     def _follow(self, value: Any, path: tuple[str, ...]) -> None:
         if value is not self.module or len(path) < 2 or path[1] not in _own_tensors(value):
@@ -48,10 +65,9 @@ class FusedForward(Fused):
 
     def with_tensors(self, tensors: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
         """The module's own `forward`, on other parameters and buffers."""
-        module, own = self.module, _own_tensors(self.module)
-        if any(each is not other for each, other in zip(tensors, own.values(), strict=True)):
-            module = object.__new__(type(module))
-            vars(module).update(vars(self.module), _parameters={}, _buffers=dict(zip(own, tensors, strict=True)))
+        is_traced = any(isinstance(each, PLACEHOLDER_TYPES) for each in tensors_of((tensors, *args), kwargs))
+        is_own = all(map(operator.is_, tensors, _own_tensors(self.module).values()))
+        module = self.module if is_own and not is_traced else _with_tensors(self.module, tensors)
         return type(module).forward(module, *args, **kwargs)
 
     def new_version(self) -> Version:
@@ -124,7 +140,7 @@ def fuse_model(model: nn.Module) -> Fusion:
             module.forward = vars(module).get("forward") or FusedForward(module)
             fusion.modules[name] = module
         elif _has_causal_loss(module):
-            module.loss_function = causal_lm_loss  # type: ignore[assignment]
+            module.loss_function = causal_lm_loss
             fusion.losses.append(module)
     return fusion
 
@@ -145,6 +161,10 @@ def _is_row_program(module: nn.Module) -> bool:
     )
     dtype = next((each.dtype for each in own if each.is_floating_point()), torch.float32)
     rows = [torch.empty(2, 3, length, dtype=dtype, device="meta") for _ in range(count)]
+    try:
+        type(module).forward(_with_tensors(module, stand_ins), *rows)  # tracing would log a failure at length
+    except Exception:  # it takes other inputs
+        return False
     try:
         return count > 0 and FusedForward(module).current().programs((stand_ins, *rows), {}).is_reducing
     except Declined:

@@ -143,7 +143,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "mean": lambda x, keep: keep(row_mean(x)),
     "amax": lambda x, keep: keep(row_max(x)),
     "amin": lambda x, keep: keep(row_min(x)),
-    "var": lambda x, keep, correction=None: _variance_and_mean(x, keep, correction)[0],
+    "var": lambda *args, **options: _variance_and_mean(*args, **options)[0],
     "var_mean": _variance_and_mean,
     "logsumexp": _log_sum_exp,
     "_softmax": _softmax,

@@ -51,7 +51,7 @@ class Programs:
         self.results = [self._output(lowering, node, None) for node in traced.results]
         self.is_reducing, lowering.keep = bool(self.saved), lambda value: value
         gradients = zip(traced.gradients, self.kinds, strict=True)
-        self.gradients = [node and self._output(lowering, node, kind) for node, kind in gradients]
+        self.gradients = [self._output(lowering, node, kind) if node else None for node, kind in gradients]
         if not any(self.gradients):
             self.saved = []
 

@@ -121,7 +121,8 @@ def trace(
             module = make_fx(torch.func.functionalize(module), table, tracing_mode="symbolic")(*fakes)
     if any(environment.replace(symbol) != symbol for symbol in symbols if symbol != 1):
         raise Declined("it holds for one batch size only")
-    outputs = iter(module.graph.output_node().args[0])
+    flat: Any = module.graph.output_node().args[0]
+    outputs = iter(flat)
     results, tangents, gradients = ([next(outputs) if is_there else None for is_there in group] for group in present)
     inputs, conditions = module.graph.find_nodes(op="placeholder"), [guard.expr for guard in environment.guards]
     return Traced(module.graph, inputs, results, tangents, gradients, symbols, conditions, watch.has_read)  # type: ignore[arg-type]
