@@ -110,6 +110,15 @@ class Models(OpTest):
         fusion.undo()
         self.assertIs(model.loss_function, stock.loss_function)
 
+    def test_only_a_next_token_loss_is_replaced(self):
+        sizes = {"vocab_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32}
+        for model, losses in (
+            (transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), 1),
+            (transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)), 0),
+            (transformers.Qwen3ForSequenceClassification(transformers.Qwen3Config(**sizes, num_key_value_heads=1)), 0),
+        ):
+            self.assertEqual(len(torch_native.fuse_model(model).losses), losses, type(model))
+
 
 def norm_classes():
     """Those of transformers that are made from a width alone, and take rows of it."""

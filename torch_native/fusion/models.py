@@ -172,11 +172,9 @@ def _is_row_program(module: nn.Module) -> bool:
 
 
 def _has_causal_loss(module: Any) -> bool:
-    if not isinstance(getattr(type(module), "loss_function", None), property) or module.get_output_embeddings() is None:
+    """Whether it is a model of transformers whose `forward` calls the usual next-token loss."""
+    if not isinstance(getattr(type(module), "loss_function", None), property) or module.config.is_encoder_decoder:
         return False
-    is_usual = vars(module).get("_loss_function", causal_lm_loss) is causal_lm_loss
-    return (
-        is_usual
-        and module.can_generate()
-        and getattr(module, "loss_type", None) in (None, "ForCausalLM", "ForConditionalGeneration")
-    )
+    if "loss_function" not in inspect.unwrap(type(module).forward).__code__.co_names:
+        return False
+    return getattr(module.loss_function, "__name__", "") in ("ForCausalLMLoss", causal_lm_loss.__name__)
