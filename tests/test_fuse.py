@@ -12,7 +12,7 @@ import torch_native
 from examples import fused as examples
 from tests.support import GpuTest, OpTest, also_on_gpu, meta
 from torch_native import StrictError, fuse
-from torch_native.fusion import fused
+from torch_native.fusion import fused, versions
 from torch_native.runtime import library
 
 half = torch.bfloat16
@@ -81,6 +81,18 @@ class Fusing(FuseTest):
 
         self.assert_like_eager(many, self.random(7, 24), self.random(7, 24))
 
+    def test_tanh_and_sigmoid_are_right_in_all_but_their_last_bits(self):
+        x = torch.cat([torch.linspace(-12, 12, 2042), torch.tensor([1e-20, -0.0, 80, -80, torch.inf, -torch.inf])])
+        for function, tolerance in ((torch.tanh, 5e-7), (torch.sigmoid, 5e-6)):
+            actual = fuse(lambda x, function=function: function(x))(x.to(self.device)).cpu()
+            torch.testing.assert_close(actual.double(), function(x.double()), rtol=tolerance, atol=0)
+            self.assertTrue(torch.equal(actual.signbit(), function(x).signbit()))
+
+    def test_an_empty_batch_has_torchs_results_and_no_warning(self):
+        x = self.random(0, 24)
+        with warnings.catch_warnings(action="error"):
+            self.assertTrue(self.assert_like_eager(examples.softcapped_loss, x, self.labels(x))[0].isnan())
+
     def test_reductions_and_norms(self):
         def many(x, weight):
             return (
@@ -142,7 +154,7 @@ class Fusing(FuseTest):
             return y.detach()[0, 0], torch.autograd.grad(y, x, y.detach())[0][0, 0]
 
         expected, compiled = first_row(x), library.compiled_count
-        with mock.patch.object(fused, "trace", side_effect=AssertionError("traced again")):
+        with mock.patch.object(versions, "trace", side_effect=AssertionError("traced again")):
             for rows in (x[:1, :1], x[:2], x[:1]):
                 for actual, wanted in zip(first_row(rows), expected, strict=True):
                     self.assert_same_bits(actual, wanted)
@@ -191,6 +203,18 @@ class Fusing(FuseTest):
                     [reason in str(each.message) for each in caught if "unfused" in str(each.message)], [True]
                 )
                 self.assertRaisesRegex(StrictError, reason, ours, x)
+
+    def test_a_method_runs_as_written_and_fuse_model_fuses_it(self):
+        class Norm(torch.nn.Module):
+            @fuse
+            def forward(self, x):
+                return scaled_norm(x)
+
+        module, x = Norm(), self.random(7, 24)
+        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"), self.assertWarnsRegex(UserWarning, "unfused"):
+            self.assert_same_bits(module(x), scaled_norm(x))
+        torch_native.fuse_model(module)
+        self.assert_same_bits(module(x), fuse(scaled_norm)(x))
 
     def test_an_error_of_the_function_is_torchs(self):
         with warnings.catch_warnings(action="ignore"), self.assertRaisesRegex(RuntimeError, "must match"):

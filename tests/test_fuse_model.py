@@ -16,7 +16,7 @@ import torch_native
 from examples.transformer import build
 from tests.support import OpTest, also_on_gpu
 from tests.test_fuse import FuseTest, both_ways
-from torch_native.fusion import fused
+from torch_native.fusion import versions
 
 
 class Centred(nn.Module):
@@ -88,8 +88,8 @@ class Models(OpTest):
         calls = []
         self.model[1].register_forward_hook(lambda module, args, output: calls.append(output.shape))
         torch_native.fuse_model(self.model)
-        fused._programs.clear()
-        with mock.patch.object(fused, "trace", side_effect=fused.trace) as tracing:
+        versions._programs.clear()
+        with mock.patch.object(versions, "trace", side_effect=versions.trace) as tracing:
             self.model(self.x)
         self.assertEqual((calls, tracing.call_count), ([self.x.shape], 1))
 

@@ -8,15 +8,18 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pthread.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
@@ -76,8 +79,11 @@ class Call {
 
   explicit Call(const void* entry) {
     auto local = c10::impl::tls_local_dispatch_key_set();
-    int64_t modes = c10::impl::TorchDispatchModeTLS::stack_len() << 3 | at::impl::torch_function_mode_enabled() << 2 |
-                    c10::GradMode::is_enabled() << 1 | c10::InferenceMode::is_enabled();
+    int64_t dtypes =
+        int(at::autocast::get_autocast_dtype(at::kCUDA)) << 8 | int(c10::get_default_dtype_as_scalartype());
+    int64_t modes = dtypes << 32 | c10::impl::TorchDispatchModeTLS::stack_len() << 3 |
+                    at::impl::torch_function_mode_enabled() << 2 | c10::GradMode::is_enabled() << 1 |
+                    c10::InferenceMode::is_enabled();
     key.append({int64_t(entry), int64_t(local.included_.raw_repr()), int64_t(local.excluded_.raw_repr()), modes});
   }
 
@@ -101,7 +107,7 @@ class Call {
     } else if (PyLong_CheckExact(value)) {
       key.append({kInt, PyLong_AsLongLongAndOverflow(value, &overflow)});
       has_key &= !overflow;
-    } else if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value)) {
+    } else if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value) || THPMemoryFormat_Check(value)) {
       key.append({kSingleton, int64_t(value)});
     } else if (PyFloat_CheckExact(value)) {
       add(PyFloat_AS_DOUBLE(value));

@@ -146,10 +146,26 @@ def log1p(x: Value) -> Value:
     return precise_log(whole) + where(abs(x) < 0.5, (x - (whole - 1)) / whole, 0)
 
 
+def _reciprocal(x: Value) -> Value:
+    """The hardware's approximation in float32, which is within one unit in the last place and has no denormals."""
+    return Value("reciprocal", x.dtype, x) if x.dtype == torch.float32 else 1 / x
+
+
+def sigmoid(x: Value) -> Value:
+    return _reciprocal(1 + exp(-x, flush=True))
+
+
+# (tanh(x) - x) / x**3 as a polynomial in x**2: a minimax fit for x up to 0.6.
+_TANH_SERIES = (-0.333325975, 0.133131166, -0.0522118039, 0.015612628)
+
+
 def tanh(x: Value) -> Value:
-    grown = expm1(2 * minimum(abs(x), 20))
-    magnitude = fraction(grown, grown + 2)
-    return where(x < 0, -magnitude, where(x == 0, x, magnitude))
+    if x.dtype == torch.float64:
+        grown = expm1(2 * minimum(abs(x), 20))
+        return where(x < 0, -grown, where(x == 0, x, grown)) / (grown + 2)
+    grown, square = Value("exp2_flushed", x.dtype, x * (2 * math.log2(math.e))), x * x
+    near_zero = x * _polynomial(square, (1, *_TANH_SERIES))
+    return where(abs(x) < 0.6, near_zero, _fused(_reciprocal(grown + 1), -2, 1))
 
 
 def erf(x: Value) -> Value:

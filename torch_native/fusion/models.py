@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torch_native.calls.declaration import Args, Kwargs
 from torch_native.calls.tensors import tensors_of
 from torch_native.errors import Declined
-from torch_native.fusion.fused import Fused, TorchGuard, Version
+from torch_native.fusion.fused import Fused, TorchGuard
+from torch_native.fusion.versions import Version
 from torch_native.runtime import devices
 from torch_native.torch_private import PLACEHOLDER_TYPES
 
@@ -25,6 +25,11 @@ _PROBE_LENGTH = 64  # of the rows that a module with no parameters is tried on
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
     return module._parameters | module._buffers
+
+
+def _forward_of(module: nn.Module) -> Any:
+    forward: Any = type(module).forward
+    return forward.function if isinstance(forward, Fused) else forward
 
 
 def _with_tensors(module: nn.Module, tensors: tuple[Any, ...]) -> nn.Module:
@@ -68,18 +73,15 @@ class FusedForward(Fused):
         is_traced = any(isinstance(each, PLACEHOLDER_TYPES) for each in tensors_of((tensors, *args), kwargs))
         is_own = all(map(operator.is_, tensors, _own_tensors(self.module).values()))
         module = self.module if is_own and not is_traced else _with_tensors(self.module, tensors)
-        return type(module).forward(module, *args, **kwargs)
+        return _forward_of(module)(module, *args, **kwargs)
 
     def new_version(self) -> Version:
         return Version(self.function, _ModuleGuard(self.module), self.__name__, self.warned)
 
-    def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return ((*self.module._parameters.values(), *self.module._buffers.values()), *args), kwargs
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return type(self.module).forward(self.module, *args, **kwargs)
-        return self.run(*self.arguments(args, kwargs))
+        return self.run(((*self.module._parameters.values(), *self.module._buffers.values()), *args), kwargs)
 
     def __reduce__(self) -> Any:
         return FusedForward, (self.module,)
@@ -162,7 +164,7 @@ def _is_row_program(module: nn.Module) -> bool:
     dtype = next((each.dtype for each in own if each.is_floating_point()), torch.float32)
     rows = [torch.empty(2, 3, length, dtype=dtype, device="meta") for _ in range(count)]
     try:
-        type(module).forward(_with_tensors(module, stand_ins), *rows)  # tracing would log a failure at length
+        _forward_of(module)(_with_tensors(module, stand_ins), *rows)  # tracing would log a failure at length
     except Exception:  # it takes other inputs
         return False
     try:

@@ -86,7 +86,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "log10": lambda x: precise_log(x) * (1 / math.log(10)),
     "log1p": functions.log1p,
     "tanh": functions.tanh,
-    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "sigmoid": functions.sigmoid,
     "erf": _erf,
     "gelu": _gelu,
     "relu": lambda x: maximum(x, 0),

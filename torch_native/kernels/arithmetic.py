@@ -36,6 +36,7 @@ _FLOAT_OPCODES = {
     "limit": "min.NaN.xorsign.abs",  # the first operand, with a magnitude of at most the second
     "fused": "fma.rn",
     "rsqrt": "rsqrt.approx",
+    "reciprocal": "rcp.approx.ftz",
     "exp2": "ex2.approx",
     "exp2_flushed": "ex2.approx.ftz",
     "log2": "lg2.approx",
