@@ -97,7 +97,7 @@ def contestants(stock: Any, peers: list[str]) -> dict[str, Any]:
 
 
 def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, tuple[float, float]]:
-    """Each one's median milliseconds, and the GiB that it allocates at its peak."""
+    """Each one's median milliseconds, and the GiB at its peak beyond what it holds between two runs."""
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in works}
     for _ in range(2 + repeats):
         for name, work in works.items():
@@ -114,10 +114,10 @@ def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, 
 
 
 def training_step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor) -> None:
+    optimizer.zero_grad()
     model(tokens, labels=tokens, use_cache=False).loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    optimizer.zero_grad()
 
 
 def model_rows(peers: list[str]) -> Iterator[Row]:
@@ -130,7 +130,7 @@ def model_rows(peers: list[str]) -> Iterator[Row]:
     models.pop("compile", None)  # it would compile again for each length of the cache
     prompt, graphs = tokens[:1, :512], {name: torch.cuda.CUDAGraph() for name in models}
     sample = {"do_sample": True, "min_new_tokens": 24, "max_new_tokens": 24, "pad_token_id": 0}
-    eager = in_turns({name: partial(model.eval().generate, prompt, **sample) for name, model in models.items()}, 5)
+    eager = in_turns({name: partial(model.eval().generate, prompt, **sample) for name, model in models.items()}, 15)
     for name, model in models.items():
         with torch_native.enabled() if name == "ours" else nullcontext():
             decode(model, prompt, 24)
