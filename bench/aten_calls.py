@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from bench.case import Case, Input
 
 ROW_SWEEP_BYTES = 64 << 20
+COPIES = ("copy_", "clone", "_to_copy", "constant_pad_nd", "roll", "flip")
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class AtenCall(Case):
 
     @property
     def read_bytes(self) -> int:
+        if self.op == "copy_":
+            return self.inputs[1].distinct_bytes
         return super().read_bytes + (self.inputs[0].distinct_bytes if self.op == "cross_entropy" else 0)
 
     def in_float64(self, tensors: Sequence[Tensor]) -> Any:
@@ -154,3 +160,47 @@ def row_layouts() -> Iterator[AtenCall]:
     for label, (x, dim) in layouts.items():
         calls = _row_calls("row_layouts", label, x, dim)
         yield from (call for call in calls if x.dtype != torch.float64 or "norm_backward" not in call.name)
+
+
+def permutations(count: int = 200, seed: int = 0) -> Iterator[AtenCall]:
+    """Dense tensors of 32 to 128 MB and of rank 2 to 8, permuted at random. Half have extents that are mostly even."""
+    generator = random.Random(seed)
+    for number in range(count):
+        dtype = generator.choice((torch.uint8, torch.bfloat16, torch.float32, torch.float64))
+        rank, multiple = generator.randint(2, 8), generator.choice((1, 8))
+        elements, weights = (
+            2 ** generator.uniform(25, 27) / dtype.itemsize,
+            sorted(generator.random() for _ in range(rank)),
+        )
+        shape: list[int] = []
+        for position, weight in enumerate(weights):
+            extent = max(2, math.ceil((elements / math.prod(shape)) ** (weight / sum(weights[position:]))))
+            shape.append(extent if extent < multiple else -(-extent // multiple) * multiple)
+        generator.shuffle(shape)
+        order, dense = list(range(rank)), Input.dense(*shape, dtype=dtype)
+        while order == sorted(order):
+            generator.shuffle(order)
+        x = dense._replace(shape=tuple(shape[dim] for dim in order), stride=tuple(dense.stride[dim] for dim in order))
+        name = f"{number}_{''.join(map(str, order))}_{'x'.join(map(str, shape))}_{str(dtype).removeprefix('torch.')}"
+        yield AtenCall.of(
+            "permutations", name, "clone", [x], {"memory_format": torch.contiguous_format}, name.split("_")[-1]
+        )
+
+
+def rearrangements() -> Iterator[AtenCall]:
+    """Pads, rolls, flips and broadcasts of about 2 MB and 64 MB, with short, odd and long rows."""
+    for dtype, size, side in product((torch.uint8, torch.bfloat16, torch.float32), (2 << 20, 64 << 20), (14, 113, 256)):
+        x = Input.dense(max(1, size // (8 * side * side * dtype.itemsize)), 8, side, side, dtype=dtype)
+        contiguous = {"memory_format": torch.contiguous_format}
+        calls: dict[str, tuple[Any, ...]] = {
+            "pad": ("constant_pad_nd", [x, [1, 1, 1, 1]]),
+            "crop": ("constant_pad_nd", [x, [0, -1, 0, -1]]),
+            "roll": ("roll", [x, [3, 3], [2, 3]]),
+            "flip": ("flip", [x, [3]]),
+            "flip_outer": ("flip", [x, [2]]),
+            "broadcast": ("clone", [x._replace(stride=(8, 1, 0, 0))], contiguous),
+            "transpose": ("clone", [x._replace(stride=(*x.stride[:2], 1, side))], contiguous),
+        }
+        for label, (op, args, *kwargs) in calls.items():
+            name = f"{label}_{'x'.join(map(str, x.shape))}_{str(dtype).removeprefix('torch.')}"
+            yield AtenCall.of("rearrangements", name, op, args, dict(*kwargs), label)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import torch_native
 from bench import row_peers
-from bench.aten_calls import AtenCall, errors
+from bench.aten_calls import COPIES, AtenCall, errors
 from bench.case import JOINS, Case, tensors_of
 from bench.clocks import Function
 from examples.logsumexp import LogSumExp, logsumexp
@@ -81,7 +81,11 @@ def plan_of(case: Case, argument: Any = None) -> Plan:
     """Our plan for the case, on this argument or on meta tensors."""
     argument = case.make("meta") if argument is None else argument
     if isinstance(case, AtenCall):
-        plans = [torch_native.explain(case.op, *case.arguments(argument), **case.kwargs).plan]
+        plans = [
+            torch_native.explain(
+                "to" if case.op == "_to_copy" else case.op, *case.arguments(argument), **case.kwargs
+            ).plan
+        ]
         if case.op == "cross_entropy":
             x, target = argument
             saved = target.to(torch.promote_types(x.dtype, torch.float32))
@@ -111,6 +115,14 @@ def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
 
 
 def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
+    if case.op in COPIES:
+        expected = expected.clone()
+        if case.op == "copy_":
+            argument[0].zero_()
+        result = function(argument)
+        if result.dtype != expected.dtype or not torch.equal(result, expected) or result.stride() != expected.stride():
+            raise ValueError(f"wrong result for {case.name}")
+        return
     if isinstance(case, AtenCall):
         if not max(errors(function(argument), expected)) < 4 * torch.finfo(case.inputs[0].dtype).eps + 1e-3:
             raise ValueError(f"wrong result for {case.name}")

@@ -96,4 +96,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "fused_rows": partial(aten_calls.from_file, "fused_rows"),
     "row_lengths": aten_calls.row_lengths,
     "row_layouts": aten_calls.row_layouts,
+    **{name: partial(aten_calls.from_file, name) for name in ("copies", "transposes")},
+    "permutations": aten_calls.permutations,
+    "rearrangements": aten_calls.rearrangements,
 }

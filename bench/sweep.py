@@ -55,7 +55,7 @@ def is_launchable(launch: Launch) -> bool:
     if isinstance(config, RowConfig):
         return fits
     if not isinstance(config, ReduceConfig) or config.gather == 1:
-        return fits and config.depth > 0 and (launch.cluster == 1)
+        return fits and config.depth > 0 and launch.cluster == 1
     # Each merge needs a thread for every `gather` accumulators.
     arguments = schema_of(config).unpack(launch.parameter)
     outputs = (1 if config.rows else config.width) << arguments.across_log2

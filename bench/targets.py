@@ -99,6 +99,13 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     for suite in ("row_lengths", "row_layouts"):
         yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
 
+    for suite, bound in (("copies", 1.13), ("transposes", 1.09), ("permutations", 1.2)):
+        yield Target(suite, cases(suite), OVER_LIMIT, bound)
+    yield Target("permutations", cases("permutations"), OVER_LIMIT, 1.8, each=True)
+    yield Target("random, above 32 MB", cases("random", above=LARGE_BYTES), OVER_LIMIT, 1.6, each=True)
+    for suite in ("copies", "transposes", "permutations", "rearrangements"):
+        yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
+
 
 def target_table(results: Sequence[Result]) -> str:
     """The targets that these results bear on."""

@@ -35,7 +35,8 @@ NOTHING_IS_SMALL = replace(
         medium_column=64,
         folded_length=64,
     ),
-    copy=replace(HOPPER.copy, small_bytes=0, spare_vector_bytes=0),
+    staged_elements=2048,
+    copy=replace(HOPPER.copy, small_bytes=0, small_single_bytes=0, spare_vector_bytes=0),
 )
 NO_COMPILER = {"CXX": "no-such-compiler"}  # spares a process with a cache of its own the C++ build
 
@@ -43,6 +44,7 @@ TORCH_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu)
 BITS_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -141,7 +143,7 @@ class OpTest(unittest.TestCase):
 
     def compare_with_torch(self, name, *args, **kwargs):
         """The same exception type, or the same shapes, dtypes, strides and values. Returns whether it is valid."""
-        reference = getattr(torch.linalg if name == "vector_norm" else torch, name)
+        reference = OPS[name].reference
         try:
             expected = reference(*args, **kwargs)
         except TORCH_ERRORS as error:
@@ -155,7 +157,7 @@ class OpTest(unittest.TestCase):
         pairs = [(actual, expected)] if isinstance(expected, torch.Tensor) else zip(actual, expected, strict=True)
         for ours, theirs in pairs:
             self.assert_same_kind(ours, theirs)
-            if name in ("cat", "stack", "fill"):
+            if OPS[name].exact or OPS[name].quiet:
                 self.assert_same_bits(ours, theirs)
             elif name in ("sum", "mean", "var", "var_mean", "vector_norm") and (
                 ours.is_floating_point() or ours.is_complex()

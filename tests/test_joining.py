@@ -68,8 +68,12 @@ class Joining(OpTest):
                 -1,
             ),
             (["aligned 16", "aligned 2"], [half(300, 512), half(300, 512)[:, ::2]], 1),
-            (["transposed 2", "aligned 16"], [half(1, 1, 200).expand(3, 1, 200), half(3, 200, 70).transpose(1, 2)], 1),
-            (["transposed 2", "aligned 2"], [half(9000, 9).T, half(20000, 3).T[:, :9000], half(9000, 3).T], 0),
+            (
+                ["transposed unaligned 16", "aligned 16"],
+                [half(1, 1, 200).expand(3, 1, 200), half(3, 200, 70).transpose(1, 2)],
+                1,
+            ),
+            (["transposed 16"], [half(9000, 9).T, half(20000, 3).T[:, :9000], half(9000, 3).T], 0),
             (["unaligned 16", "unaligned 16"], [half(size % 7) for size in range(600)], 0),
         ]
         for number, (patterns, tensors, dim) in enumerate(cases):

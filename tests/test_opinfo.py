@@ -14,7 +14,7 @@ from tests.support import OpTest, also_on_gpu
 from torch_native.calls.declaration import OPS
 
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
-OPINFO_NAMES |= {name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy")}
+OPINFO_NAMES |= {name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy", "pad")}
 
 
 def outcome(function, sample):

@@ -11,12 +11,15 @@ from torch_native.fusion.fused import fuse
 from torch_native.fusion.models import fuse_model
 from torch_native.hw_caps import HWCaps, caps
 from torch_native.ops.cat import cat, stack
+from torch_native.ops.copy import clone, contiguous, copy_, to
 from torch_native.ops.cross_entropy import cross_entropy
 from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
 from torch_native.ops.fill import fill, fill_, zero_
 from torch_native.ops.layer_norm import layer_norm
+from torch_native.ops.pad import pad
 from torch_native.ops.reduce import reduce
 from torch_native.ops.rms_norm import rms_norm
+from torch_native.ops.roll_flip import flip, roll
 from torch_native.ops.softmax import log_softmax, softmax
 from torch_native.ops.sum_mean import mean, sum
 from torch_native.ops.variance import var, var_mean
@@ -24,7 +27,8 @@ from torch_native.ops.vector_norm import vector_norm
 
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
-    "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "cross_entropy", "disable", "enable", "enabled",
-    "explain", "fill", "fill_", "fuse", "fuse_model", "interpret", "layer_norm", "log_softmax", "math", "mean",
-    "reduce", "report", "rms_norm", "softmax", "stack", "sum", "var", "var_mean", "vector_norm", "zero_",
+    "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "clone", "contiguous", "copy_", "cross_entropy",
+    "disable", "enable", "enabled", "explain", "fill", "fill_", "flip", "fuse", "fuse_model", "interpret", "layer_norm",
+    "log_softmax", "math", "mean", "pad", "reduce", "report", "rms_norm", "roll", "softmax", "stack", "sum", "to",
+    "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

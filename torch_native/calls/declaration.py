@@ -85,12 +85,16 @@ class Op:
     out_sets_dtype: bool = False  # `dtype` defaults to that of `out`
     exact: bool = False  # it has ATen's bits, so the override may leave a call to ATen without changing a result
     overrides: bool = True  # `enable()` includes it by default
+    intercepts: bool = True  # if not, `enable()` takes over only its parts
+    # Torch calls it inside its own ops. So a dispatched call that goes to ATen is no error, and Dynamo gets torch's op.
+    quiet: bool = False
+    is_for_aten: Callable[..., bool] | None = None  # whether the override leaves a call to ATen, which is as fast on it
     name: str = ""  # by default that of `prepare`
     # Its own schema, which may add arguments to ATen's. Then `reference` has it too, and does the same in torch's ops.
     schema: str = ""
     # From a call's results and arguments to its backward pass. Without it, ATen's rule holds.
     backward: Callable[..., Backward] | None = None
-    parts: Sequence[Op] = ()  # the ops beneath a `front`; it calls the first
+    parts: Sequence[Op] = ()  # the ops beneath it; a `front` calls the first
     lower: Callable[..., Lowered] | None = None  # from its arguments to that one's
     composite: bool = False  # ATen's op is made of others, so its override goes above autograd
 
@@ -155,4 +159,4 @@ def find_op(op: str | Callable[..., Any]) -> Op:
 
 def with_parts(ops: Iterable[Op]) -> list[Op]:
     """Each op, after those beneath it."""
-    return [each for op in ops for each in (*op.parts, op)]
+    return list(dict.fromkeys(each for op in ops for each in (*op.parts, op)))

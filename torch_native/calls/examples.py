@@ -31,3 +31,7 @@ def rows(dtype: torch.dtype) -> list[torch.Tensor]:
     """Row programs have a kernel for each class of lengths, and up to two for small and large batches."""
     lengths = sorted({(factor << power) + odd for power in range(19) for factor in (1, 3, 5, 7) for odd in (0, 1, 2)})
     return meta(product((1, 1 << 11, 1 << 18), lengths), dtype)
+
+
+def images(dtype: torch.dtype) -> list[torch.Tensor]:
+    return meta(product((1, 64), (14, 96), (14, 113), (14, 96, 112, 113, 1024)), dtype)

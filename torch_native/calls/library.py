@@ -17,6 +17,7 @@ from torch_native.calls.declaration import Args, Call, Kwargs, Op, Overload
 from torch_native.calls.gradients import Differentiated, needs_gradients
 from torch_native.calls.replay import Entry
 from torch_native.calls.tensors import tensors_of
+from torch_native.errors import Declined, Unfused
 from torch_native.torch_private import (
     LocalDispatchMode,
     below_autograd,
@@ -35,10 +36,15 @@ class BackToOurs(LocalDispatchMode):
         return _ours.get(func, func)(*args, **kwargs or {})
 
 
-def prepare_dispatched(op: Op, overload: Overload, args: Args, kwargs: Kwargs) -> Call:
+def prepare_dispatched(op: Op, overload: Overload, args: Args, kwargs: Kwargs, is_override: bool = False) -> Call:
     """For a call that the dispatcher has taken past subclasses, autocast and autograd."""
-    with without_torch_function():
-        return op.prepare(*args, **overload.with_out(kwargs))
+    try:
+        with without_torch_function():
+            if is_override and op.is_for_aten and op.is_for_aten(*args, **kwargs):
+                raise Unfused("ATen is as fast")
+            return op.prepare(*args, **overload.with_out(kwargs))
+    except Declined as refusal:
+        raise Unfused(*refusal.args) if op.quiet and refusal.reported else refusal from None
 
 
 def as_kernel(entry: Entry) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_native.calls.tensors import Layout
 from torch_native.errors import Declined
+from torch_native.plans.axes import Axis, merge
 from torch_native.runtime.executable import Allocation
 from torch_native.torch_private import address_of, below_autograd, shares_storage
 
@@ -22,6 +23,11 @@ def has_shared_elements(layout: Layout) -> bool:
     return 0 not in layout.shape and any(
         n > 1 and not stride for n, stride in zip(layout.shape, layout.strides, strict=True)
     )
+
+
+def is_dense(layout: Layout) -> bool:
+    """Whether its elements fill their span, in any order."""
+    return [axis.source for axis in merge(map(Axis, layout.shape, layout.strides))] in ([], [1])
 
 
 def allocation_for(

@@ -80,7 +80,7 @@ def _keys() -> list[str]:
 
 def _install() -> None:
     """Changes only what differs, so that an op which stays selected is ours throughout, in every thread."""
-    ops = _selections[-1] if _selections else ()
+    ops = [op for op in (_selections[-1] if _selections else ()) if op.intercepts]
     slots = [(op, prefix + key) for op in ops for key in _keys() for prefix in ("", "Autograd")[: 1 + op.composite]]
     wanted = {_override(op, overload, key) for op, key in slots for overload in op.overloads}
     # A composite op with a backend kernel and none above it would lose its gradient.
@@ -101,7 +101,7 @@ class _Override:
         if self.key.endswith("CPU") and (wants_the_cpu.get() or not devices.interpreting):
             raise NotOurs
         if not self.op.composite:
-            return prepare_dispatched(self.op, self.overload, args, kwargs)
+            return prepare_dispatched(self.op, self.overload, args, kwargs, is_override=True)
         if is_watched():
             raise NotOurs
         try:

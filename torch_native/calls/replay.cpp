@@ -18,6 +18,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pthread.h>
 #include <pybind11/functional.h>
+#include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -109,6 +110,8 @@ class Call {
       has_key &= !overflow;
     } else if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value) || THPMemoryFormat_Check(value)) {
       key.append({kSingleton, int64_t(value)});
+    } else if (THPDevice_Check(value) && reinterpret_cast<THPDevice*>(value)->device.has_index()) {
+      key.append({kDevice, int64_t(std::hash<c10::Device>{}(reinterpret_cast<THPDevice*>(value)->device))});
     } else if (PyFloat_CheckExact(value)) {
       add(PyFloat_AS_DOUBLE(value));
     } else if (PyComplex_CheckExact(value)) {
@@ -124,7 +127,7 @@ class Call {
   }
 
  private:
-  enum Tag : int64_t { kNone, kBool, kInt, kFloat, kComplex, kString, kSingleton, kList, kTensor };
+  enum Tag : int64_t { kNone, kBool, kInt, kFloat, kComplex, kString, kSingleton, kDevice, kList, kTensor };
 
   void add(double value) { key.append({kFloat, c10::bit_cast<int64_t>(value)}); }
 
@@ -307,7 +310,7 @@ class Records {
     size_t size = sizeof(*records_.begin()) + key.size() * sizeof(int64_t) + record->bytes();
     std::lock_guard lock(mutex);
     if (bytes_ + size > setup->capacity) records_.clear(), bytes_ = 0;
-    if (decided_in == generation && records_.emplace(key.vec(), record).second) bytes_ += size;
+    if (decided_in == generation && records_.insert_or_assign(key.vec(), record).second) bytes_ += size;
   }
 
   void forget() {

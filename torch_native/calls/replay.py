@@ -15,7 +15,7 @@ from torch_native.calls.declaration import Args, Call, Kwargs, Op
 from torch_native.calls.outputs import Overlapping, resize
 from torch_native.calls.strict import object_if_strict
 from torch_native.calls.tensors import tensors_of
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.torch_private import hidden_from_dynamo, increment_versions, profiler_event, tree_map_only
 
 # The override leaves a copy of up to so many bytes to ATen until it repeats. Larger ones hide the host's time.
@@ -30,7 +30,7 @@ Decide = Callable[[Args, Kwargs], Any]
 DETOUR: Any = object()  # this call and all like it go to the entry's `detour`
 
 
-class NotOurs(Declined):
+class NotOurs(Unfused):
     """A call that only passes through, and is neither counted nor an error in strict mode. It is not recorded."""
 
 

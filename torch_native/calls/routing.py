@@ -110,14 +110,17 @@ def _left_to_torch(op: Op, args: Args, kwargs: Kwargs, reason: str) -> Any:
 
 def _through_dispatcher(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Calls the registered op, which autograd, transforms and compilers understand. Dynamo traces this function."""
+    if op.quiet and is_dynamo_compiling():  # a compiler can fuse torch's copy with its neighbours
+        return op.reference(*args, **kwargs)
     tensors = tensors_of(args, kwargs)
     ours = [_is_ours(tensor) for tensor in tensors]
     # As in torch, a 0-d CPU tensor may stand for a number beside CUDA tensors.
     numbers = [tensor.is_cpu and tensor.layout == torch.strided and tensor.dim() == 0 for tensor in tensors]
     if not any(ours) or not all(is_ours or is_number for is_ours, is_number in zip(ours, numbers, strict=True)):
-        return _left_to_torch(op, args, kwargs, "an argument is not a plain CUDA tensor")
+        return _left_to_torch(op, args, kwargs, "" if op.quiet else "an argument is not a plain CUDA tensor")
 
-    if not is_dynamo_compiling() and is_transforming():  # a transform drops any mode that is entered beneath it
+    # A quiet op may have no overload of its own, and a transform drops any mode that is entered beneath it.
+    if op.quiet or (not is_dynamo_compiling() and is_transforming()):
         with library.BackToOurs():
             return op.reference(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_native.calls.cards import card_of, planning_for
 from torch_native.drivers.tuning import Card
 from torch_native.errors import Declined
-from torch_native.expressions.formats import READABLE, WRITABLE, Format, cast_between
+from torch_native.expressions.formats import READABLE, Format, cast_between
 from torch_native.plans.configs import VECTOR_BYTES
 from torch_native.plans.programs import Cast
 from torch_native.runtime import devices
@@ -58,6 +58,16 @@ def as_index(dim: Any) -> int:
     raise Declined(f"a dim is a {type(dim).__name__}")
 
 
+def as_indices(dims: Any) -> tuple[int, ...]:
+    return tuple(map(as_index, dims if isinstance(dims, list | tuple) else [dims]))
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    if not -rank <= dim < rank:
+        raise DimOutOfRange(f"dim {dim} is out of range")
+    return dim % rank
+
+
 def describe(tensor: Tensor) -> Layout:
     if not isinstance(tensor, Tensor):
         raise Declined(f"{type(tensor).__name__} is not a tensor")
@@ -94,7 +104,7 @@ def card_for(first: Layout, *others: Layout | None) -> Card:
 
 
 def cast_for(source: Format, target: Format) -> Cast | None:
-    if source.dtype not in READABLE or (source != target and target.dtype not in WRITABLE):
+    if source.dtype not in READABLE:
         raise Declined(f"there is no kernel that copies {source.dtype} to {target.dtype}")
     return cast_between(source, target)
 

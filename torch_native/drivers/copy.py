@@ -2,84 +2,107 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, NamedTuple
 
-from torch_native.drivers.patterns import Pattern, by_pattern, source_element_bytes, total_bytes
+from torch_native.drivers.packing import TileAxis, tile_depth
+from torch_native.drivers.patterns import Group, Grouping
 from torch_native.drivers.tuning import Card, CopyTuning
 from torch_native.plans.axes import (
     Axis,
     ceil_div,
     ceil_power_of_two,
-    floor_power_of_two,
+    highest_offset,
     in_source,
     in_target,
-    last_offset,
+    merge,
     stride_bits,
     volume,
 )
 from torch_native.plans.blocks import MAX_PARAMETER_BYTES, schema_of
-from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, Source, log2
-from torch_native.plans.plan import Launch, Plan, check_grid
+from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, Source
+from torch_native.plans.plan import Draft, Launch, Plan, check_grid
 from torch_native.plans.problems import Copy, CopyProblem
 from torch_native.plans.programs import Cast
 
-_UNIT_AXIS = Axis(1, 0, (0,))
+_UNIT_AXIS = TileAxis()
 
 
 @dataclass(slots=True)
-class _Entry:
-    """An entry of the table, as `blocks.py` describes it. Its innermost extents count vectors or tiles."""
+class _Vectors:
+    """An entry of the table, as `blocks.py` describes it. Its innermost extent counts vectors."""
 
     axes: list[Axis]
     positions: int
+    source_offset: int
     target_offset: int
     run: int
+    span: int
     columns: int
-    span: int = 0
-    tile_run_log2: int = 0
+    is_constant: bool
     start: int = 0
 
 
+class Located(NamedTuple):
+    """An operand, with a stride for each of some axes."""
+
+    operand: int
+    strides: Sequence[int]
+    misalignment: int = 0
+
+
 def plan_copy(problem: CopyProblem, card: Card) -> Plan:
+    return Plan(tuple(_launches(problem, card)))
+
+
+def add_copy(draft: Draft, card: Card, source: Located, target: Located, extents: Sequence[int], item: int) -> None:
+    """Adds the launches that copy between two layouts of one tensor. The first waits for all before it."""
+    axes = merge(map(Axis, extents, source.strides, zip(target.strides)), by=in_target)
+    copy = Copy(source.operand, None, axes, source.misalignment)
+    for launch in _launches(CopyProblem((copy,), target.operand, item, target.misalignment), card):
+        draft.add(launch)
+
+
+def _launches(problem: CopyProblem, card: Card) -> Iterator[Launch]:
+    """They may overlap each other, but not what comes before the first."""
     by_cast: dict[Cast | None, list[Copy]] = {}
     for copy in problem.copies:
         by_cast.setdefault(copy.cast, []).append(copy)
-    launches: list[Launch] = []
-    for copies in by_cast.values():
-        for pattern, group in by_pattern(problem, copies, card):
-            while group:
-                config = _config(problem, pattern, group[: card.tuning.copy.capacities[-1]], card)
-                launches.append(_launch(problem, config, group[: config.capacity], dependent=bool(launches)))
-                group = group[config.capacity :]
-    return Plan(tuple(launches))
+    is_later = False
+    for group in (group for copies in by_cast.values() for group in Grouping(problem, copies, card).groups()):
+        while group.copies:
+            config = _config(problem, group.part(slice(card.tuning.copy.capacities[-1])), card)
+            yield _launch(problem, config, group.part(slice(config.capacity)), dependent=is_later)
+            group, is_later = group.part(slice(config.capacity, None)), True
 
 
-def _config(problem: CopyProblem, pattern: Pattern, copies: list[Copy], card: Card) -> CopyConfig:
+def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
     """A kernel for these copies. Its table may hold only the first of them."""
-    threads, depth = _geometry(problem, pattern, copies, card)
-    # Elements that share memory can be more than their bytes.
-    reach = max(
-        max(
-            last_offset(copy.axes, in_source), copy.target_offset + last_offset(copy.axes, in_target), volume(copy.axes)
+    (pattern, copies, tiles), tuning = group, card.tuning.copy
+    if tiles:  # unused axes cost a tile little, so ranks are rounded up to make fewer kernels
+        threads, depth = (
+            0,
+            tile_depth(pattern.width, problem.source_item(copies[0]) if copies[0].cast else pattern.unit, tuning),
         )
-        for copy in copies
-    )
+        rank = ceil_power_of_two(max(4, *(len(tile.axes) for tile in tiles)))
+        tile_rank = ceil_power_of_two(max(2, *(len(axes) for tile in tiles for axes in (tile.run, tile.runs))))
+    else:
+        (threads, depth), rank, tile_rank = _geometry(problem, group, card), max(len(copy.axes) for copy in copies), 0
     config = CopyConfig(
-        source=pattern.source,
+        **pattern._asdict(),
         cast=copies[0].cast,
-        unit=pattern.unit,
-        width=pattern.width,
-        unaligned=pattern.unaligned,
-        interleaved=pattern.interleaved,
-        entry_by_grid_y=_goes_by_grid_y(pattern, copies, card.tuning.copy),
+        has_constants=pattern.source is not Source.CONSTANT and any(copy.source is None for copy in copies),
+        entry_by_grid_y=_goes_by_grid_y(group, tuning),
         threads=threads,
         depth=depth,
-        rank=max(len(copy.axes) for copy in copies),
+        rank=rank,
+        tile_rank=tile_rank,
         capacity=1,
-        index64=reach >= card.tuning.index32_limit,
+        index64=max(map(_reach, copies)) >= card.tuning.index32_limit,
     )
-    for capacity in card.tuning.copy.capacities if problem.source is Source.STRIDED else ():
+    for capacity in tuning.capacities if len(problem.copies) > 1 else ():
         if config.capacity >= max(2, len(copies)):
             break
         if schema_of(larger := config._replace(capacity=capacity)).size <= MAX_PARAMETER_BYTES:
@@ -87,16 +110,17 @@ def _config(problem: CopyProblem, pattern: Pattern, copies: list[Copy], card: Ca
     return config
 
 
-def _geometry(problem: CopyProblem, pattern: Pattern, copies: list[Copy], card: Card) -> tuple[int, int]:
+def _reach(copy: Copy) -> int:
+    """The largest offset or position. Elements that share memory can be more than their bytes."""
+    source, target = highest_offset(copy.axes, in_source), highest_offset(copy.axes, in_target)
+    return max(copy.source_offset + source, copy.target_offset + target, volume(copy.axes))
+
+
+def _geometry(problem: CopyProblem, group: Group, card: Card) -> tuple[int, int]:
     """Threads in a block, and vectors for each."""
-    caps, tuning, size = card.caps, card.tuning.copy, pattern.unit * pattern.width
-    threads, vectors = tuning.threads, total_bytes(problem, copies) // size
-    if pattern.source is Source.TRANSPOSED:
-        first, second, *_ = max((copy.axes for copy in copies), key=volume)
-        plane = ceil_power_of_two(first.extent) * ceil_power_of_two(second.extent)
-        half_a_wave = 2 * vectors // caps.fill_blocks(threads) // threads
-        wanted = min(tuning.tile_thread_bytes // size, plane // threads, half_a_wave)
-        return threads, min(tuning.most_depth, max(2, floor_power_of_two(wanted)))
+    (pattern, copies, _), caps, tuning = group, card.caps, card.tuning.copy
+    size, threads = pattern.unit * pattern.width, tuning.threads
+    vectors = problem.item * sum([volume(copy.axes) for copy in copies]) // size
     if len(copies) > tuning.capacities[0] and vectors <= tuning.tiny_entry_vectors * len(copies):
         threads = WARP
     has_short_runs = problem.rows > 1 and vectors * size <= SECTOR_BYTES * problem.rows * len(copies)
@@ -109,71 +133,59 @@ def _geometry(problem: CopyProblem, pattern: Pattern, copies: list[Copy], card: 
     return threads, min(depth, tuning.small_depth) if vectors < 2 * caps.sm_count * caps.max_threads_per_sm else depth
 
 
-def _goes_by_grid_y(pattern: Pattern, copies: list[Copy], tuning: CopyTuning) -> bool:
+def _goes_by_grid_y(group: Group, tuning: CopyTuning) -> bool:
     """Never a pair: it may be a KV cache and its next token, which keep their kernel as the cache grows."""
-    if pattern.source is not Source.STRIDED or pattern.interleaved or len(copies) <= 2:
+    if group.tiles or group.pattern.interleaved or len(group.copies) <= 2:
         return False
-    sizes = [volume(copy.axes) for copy in copies]
+    sizes = [volume(copy.axes) for copy in group.copies]
     return max(sizes) * len(sizes) <= tuning.grid_y_padding * sum(sizes)
 
 
-def _launch(problem: CopyProblem, config: CopyConfig, copies: list[Copy], dependent: bool) -> Launch:
-    is_transposed, per_block = config.source is Source.TRANSPOSED, config.threads * config.depth
-    entries = [_tiled_entry(config, copy) if is_transposed else _entry(problem, config, copy) for copy in copies]
-    shared_bytes, grid_y, bands, columns = 0, 1, 0, 1
+def _launch(problem: CopyProblem, config: CopyConfig, group: Group, dependent: bool) -> Launch:
+    entries: Sequence[Any] = group.tiles or [_entry(problem, config, copy) for copy in group.copies]
+    threads, shared_bytes, grid_y, bands, columns = config.threads, 0, 1, 0, 1
+    per_block = threads * config.depth or 1
     if config.entry_by_grid_y:
         starts, grid_y = [0] * len(entries), len(entries)
         grid = grid_y * ceil_div(max(entry.positions for entry in entries), per_block)
-    elif is_transposed:
-        *starts, grid = accumulate((entry.positions for entry in entries), initial=0)
-        shared_bytes = (per_block + config.threads) * max(4, config.unit)
     elif config.interleaved:
         *starts, columns = accumulate((entry.columns for entry in entries), initial=0)
         bands = ceil_div(problem.rows, config.depth)
-        grid = ceil_div(bands * columns, config.threads)
+        grid = ceil_div(bands * columns, threads)
     else:
         *starts, grid = accumulate((ceil_div(entry.positions, per_block) for entry in entries), initial=0)
     check_grid(grid)
     for entry, start in zip(entries, starts, strict=True):
         entry.start = start
         entry.axes += [_UNIT_AXIS] * (config.rank - len(entry.axes))
+    for tile in group.tiles:
+        tile.run += [_UNIT_AXIS] * (config.tile_rank - len(tile.run))
+        tile.runs += [_UNIT_AXIS] * (config.tile_rank - len(tile.runs))
+        threads = max(threads, ceil_div(tile.vectors, config.depth * WARP) * WARP)
+        shared_bytes = max(shared_bytes, tile.shared_bytes)
 
-    operands, is_constant = [operand for copy in copies for operand in copy.operands], config.source is Source.CONSTANT
     parameter = schema_of(config).pack(
         starts=starts if config.searches else (),
-        sources=() if is_constant else operands,
-        constant=operands if is_constant else (),
+        sources=() if config.source is Source.CONSTANT else [copy.source or 0 for copy in group.copies],
+        constant=problem.constant,
         target=problem.target,
         entries=entries,
+        threads=threads,
         bands=bands,
         columns=columns,
     )
-    return Launch(config, grid, config.threads, 1, shared_bytes, dependent, parameter, grid_y)
+    return Launch(config, grid, threads, 1, shared_bytes, dependent, parameter, grid_y)
 
 
-def _entry(problem: CopyProblem, config: CopyConfig, copy: Copy) -> _Entry:
+def _entry(problem: CopyProblem, config: CopyConfig, copy: Copy) -> _Vectors:
     inner, *outer = copy.axes
     elements = config.unit // problem.item
-    run, lead = inner.extent // elements, 0
+    run, lead, span = inner.extent // elements, 0, 0
     if config.unaligned:  # the units before a run's start, in its first vector
         varies = stride_bits(outer, in_target) % (config.unit * config.width)
         first = (problem.misalignment + copy.target_offset) // config.unit
         lead = config.width - 1 if varies else first % config.width
+        span = copy.source_offset + highest_offset(copy.axes, in_source) + problem.source_item(copy)
     axes = [Axis(ceil_div(run + lead, config.width), inner.source * elements, (inner.target * elements,)), *outer]
-    positions, span = volume(axes), last_offset(copy.axes, in_source) + source_element_bytes(problem, copy)
-    return _Entry(axes, positions, copy.target_offset, run, positions // problem.rows, span=span)
-
-
-def _tiled_entry(config: CopyConfig, copy: Copy) -> _Entry:
-    first, second, *outer = copy.axes
-    tile = config.threads * config.depth
-    # Longer in the target, if both axes are long. A side is at most the block, so that a thread keeps to one line.
-    wanted = max(1 << (log2(tile) - 1) // 2, tile // ceil_power_of_two(first.extent))
-    columns = min(max(min(ceil_power_of_two(second.extent), wanted), config.depth), config.threads)
-    run = tile // columns
-    axes = [
-        first._replace(extent=ceil_div(first.extent, run)),
-        second._replace(extent=ceil_div(second.extent, columns)),
-    ]
-    axes += outer
-    return _Entry(axes, volume(axes), copy.target_offset, first.extent, second.extent, tile_run_log2=log2(run))
+    positions, offsets = volume(axes), (copy.source_offset, copy.target_offset)
+    return _Vectors(axes, positions, *offsets, run, span, positions // problem.rows, copy.source is None)

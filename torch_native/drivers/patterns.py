@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch_native.drivers.tuning import Card, CopyTuning
-from torch_native.plans.axes import in_source, in_target, stride_bits, volume
+from torch_native.drivers.packing import Packing, Tile
+from torch_native.drivers.tuning import Card
+from torch_native.plans.axes import Axis, in_source, in_target, stride_bits, volume
 from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, Source
 from torch_native.plans.problems import Copy, CopyProblem
 
@@ -21,112 +22,146 @@ class Pattern(NamedTuple):
     interleaved: bool = False
 
 
-def source_element_bytes(problem: CopyProblem, copy: Copy) -> int:
-    return copy.cast.source_bytes if copy.cast else problem.item
+class Group(NamedTuple):
+    """Copies that can share a launch."""
+
+    pattern: Pattern
+    copies: Sequence[Copy]
+    tiles: Sequence[Tile] = ()  # one for each copy, if they go through packed tiles
+
+    def part(self, chosen: slice) -> Group:
+        return Group(self.pattern, self.copies[chosen], self.tiles[chosen])
 
 
-def total_bytes(problem: CopyProblem, copies: Sequence[Copy]) -> int:
-    return problem.item * sum([volume(copy.axes) for copy in copies])
-
-
-def _has_runs(problem: CopyProblem, copy: Copy) -> bool:
-    """Whether the innermost axis is contiguous in the target, and in a source that has axes."""
-    inner = copy.axes[0]
-    dense_source = problem.source is not Source.STRIDED or inner.source == source_element_bytes(problem, copy)
-    return dense_source and inner.target == problem.item
-
-
-def _takes_unaligned_vectors(problem: CopyProblem, copy: Copy, width: int) -> bool:
-    """Those are cut out of whole words."""
-    return _has_runs(problem, copy) and width * source_element_bytes(problem, copy) >= 4
-
-
-def _aligned_elements(problem: CopyProblem, copy: Copy) -> int:
-    """The most elements that can be moved as one aligned access, wherever they are in the copy."""
-    if not _has_runs(problem, copy):
-        return 1
-    inner, *outer = copy.axes
-    target = problem.misalignment + copy.target_offset | stride_bits(outer, in_target) | VECTOR_BYTES
-    source = copy.misalignment | stride_bits(outer, in_source) | VECTOR_BYTES if problem.source is Source.STRIDED else 0
-    bits = inner.extent | target // problem.item | source // source_element_bytes(problem, copy)
-    return bits & -bits
-
-
-def by_pattern(problem: CopyProblem, copies: list[Copy], card: Card) -> Iterator[tuple[Pattern, list[Copy]]]:
+class Grouping:
     """Groups copies that have one cast. One is slowed for another's sake only where that saves time overall."""
-    item, source_item, cast = problem.item, source_element_bytes(problem, copies[0]), copies[0].cast
-    tuning, full = card.tuning.copy, VECTOR_BYTES // max(item, source_item if problem.source is Source.STRIDED else 1)
 
-    def aligned(group: list[Copy]) -> tuple[Pattern, list[Copy]]:
-        elements = min(_aligned_elements(problem, copy) for copy in group)
-        unit, width = (item, elements) if cast or problem.source is Source.SCALAR else (item * elements, 1)
-        return Pattern(problem.source, unit, width), group
+    def __init__(self, problem: CopyProblem, copies: Sequence[Copy], card: Card) -> None:
+        self.problem, self.copies, self.card, self.tuning = problem, copies, card, card.tuning.copy
+        self.item, self.source_item = problem.item, problem.source_item(copies[0])
+        self.source = Source.CONSTANT if all(copy.source is None for copy in copies) else Source.REPEATED
+        if any(copy.axes[0].source for copy in copies):
+            self.source = Source.STRIDED
+        self.full = VECTOR_BYTES // max(self.item, self.source_item if self.source is Source.STRIDED else 1)
 
-    if total_bytes(problem, copies) <= tuning.small_bytes:
-        yield aligned(copies)
-        return
+    def groups(self) -> Iterator[Group]:
+        if self.size(self.copies) <= (self.tuning.small_bytes if self.copies[1:] else self.tuning.small_single_bytes):
+            yield self.aligned(self.copies)
+            return
+        tiled: dict[Pattern, list[tuple[Copy, Tile]]] = {}
+        vectors, elements = [], []
+        for copy in self.copies:
+            is_long = copy.axes[0].extent * self.item >= self.tuning.unaligned_run_bytes or len(copy.axes) == 1
+            if tile := self.tile(copy):
+                tiled.setdefault(Pattern(self.source, tile.unit, tile.width), []).append((copy, tile))
+            elif self.aligned_elements(copy) >= self.full or (is_long and self.takes_unaligned_vectors(copy)):
+                vectors.append(copy)
+            else:
+                elements.append(copy)
+        for pattern, pairs in tiled.items():
+            yield Group(pattern._replace(unaligned=any(tile.unaligned for _, tile in pairs)), *zip(*pairs, strict=True))
+        yield from self.in_order(vectors, elements)
 
-    transposed, vectors, elements = [], [], []
-    for copy in copies:
-        is_long = copy.axes[0].extent * item >= tuning.unaligned_run_bytes or len(copy.axes) == 1
-        is_aligned = _has_runs(problem, copy) and _aligned_elements(problem, copy) >= full
-        if is_aligned or (is_long and _takes_unaligned_vectors(problem, copy, full)):
-            vectors.append(copy)
-        elif (turned := _source_axis_second(copy, tuning)) is None:
-            elements.append(copy)
-        elif turned.axes[1].extent >= tuning.transposed_extent:
-            transposed.append(turned)
-        else:  # reading in the source's order writes a few streams, where the target's order would read it many times
-            elements.append(turned._replace(axes=(turned.axes[1], turned.axes[0], *turned.axes[2:])))
+    def in_order(self, vectors: list[Copy], elements: list[Copy]) -> Iterator[Group]:
+        """Groups for the copies that go straight from the source to the target."""
+        unaligned = any(self.aligned_elements(copy) < self.full for copy in vectors)
+        if unaligned and self.size(elements) * self.full <= self.tuning.thin_share * self.size(vectors):
+            vectors, elements = vectors + list(map(self.with_runs, elements)), []  # such as the borders of a pad
+        plain = sorted(vectors + elements, key=lambda copy: copy.target_offset)
+        if len(plain) > 1 and self.problem.rows > 1 and (interleaved := self.interleaved(plain)):
+            yield Group(interleaved, plain)
+        elif elements and self.size(vectors) <= self.tuning.spare_vector_bytes:
+            yield self.aligned(plain)
+        else:
+            if unaligned:
+                yield Group(Pattern(self.source, self.item, self.full, unaligned=True), vectors)
+            yield from (self.aligned(copies) for copies in ([] if unaligned else vectors, elements) if copies)
 
-    if transposed:
-        yield Pattern(Source.TRANSPOSED, item), transposed
-    plain = sorted(vectors + elements, key=lambda copy: copy.target_offset)
-    if len(plain) > 1 and problem.rows > 1 and (interleaved := _interleaved(problem, *aligned(plain), full, card)):
-        yield interleaved, plain
-        return
-    if elements and total_bytes(problem, vectors) <= tuning.spare_vector_bytes:
-        vectors, elements = [], plain
-    if vectors:
-        unaligned = any(_aligned_elements(problem, copy) < full for copy in vectors)
-        yield (Pattern(problem.source, item, full, unaligned=True), vectors) if unaligned else aligned(vectors)
-    if elements:
-        yield aligned(elements)
+    def size(self, copies: Sequence[Copy]) -> int:
+        return self.item * sum([volume(copy.axes) for copy in copies])
+
+    def loads_runs(self, copy: Copy) -> bool:
+        return self.source is Source.STRIDED and copy.source is not None
+
+    def has_runs(self, copy: Copy) -> bool:
+        """Whether the innermost axis is contiguous in the target, and in a source that vectors are loaded from."""
+        inner = copy.axes[0]
+        return inner.target == self.item and (inner.source == self.source_item or not self.loads_runs(copy))
+
+    def with_runs(self, copy: Copy) -> Copy:
+        """If it has none, each element is one."""
+        one = Axis(1, self.source_item * self.loads_runs(copy), (self.item,))
+        return copy if self.has_runs(copy) else copy._replace(axes=(one, *copy.axes))
+
+    def takes_unaligned_vectors(self, copy: Copy) -> bool:
+        """Those are cut out of whole words."""
+        return self.has_runs(copy) and self.full * self.source_item >= 4
+
+    def aligned_elements(self, copy: Copy) -> int:
+        """The most elements that can be moved as one aligned access, wherever they are in the copy."""
+        if not self.has_runs(copy):
+            return 1
+        inner, *outer = copy.axes
+        target = self.problem.misalignment + copy.target_offset | stride_bits(outer, in_target) | VECTOR_BYTES
+        source = copy.misalignment + copy.source_offset | stride_bits(outer, in_source) | VECTOR_BYTES
+        bits = inner.extent | target // self.item | source // self.source_item * self.loads_runs(copy)
+        return bits & -bits
+
+    def aligned(self, copies: Sequence[Copy]) -> Group:
+        elements, is_by_element = (
+            min(map(self.aligned_elements, copies)),
+            copies[0].cast or self.source is Source.REPEATED,
+        )
+        unit, width = (self.item, elements) if is_by_element else (self.item * elements, 1)
+        return Group(Pattern(self.source, unit, width), copies)
+
+    def tile(self, copy: Copy) -> Tile | None:
+        """None if the target's order reads the source in order too, or in long runs."""
+        (inner, *outer), tuning, elements = copy.axes, self.tuning, self.aligned_elements(copy)
+        steps = [abs(axis.source) for axis in copy.axes if axis.source]
+        long_run = tuning.straight_run_bytes if elements >= self.full else tuning.straight_unaligned_run_bytes
+        is_reversed = inner.source == -self.source_item and inner.target == self.item
+        if (steps == sorted(steps) and not is_reversed) or (
+            self.has_runs(copy) and inner.extent * self.item >= long_run
+        ):
+            return None
+        if copy.cast or not inner.source:
+            elements = 1
+        if elements > 1:  # they move as one
+            inner = Axis(inner.extent // elements, inner.source * elements, (inner.target * elements,))
+            copy = copy._replace(axes=(inner, *outer) if inner.extent > 1 else tuple(outer))
+        packing = Packing(copy, self.source_item * elements, self.item * elements, self.problem.misalignment, tuning)
+        share = self.size(self.copies) // (tuning.tiles_per_sm * self.card.caps.sm_count)
+        return packing.tile(min(tuning.tile_bytes, max(share, tuning.least_tile_bytes)))
+
+    def interleaved(self, copies: list[Copy]) -> Pattern | None:
+        """A pattern in which one thread after another writes the target in order, whichever copy each piece belongs to.
+
+        It pays where the copies would otherwise write parts of sectors, or come back to lines that have left L2.
+        """
+        tuning, rows, sizes = self.tuning, self.problem.rows, [self.size([copy]) for copy in copies]
+        size, pattern = sum(sizes), self.aligned(copies).pattern._replace(interleaved=True)
+        run, piece = size // (len(copies) * rows), pattern.unit * pattern.width
+        finds_entries_quickly = len(copies) <= tuning.few_entries or run >= WARP * VECTOR_BYTES
+        cached_bytes = tuning.interleaved_l2_share * self.card.caps.l2_bytes
+        largest = copies[sizes.index(max(sizes))]
+        has_long_runs = largest.axes[0].extent * self.item >= tuning.unaligned_run_bytes
+        if piece == self.full * self.item:
+            pays = finds_entries_quickly and max(sizes) < tuning.largest_share * size and size > cached_bytes
+        elif has_long_runs and run >= 2 * tuning.unaligned_run_bytes and all(map(self.takes_unaligned_vectors, copies)):
+            pattern = pattern._replace(unit=self.item, width=self.full, unaligned=True)
+            pays = finds_entries_quickly and 2 * size > cached_bytes
+        else:
+            shares_sectors = any(_line(copy, self.item) % SECTOR_BYTES for copy in copies)
+            pays = shares_sectors and min(run, _line(largest, self.item)) < tuning.interleaved_run_bytes
+        if not (pays or run < SECTOR_BYTES):
+            return None
+        pieces = [volume(copy.axes[1:]) for copy in copies] if pattern.unaligned else [each // piece for each in sizes]
+        return None if any(count % rows for count in pieces) else pattern
 
 
-def _interleaved(problem: CopyProblem, aligned: Pattern, copies: list[Copy], full: int, card: Card) -> Pattern | None:
-    """A pattern in which one thread after another writes the target in order, whichever copy each piece belongs to.
-
-    It pays where the copies would otherwise write parts of sectors, or come back to lines that have left L2.
-    """
-    tuning, sizes = card.tuning.copy, [total_bytes(problem, [copy]) for copy in copies]
-    size, pattern = sum(sizes), aligned._replace(interleaved=True)
-    run, piece = size // (len(copies) * problem.rows), aligned.unit * aligned.width
-    finds_entries_quickly = len(copies) <= tuning.few_entries or run >= WARP * VECTOR_BYTES
-    cached_bytes = tuning.interleaved_l2_share * card.caps.l2_bytes
-    if piece == full * problem.item:
-        pays = finds_entries_quickly and max(sizes) < tuning.largest_share * size and size > cached_bytes
-    elif run >= 2 * tuning.unaligned_run_bytes and all(
-        _takes_unaligned_vectors(problem, copy, full) for copy in copies
-    ):
-        pattern = pattern._replace(unit=problem.item, width=full, unaligned=True)
-        pays = finds_entries_quickly and 2 * size > cached_bytes
-    else:
-        shares_sectors = any(each % (problem.rows * SECTOR_BYTES) for each in sizes)
-        pays = shares_sectors and run < tuning.interleaved_run_bytes
-    if not (pays or run < SECTOR_BYTES):
-        return None
-    pieces = [volume(copy.axes[1:]) for copy in copies] if pattern.unaligned else [each // piece for each in sizes]
-    return None if any(count % problem.rows for count in pieces) else pattern
-
-
-def _source_axis_second(copy: Copy, tuning: CopyTuning) -> Copy | None:
-    """The copy with the source's innermost axis second, if that is not the target's and it pays to read along it."""
-    first, *others = copy.axes
-    nearest = min((axis for axis in others if axis.source), key=in_source, default=first)
-    if nearest.source >= first.source or first.extent < tuning.transposed_extent:
-        return None
-    if nearest.extent >= tuning.transposed_extent and first.extent * nearest.extent < tuning.least_tile:
-        return None
-    others.remove(nearest)
-    return copy._replace(axes=(first, nearest, *others))
+def _line(copy: Copy, item: int) -> int:
+    """The bytes that a copy writes side by side."""
+    for axis in copy.axes:
+        item *= axis.extent if axis.target == item else 1
+    return item

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_native.drivers.columns import column_registers, row_folding, tile_columns
+from torch_native.drivers.copy import Located, add_copy
 from torch_native.drivers.rows import tile_rows
 from torch_native.drivers.tiling import Tiling
 from torch_native.drivers.tuning import Card, Tuning
@@ -16,6 +17,7 @@ from torch_native.plans.axes import (
     in_target,
     last_offset,
     merge,
+    packed_strides,
     stride_bits,
     volume,
 )
@@ -40,8 +42,36 @@ def plan_reduction(problem: ReduceProblem, card: Card) -> Plan:
     outputs = range(1, 1 + len(problem.program.output_bytes))
     parameters = range(outputs.stop, outputs.stop + problem.program.parameters)
     draft = Draft(parameters.stop)
-    add_reduction(draft, problem, card, 0, outputs, parameters)
+    if _scatters_outputs(problem, card.tuning):
+        _add_staged(draft, problem, card, outputs, parameters)
+    else:
+        add_reduction(draft, problem, card, 0, outputs, parameters)
     return draft.plan(batch_invariant=problem.count <= 1 or _is_contiguous_row(problem))
+
+
+def _scatters_outputs(problem: ReduceProblem, tuning: Tuning) -> bool:
+    """Whether so many outputs would each go to a sector of their own that those stores would set the time."""
+    program, outputs = problem.program, volume(problem.kept)
+    is_many = outputs >= tuning.staged_elements and problem.count * program.element_bytes <= tuning.staged_input_bytes
+    is_transposed = (
+        problem.kept[0].target >= SECTOR_BYTES and min(map(in_target, problem.kept)) == program.output_bytes[0]
+    )
+    return is_many and is_transposed and problem.outputs_aligned
+
+
+def _add_staged(
+    draft: Draft, problem: ReduceProblem, card: Card, outputs: Sequence[int], parameters: Sequence[int]
+) -> None:
+    """The outputs go to scratch in the input's order, and from there through a packed tile."""
+    items, extents = problem.program.output_bytes, [axis.extent for axis in problem.kept]
+    staged = [
+        Located(draft.add_scratch(volume(problem.kept) * item), packed_strides(problem.kept, item)) for item in items
+    ]
+    in_scratch = zip(problem.kept, *(each.strides for each in staged), strict=True)
+    kept = merge(Axis(axis.extent, axis.source, tuple(strides)) for axis, *strides in in_scratch)
+    add_reduction(draft, problem._replace(kept=kept), card, 0, [each.operand for each in staged], parameters)
+    for number, (source, output, item) in enumerate(zip(staged, outputs, items, strict=True)):
+        add_copy(draft, card, source, Located(output, [axis.targets[number] for axis in problem.kept]), extents, item)
 
 
 def add_reduction(

@@ -1,22 +1,23 @@
 """The driver of row programs: asks the policy for a tiling, and turns that into launches.
 
 A resident program is one launch. A streamed one has a launch for each stage, and one for the outputs. `TileReduce`
-merges the partials that any of them stores.
+merges the partials that any of them stores. A large tensor that lies across the threads is staged: the program has it
+in scratch, which a packed tile copies from or to it.
 """
 
 from __future__ import annotations
 
-from itertools import accumulate, count
-from operator import mul
+from itertools import count
 from typing import NamedTuple
 
+from torch_native.drivers.copy import Located, add_copy
 from torch_native.drivers.reduce import add_reduction
 from torch_native.drivers.row_policy import tile_program
 from torch_native.drivers.tiling import RowTiling
 from torch_native.drivers.tuning import Card
-from torch_native.plans.axes import Axis, ceil_div, merge, volume
+from torch_native.plans.axes import Axis, ceil_div, merge, packed_strides, volume
 from torch_native.plans.blocks import schema_of
-from torch_native.plans.configs import VECTOR_BYTES, WARP, Access, RowConfig, Team, exchange_bytes
+from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, Access, RowConfig, Team, exchange_bytes
 from torch_native.plans.plan import Draft, Launch, Plan, check_grid
 from torch_native.plans.problems import ReduceProblem, RowProblem
 from torch_native.plans.programs import Program, reading_partials, writing_partials
@@ -32,13 +33,13 @@ class _Tensor(NamedTuple):
     misalignment: int = 0
     line: int = 0  # the stride between lines of partials
 
+    @property
+    def located(self) -> Located:
+        return Located(self.operand, self.columns + self.rows, self.misalignment)
+
 
 def plan_rows(problem: RowProblem, card: Card) -> Plan:
     return _Planner(problem, card).plan()
-
-
-def _dense(axes: tuple[Axis, ...], item: int) -> tuple[int, ...]:
-    return tuple(accumulate((axis.extent for axis in axes[:-1]), mul, initial=item))
 
 
 class _Planner:
@@ -54,14 +55,35 @@ class _Planner:
             self.tiling = card.tuning.retile(problem, self.tiling)
 
     def plan(self) -> Plan:
-        program, tiling = self.problem.program, self.tiling
-        inputs = self.tensors[: len(program.inputs)]
-        for part in streamed(program) if tiling.streamed and self.rows else [program]:
+        problem, program, given = self.problem, self.problem.program, self.tensors
+        first_output = len(program.inputs)
+        roles = dict(enumerate(program.inputs))
+        roles |= {first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
+        self.tensors = [self.staged(roles[at], each) if at in roles else each for at, each in enumerate(given)]
+
+        def copy(numbers: range, sources: list[_Tensor], targets: list[_Tensor]) -> None:
+            extents = [axis.extent for axis in problem.columns + problem.rows]
+            for at in (at for at in numbers if sources[at] != targets[at]):
+                add_copy(self.draft, self.card, sources[at].located, targets[at].located, extents, roles[at].item)
+
+        copy(range(first_output), given, self.tensors)
+        inputs = self.tensors[:first_output]
+        for part in streamed(program) if self.tiling.streamed and self.rows else [program]:
             inputs += self.add_part(part, inputs)
-        is_contiguous = self.length <= 1 or self.tensors[0].columns == _dense(
-            self.problem.columns, program.inputs[0].item
-        )
-        return self.draft.plan(batch_invariant=is_contiguous)
+        copy(range(first_output, len(given)), self.tensors, given)
+        is_contiguous = given[0].columns == packed_strides(problem.columns, program.inputs[0].item)
+        return self.draft.plan(batch_invariant=self.length <= 1 or is_contiguous)
+
+    def staged(self, role: Input | Store, tensor: _Tensor) -> _Tensor:
+        """The tensor, or scratch for it if each thread would touch a sector for one element."""
+        problem, tiling, strides = self.problem, self.tiling, tensor.columns + tensor.rows
+        is_scattered = (tensor.columns if tiling.rows else tensor.rows)[0] >= SECTOR_BYTES and min(strides) == role.item
+        is_large = role.kind is Kind.FULL and self.rows * self.length >= self.card.tuning.staged_elements
+        if not (is_large and is_scattered and self.access(role, tensor, tiling) is Access.STRIDED):
+            return tensor
+        rows = packed_strides(problem.rows, role.item * (self.length if tiling.rows else 1))
+        columns = packed_strides(problem.columns, role.item * (1 if tiling.rows else self.rows))
+        return _Tensor(self.draft.add_scratch(self.rows * self.length * role.item), rows, columns)
 
     def add_part(self, program: RowProgram, inputs: list[_Tensor]) -> list[_Tensor]:
         """Adds a launch, and those that merge its partials. Returns the accumulators of the stage that it streams."""
@@ -91,11 +113,13 @@ class _Planner:
             return self.output(store.outputs[0])
         if store.kind is Kind.COLUMN:
             line = ceil_div(self.length, tiling.width) * tiling.width * item
-            return _Tensor(self.draft.add_scratch(tiles * line), _dense(rows, 0), _dense(columns, item), line=line)
+            return _Tensor(
+                self.draft.add_scratch(tiles * line), packed_strides(rows, 0), packed_strides(columns, item), line=line
+            )
         lines = 1 if store.outputs else teams
         operand = self.draft.add_scratch(self.rows * lines * item)
         stride, line = (lines * item, item) if tiling.rows else (item, self.rows * item)
-        return _Tensor(operand, _dense(rows, stride), _dense(columns, 0), line=line)
+        return _Tensor(operand, packed_strides(rows, stride), packed_strides(columns, 0), line=line)
 
     def output(self, number: int) -> _Tensor:
         return self.tensors[len(self.problem.program.inputs) + number]
@@ -113,7 +137,9 @@ class _Planner:
     def merge_stage(self, program: Program, partials: _Tensor, teams: int) -> _Tensor:
         size, problem = program.partial_bytes, self.problem
         merged = _Tensor(
-            self.draft.add_scratch(self.rows * size), _dense(problem.rows, size), _dense(problem.columns, 0)
+            self.draft.add_scratch(self.rows * size),
+            packed_strides(problem.rows, size),
+            packed_strides(problem.columns, 0),
         )
         kept = merge([Axis(self.rows, partials.rows[0], (size,))])
         self.merge_partials(writing_partials(program), kept, Axis(teams, partials.line), partials, [merged])
@@ -135,7 +161,7 @@ class _Planner:
             return Access.ALIGNED
         for stride in tensor.rows[1:]:
             starts |= stride
-        if self.length == 1 or tensor.columns == _dense(problem.columns, item):
+        if self.length == 1 or tensor.columns == packed_strides(problem.columns, item):
             if (starts | tensor.rows[0] | self.length * item) % min(size, VECTOR_BYTES) == 0:
                 return Access.ALIGNED
             if 4 <= size <= VECTOR_BYTES and (tiling.segment == WARP or not is_store):

@@ -202,8 +202,6 @@ class CopyTuning:
     # What a thread moves. More keeps more in flight, and less starts small copies sooner. Bulk asynchronous copies
     # were no faster, and nor was one vector a thread in every aligned copy.
     thread_bytes: int = 32  # /2: 1.02 (12), x2: 1.01 (12)
-    # The same in a transposed tile.
-    tile_thread_bytes: int = 128  # /8: 1.01 (7)
     # The most loads in flight in a thread, which bounds its registers.
     most_depth: int = 16  # /2: 1.02 (12), x2: 1.01 (7)
     # The same in a copy of under two vectors for each thread that the card holds.
@@ -221,10 +219,33 @@ class CopyTuning:
     spare_vector_bytes: int = 256 << 10  # x8: 0.94 (1)
     # In shorter unaligned runs, the two ends cost more than vectors save.
     unaligned_run_bytes: int = 128  # /2: 1.06 (2), x2: 1.17 (3)
-    # A tile would be mostly empty along a shorter axis.
-    transposed_extent: int = 8  # /2: 0.87 (1), x2: 1.43 (3)
-    # A plane of fewer elements would leave most threads of a tile idle.
-    least_tile: int = 128  # /2: 1.74 (1)
+    # Elements join a launch of unaligned vectors, each as a vector, if that adds no more than this share to those.
+    thin_share: float = 0.5
+    # Up to this size a single copy has aligned accesses, however narrow or scattered.
+    small_single_bytes: int = 512 << 10
+
+    # A copy whose layouts share aligned runs of so many bytes needs no packed tile.
+    straight_run_bytes: int = 128
+    # The same for unaligned runs.
+    straight_unaligned_run_bytes: int = 1024
+    # The size to aim for in a tile.
+    tile_bytes: int = 16384
+    # A small copy gets smaller tiles, so that each SM has so many.
+    tiles_per_sm: int = 4
+    # But no smaller than this.
+    least_tile_bytes: int = 4096
+    # Where gaps in both layouts leave a tile fewer elements, a block has too little to do.
+    least_tile: int = 128
+    # What a thread loads of a tile.
+    tile_thread_bytes: int = 64
+    # How much longer a tile's lines are to be than its runs.
+    line_over_run: float = 1.0
+    # The same weight in the order of the tiles: more puts the target's neighbours first.
+    grid_source_weight: float = 4.0
+    # The longest table of places.
+    most_places: int = 2048
+    # Listing so many places takes as long as moving a vector.
+    places_per_vector: int = 4
 
     # A target that fills less of L2 stays there until it is whole, so the order of writing does not matter.
     interleaved_l2_share: float = 0.4  # /2: 1.01 (8), x2: 1.18 (5)
@@ -246,6 +267,10 @@ class Tuning:
     copy: CopyTuning = CopyTuning()
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.
     accumulator_words: int = 32  # /2: 1.03 (9)
+    # From so many elements on, a tensor that a kernel would touch one sector at a time is staged through a packed tile.
+    staged_elements: int = 1 << 19
+    # Not the output of a reduction that reads more than this for each element, which hides the stores.
+    staged_input_bytes: int = 128
     # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.
     index32_limit: int = 1 << 30
     # For sweeps: gets each problem and the policy's tiling, and returns the tiling to use.

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from torch_native.expressions.functions import Complex
+from torch_native.expressions.functions import Complex, minimum
 from torch_native.expressions.values import Operand, Value, argument, as_value, constant, record, where
 from torch_native.plans.programs import Cast
 
@@ -29,13 +28,14 @@ class _Float8(NamedTuple):
     bias: int
     nan_mask: int
     nan_bits: int
+    wide_nan: int  # the bits that torch gives it in float32
 
 
 # float8_e5m2 is the top half of a float16 and float8_e8m0fnu a bare exponent, so they need no entry.
 _FLOAT8 = {
-    torch.float8_e4m3fn: _Float8(3, 7, 0x7F, 0x7F),
-    torch.float8_e4m3fnuz: _Float8(3, 8, 0xFF, 0x80),
-    torch.float8_e5m2fnuz: _Float8(2, 16, 0xFF, 0x80),
+    torch.float8_e4m3fn: _Float8(3, 7, 0x7F, 0x7F, 0x7FF00000),
+    torch.float8_e4m3fnuz: _Float8(3, 8, 0xFF, 0x80, 0x7F800001),
+    torch.float8_e5m2fnuz: _Float8(2, 16, 0xFF, 0x80, 0x7F800001),
 }
 SIGNED = frozenset({torch.int8, torch.int16, torch.int32, torch.int64})
 UNSIGNED = frozenset({torch.uint8, torch.uint16, torch.uint32, torch.uint64})
@@ -44,6 +44,7 @@ COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 WRITABLE = SIGNED | UNSIGNED | FLOATS | COMPLEX | {torch.bool}
 FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # the two that the hardware converts to
 READABLE = WRITABLE | set(_FLOAT8) | {torch.float8_e5m2, torch.float8_e8m0fnu}
+_OVERFLOW_BYTES = {dtype: int(torch.tensor(1e6, device="cpu").to(dtype).view(torch.uint8)) for dtype in FLOAT8}
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
@@ -89,10 +90,11 @@ def _decode_real(words: Sequence[Value], dtype: torch.dtype) -> Value:
     if dtype in (torch.float16, torch.float8_e5m2):
         return Value("from_float16", torch.float32, word << (16 - 8 * dtype.itemsize))
     if dtype == torch.float8_e8m0fnu:
-        return where(word == 0xFF, math.nan, where(word == 0, 2.0**-127, (word << 23).view(torch.float32)))
+        return where(word == 0xFF, 0x7F800001, where(word == 0, 1 << 22, word << 23)).view(torch.float32)
     if layout := _FLOAT8.get(dtype):
         unbiased = (word >> 7 << 31 | (word & 0x7F) << (23 - layout.mantissa_bits)).view(torch.float32)
-        return where(word & layout.nan_mask == layout.nan_bits, math.nan, unbiased * 2.0 ** (127 - layout.bias))
+        nan = ((word & ~layout.nan_mask) << 24 | layout.wide_nan).view(torch.float32)
+        return where(word & layout.nan_mask == layout.nan_bits, nan, unbiased * 2.0 ** (127 - layout.bias))
     return (word << (32 - 8 * dtype.itemsize)).view(torch.float32)
 
 
@@ -106,8 +108,8 @@ def encode(number: Number, dtype: torch.dtype) -> list[Value]:
         return [bits.to(torch.int32), (bits >> 32).to(torch.int32)]
     if dtype in (torch.float16, torch.bfloat16):
         return [Value("to_float16" if dtype == torch.float16 else "to_bfloat16", torch.int32, number)]
-    if dtype in FLOAT8:
-        return [_encode_float8(number, dtype)]
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return [_encode_float8(number, dtype) if dtype in FLOAT8 else _round_to_float8(number, dtype)]
     if dtype == torch.float32:
         return [number.view(torch.int32)]
     word = number.to(torch.int32)
@@ -119,12 +121,22 @@ def _encode_float8(number: Value, dtype: torch.dtype) -> Value:
     is_e4m3 = dtype == torch.float8_e4m3fn
     byte = Value("to_float8", torch.int32, number, literal="e4m3" if is_e4m3 else "e5m2")
     overflows = abs(number) > 464 if is_e4m3 else abs(number) >= 61440  # halfway to the next number
-    return where(overflows, byte & 0x80 | _overflow_byte(dtype), byte)
+    sign = number.view(torch.int32) >> 24 & 0x80
+    return where(overflows, _OVERFLOW_BYTES[dtype], byte) | sign
 
 
-@cache
-def _overflow_byte(dtype: torch.dtype) -> int:
-    return int(torch.tensor(1e6, device="cpu").to(dtype).view(torch.uint8))
+def _round_to_float8(number: Value, dtype: torch.dtype) -> Value:
+    """For the formats that the hardware lacks, which have NaN in place of anything too large."""
+    bits = number.view(torch.int32)
+    magnitude = bits & 0x7FFFFFFF
+    if dtype == torch.float8_e8m0fnu:  # a tie goes up, but for that of a denormal
+        return minimum((magnitude >> 23) + (magnitude & 0x7FFFFF >= (1 << 22) + (magnitude < 1 << 23)), 0xFF)
+    dropped, bias = 23 - _FLOAT8[dtype].mantissa_bits, _FLOAT8[dtype].bias
+    rounder = constant(2.0 ** (dropped + 1 - bias), torch.float32)  # its last place is that of a denormal
+    denormal = (abs(number) + rounder).view(torch.int32) - rounder.view(torch.int32)
+    normal = magnitude + ((bias - 127 << 23) + (1 << dropped - 1) - 1) + (magnitude >> dropped & 1) >> dropped
+    byte = where(abs(number) < 2.0 ** (1 - bias), denormal, normal)
+    return where(byte > 0x7F, 0x80, where(byte == 0, 0, byte | bits >> 24 & 0x80))
 
 
 def coerce(number: Complex | Operand, dtype: torch.dtype) -> Number:

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 Array = Any
 
 TYPES: dict[str, Any] = {"pred": np.bool_, "f16": np.float16, "f32": np.float32, "f64": np.float64, "bf16": np.uint16}
 TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32, "e4m3x2": np.uint16, "e5m2x2": np.uint16}
-_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_FLOAT8 = {"e4m3": (3, 7, 448), "e5m2": (2, 15, 57344)}  # the bits of the mantissa, the bias, and the largest number
 for _bits in (8, 16, 32, 64):
     TYPES |= {f"{kind}{_bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{_bits // 8}").type for kind in "bus"}
 
@@ -101,12 +100,16 @@ def _permute(low: Array, high: Array, selectors: Array) -> Array:
     return result
 
 
+def _to_float8(values: Array, mantissa_bits: int, bias: int, largest: int) -> Array:
+    magnitude = np.minimum(np.abs(values), largest)
+    exponent = np.frexp(np.maximum(magnitude, 2.0 ** (1 - bias)))[1] - 1
+    byte = np.rint(np.ldexp(magnitude, mantissa_bits - exponent)) + (exponent + bias - 1 << mantissa_bits)
+    return np.where(np.isnan(values), 0x7F, byte + 0x80 * np.signbit(values)).astype(np.uint8)
+
+
 def convert(values: Array, target: str) -> Array:
-    if float8 := _FLOAT8.get(target):
-        limit = torch.finfo(float8).max
-        return np.where(
-            np.isnan(values), 0x7F, torch.from_numpy(values.clip(-limit, limit)).to(float8).view(torch.uint8).numpy()
-        )
+    if target in _FLOAT8:
+        return _to_float8(values, *_FLOAT8[target])
     dtype = TYPES[target]
     if target == "bf16":
         bits = unsigned(values)

@@ -58,6 +58,15 @@ def loop(trips: Register, state: State, body: Callable[[Register, State], State]
     return _shaped_like(state, repeated.results)
 
 
+def for_each(first: Register, stop: Register, step: Register, action: Callable[[Register], object]) -> None:
+    """`action(at)` for each `at` in `range(first, stop, step)`, in a loop that stays rolled."""
+    repeated = scf.ForOp(first.ir_value(), stop.ir_value(), step.ir_value())
+    repeated.attributes["loop_annotation"] = cutlass.LoopUnroll(count=1)
+    with ir.InsertionPoint(repeated.body):
+        action(type(first)(repeated.induction_variable))
+        scf.YieldOp([])
+
+
 def wait_until(condition: Callable[[], Register]) -> None:
     waiting = scf.WhileOp([Boolean.mlir_type], [condition().ir_value()])
     with ir.InsertionPoint(test := waiting.before.blocks.append(Boolean.mlir_type)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import product
@@ -10,21 +9,15 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from torch_native.calls.copying import Box, Shape, new_layout, plan_boxes, suggested_order
 from torch_native.calls.declaration import Args, Call, Kwargs
 from torch_native.calls.examples import batches, matrices, meta
 from torch_native.calls.outputs import Overlapping, allocation_for, overlaps_any
 from torch_native.calls.routing import drop_in
-from torch_native.calls.tensors import Layout, as_index, card_for, cast_for, dense_strides, describe
+from torch_native.calls.tensors import Layout, as_index, dense_strides, describe, wrap_dim
 from torch_native.drivers.cache import planned
-from torch_native.drivers.copy import plan_copy
 from torch_native.errors import Declined
-from torch_native.expressions.formats import Format
-from torch_native.plans.axes import Axis, in_target, merge
-from torch_native.plans.problems import Copy, CopyProblem
 from torch_native.runtime.executable import Executable
-
-Shape = tuple[int, ...]
-_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}  # the dims, innermost first
 
 
 def _examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
@@ -60,39 +53,20 @@ def _call(planner: Callable[..., Executable], tensors: Sequence[Tensor], dim: in
     return Call(executable, tensors, None if out is None else [out])
 
 
-def _wrap(dim: int, rank: int) -> int:
-    if not -rank <= dim < rank:
-        raise Declined(f"dim {dim} is out of range")
-    return dim % rank
-
-
-def _suggests_channels_last(shape: Shape, strides: Shape) -> bool:
-    """torch's rule: strides rise in that order, and not only because every dim but the batch has one element."""
-    if len(shape) not in _CHANNELS_LAST or 0 in shape or not strides[1]:
-        return False
-    least = 0
-    for dim in _CHANNELS_LAST[len(shape)]:
-        if strides[dim] < least or (dim == 0 and least == strides[1]):
-            return False
-        least = strides[dim] * shape[dim]
-    return True
-
-
 def _joined(dim: int, layouts: Sequence[Layout]) -> tuple[int, Shape, Shape]:
     """The wrapped dim, and the shape and strides of a cat. Inputs of shape (0,) are exempt from the checks."""
     shapes = [tuple(layout.shape) for layout in layouts if layout.shape != (0,)]
     if not shapes:
         return 0, (0,), (1,)
     first = shapes[0]
-    dim = _wrap(dim, len(first))
+    dim = wrap_dim(dim, len(first))
     if any(
         len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]
         for shape in shapes
     ):
         raise Declined("the shapes do not match")
     shape = (*first[:dim], sum(shape[dim] for shape in shapes), *first[dim + 1 :])
-    channels_last = all(_suggests_channels_last(layout.shape, layout.strides) for layout in layouts)
-    return dim, shape, dense_strides(shape, _CHANNELS_LAST[len(shape)] if channels_last else None)
+    return dim, shape, dense_strides(shape, suggested_order(layouts[0]) if all(map(suggested_order, layouts)) else None)
 
 
 def _plan_cat(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
@@ -103,7 +77,7 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
     each = layouts[0].shape
     if any(layout.shape != each for layout in layouts):
         raise Declined("the shapes differ")
-    dim = _wrap(dim, len(each) + 1)
+    dim = wrap_dim(dim, len(each) + 1)
     parts: list[Layout] = []
     for layout in layouts:
         strides = layout.strides
@@ -119,7 +93,6 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
 
 
 def _plan(layouts: Sequence[Layout], out: Layout | None, dim: int, shape: Shape, strides: Shape) -> Executable:
-    card = card_for(*layouts, out)
     try:
         dtype = reduce(torch.promote_types, dict.fromkeys(layout.format.dtype for layout in layouts))
     except RuntimeError:
@@ -127,17 +100,10 @@ def _plan(layouts: Sequence[Layout], out: Layout | None, dim: int, shape: Shape,
     allocation = allocation_for(out, shape, strides, dtype)
     if out and not torch.can_cast(dtype, allocation.dtype):
         raise Declined(f"{dtype} cannot be cast to the dtype of `out`")
-    target, item = out.format if out else Format(dtype), allocation.dtype.itemsize
-    targets = [(stride * item,) for stride in allocation.strides]
-    step = allocation.strides[dim] * item
-
-    copies, start = [], 0
+    target = out._replace(shape=shape, strides=allocation.strides) if out else new_layout(layouts[0], *allocation)
+    boxes, start = [], 0
     for position, layout in enumerate(layouts):
-        cast, size = cast_for(layout.format, target), layout.format.dtype.itemsize
         if 0 not in layout.shape:
-            axes = merge(map(Axis, layout.shape, [stride * size for stride in layout.strides], targets), by=in_target)
-            copies.append(Copy((position,), cast, axes or (Axis(1, size, (item,)),), layout.misalignment, start * step))
+            boxes.append(Box(position, layout.shape, layout.strides, 0, start * target.strides[dim]))
             start += layout.shape[dim]
-    rows = math.prod(extent for extent, (stride,) in zip(shape, targets, strict=True) if stride > step)
-    problem = CopyProblem(tuple(copies), len(layouts), item, out.misalignment if out else 0, rows=rows)
-    return Executable(plan_copy(problem, card), layouts[0].device, card.caps, [allocation])
+    return plan_boxes(target, layouts, boxes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 _BROADCAST = 1 << 63
@@ -73,11 +75,21 @@ def last_offset(axes: Iterable[Axis], stride: Stride) -> int:
     return total
 
 
+def highest_offset(axes: Iterable[Axis], stride: Stride) -> int:
+    """That of the element at the highest address, where strides may be negative."""
+    return last_offset([axis for axis in axes if stride(axis) > 0], stride)
+
+
 def volume(axes: Iterable[Axis]) -> int:
     total = 1
     for axis in axes:
         total *= axis.extent
     return total
+
+
+def packed_strides(axes: Sequence[Axis], item: int) -> tuple[int, ...]:
+    """A stride for each axis that leaves no gaps."""
+    return tuple(accumulate((axis.extent for axis in axes[:-1]), mul, initial=item))
 
 
 def stride_bits(axes: Iterable[Axis], stride: Stride) -> int:

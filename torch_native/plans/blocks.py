@@ -12,7 +12,19 @@ from __future__ import annotations
 from functools import cache
 
 from torch_native.plans.configs import Config, CopyConfig, ReduceConfig, RowConfig, Source
-from torch_native.plans.schema import WORD_BYTES, Divisor, Integer, Items, Operand, Scalar, Schema, Struct, Table, Type
+from torch_native.plans.schema import (
+    WORD_BYTES,
+    Divisor,
+    Integer,
+    Items,
+    Operand,
+    Scalar,
+    Schema,
+    Signed,
+    Struct,
+    Table,
+    Type,
+)
 
 MAX_PARAMETER_BYTES = 32764
 
@@ -57,33 +69,64 @@ def _reduce(config: ReduceConfig, index: Integer) -> Schema:
     )
 
 
+def _vectors(config: CopyConfig, index: Integer) -> dict[str, Type]:
+    """An entry whose positions are vectors. It has only the fields that its kernel reads, to keep a table small."""
+    fields: dict[str, Type] = {"axes": _axes(config.rank, index, source=Signed(index.size), target=index)}
+    fields["positions"] = index
+    if config.unaligned:
+        fields["run"] = index  # units along the innermost axis
+        fields["span"] = index  # from the source's address to the end of its highest element
+    if config.interleaved:
+        fields["columns"] = index  # positions in one row of the target
+    if config.has_constants:
+        fields["is_constant"] = index
+    return fields
+
+
+def _packed_tile(config: CopyConfig, index: Integer) -> dict[str, Type]:
+    """An entry whose positions are tiles: `drivers/packing.py` defines the words. A place is an offset in a line."""
+    signed = Signed(index.size)
+    return {
+        # A tile starts at its coordinate times `tile`, but at `last` at the latest.
+        "axes": _axes(config.rank, index, source=signed, target=index, tile=index, last=index),
+        "runs": _axes(config.tile_rank, index, source=signed, place=index),  # which run of the tile
+        "run_vectors": Divisor(index),
+        "vectors": index,  # in all runs
+        "vector_step": index,  # from one of a run's vectors to the next
+        "span": index,
+        "run_length": index,  # in elements
+        "run": _axes(config.tile_rank, index, line=index, target=signed, place=signed),  # which element of a run
+        "first_place": index,
+        "period": Divisor(index),  # the vectors after which a run's elements go to the same lines again
+        "period_place": signed,  # and how much further on
+        "pitch": index,  # between lines in shared memory
+        "places_table": index,  # its offset in shared memory
+        "lines_table": index,
+        "line_bytes": index,
+        "line_chunks": Divisor(index),  # the aligned vectors that a line can hold
+        "chunks": index,  # in all lines
+        "line_ends": Divisor(index),  # the elements that a line can have before those
+        "ends": index,  # in all lines
+        "least_head": index,  # the bytes at the start of a line that are stored by element, wherever it starts
+        "element_step": index,  # in the target
+    }
+
+
 def _copy(config: CopyConfig, index: Integer) -> Schema:
-    if config.source is Source.TRANSPOSED:  # a position is a tile
-        shape = {
-            "run": index,  # elements along the first axis, on which the target is contiguous
-            "columns": index,  # along the second, on which the source is
-            "tile_run_log2": index,  # of a tile's extent along the first
-        }
-    else:
-        shape = {
-            "run": index,  # units along the innermost axis
-            "columns": index,  # positions in one row of the target, if entries are interleaved
-            "span": index,  # from the source's first byte to the end of its last element
-        }
     entry = Struct(
-        axes=_axes(config.rank, index, source=index, targets=Items([index])),
         start=index,  # its first block, or its first column if entries are interleaved
-        positions=index,
+        source_offset=index,
         target_offset=index,
-        **shape,
+        **(_packed_tile if config.tile_rank else _vectors)(config, index),
     )
     is_constant = config.source is Source.CONSTANT
     return Schema(
         starts=Table(index, config.capacity if config.searches else 0, unused=2 ** (8 * index.size - 1) - 1),
         sources=Table(_ADDRESS, 0 if is_constant else config.capacity),
-        constant=Items([Scalar()] * (2 if is_constant else 0)),  # a vector full of the value
+        constant=Items([Scalar()] * (2 if is_constant or config.has_constants else 0)),  # a vector full of the value
         target=_ADDRESS,
         entries=Table(entry.padded(), config.capacity),
+        threads=index,
         bands=index,  # rows of the target that the grid moves at once, if entries are interleaved
         columns=Divisor(index),  # positions in such a row
     )

@@ -14,8 +14,10 @@ SECTOR_BYTES = 32  # the least that L2 fetches or writes back
 LINE_BYTES = 128  # of L2
 MAX_THREADS = 512  # in a block
 MAX_REGISTERS = 128  # what that leaves each thread
+TILE_REGISTERS = 64  # in a thread of a packed tile, so that an SM holds several
 GATHER = 8  # accumulators that a thread folds out of shared memory, unless a block has more warps than this
 TEAM_LINES = 16  # the most warps in a block, and the most blocks in a cluster
+PLACE_BYTES = 2  # of an offset into a packed tile
 MBARRIER_BYTES = 16  # of shared memory, with the padding that keeps what follows aligned
 
 
@@ -43,12 +45,11 @@ class ReduceConfig(NamedTuple):
 
 
 class Source(Enum):
-    """Where a copy gets its elements."""
+    """Where a copy gets a vector."""
 
     STRIDED = "strided"
-    TRANSPOSED = "transposed"  # contiguous along the second axis, where the target is along the first
-    SCALAR = "scalar"  # one element in device memory
-    CONSTANT = "constant"  # 16 bytes in the parameter block
+    REPEATED = "repeated"  # from one element, since the innermost axis is broadcast
+    CONSTANT = "constant"  # from 16 bytes in the parameter block
 
 
 class CopyConfig(NamedTuple):
@@ -58,12 +59,14 @@ class CopyConfig(NamedTuple):
     cast: Cast | None
     unit: int  # bytes in an element of the target, or in the largest piece that is aligned if bits are moved
     width: int  # units in a vector
-    unaligned: bool  # runs need not be aligned vectors: they are cut at the target's vector boundaries
+    unaligned: bool  # a run need not be whole, aligned vectors
+    has_constants: bool  # some entries take the constant, whatever the source of the others
     interleaved: bool  # entries start at columns of the target and share blocks; otherwise each has its own blocks
     entry_by_grid_y: bool  # a block's y index is the number of its entry
-    threads: int  # in a block
+    threads: int  # in a block, or 0 if each launch says
     depth: int  # vectors that a thread moves
     rank: int  # axes in an entry
+    tile_rank: int  # axes on each side of a packed tile, or 0 if vectors go straight from the source to the target
     capacity: int  # entries in the table
     index64: bool
 
@@ -134,7 +137,7 @@ def name_of(config: Config) -> str:
         traits = {"along columns": not config.rows, "summing over rows": config.program.column_words > 0}
         traits |= {access.value: access in config.accesses for access in (Access.UNALIGNED, Access.STRIDED)}
     else:
-        name = f"TileCopy {config.source.value}"
+        name = f"TileCopy {'transposed' if config.tile_rank else config.source.value}"
         traits = {"cast": config.cast is not None, "unaligned": config.unaligned}
     traits |= {"64-bit": config.index64}
     return ", ".join([name, *(trait for trait, holds in traits.items() if holds)])
@@ -148,6 +151,14 @@ def log2(value: int) -> int:
 def shared_pitch(outputs: Any, field_words: int) -> Any:
     """Bytes between the accumulators that two lanes hold for an output. The padding spreads them over the banks."""
     return (outputs * (4 * field_words) + 2 * VECTOR_BYTES - 1) & -VECTOR_BYTES
+
+
+def line_start(line: Any, pitch: Any, width: int) -> Any:
+    """Where a packed tile keeps one of the target's lines in shared memory.
+
+    Neighbouring threads often hold elements `width` lines apart. A gap after so many spreads them over the banks.
+    """
+    return line * pitch + ((line >> log2(width)) * VECTOR_BYTES if width > 1 else 0)
 
 
 def exchange_bytes(config: RowConfig, merge: Program, lanes: Any, across: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch_native.plans.axes import Axis
-from torch_native.plans.configs import Source
 from torch_native.plans.programs import Cast, Program
 from torch_native.plans.row_programs import RowProgram
 
@@ -35,13 +34,14 @@ class RowProblem(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """One strided copy."""
+    """One strided copy. A stride of the source is negative along a reversed axis, and 0 along a broadcast one."""
 
-    operands: tuple[int, ...]  # the positions of its source, or of a constant's words, among the call's operands
+    source: int | None  # its position among the call's operands, or None for the problem's constant
     cast: Cast | None
     axes: tuple[Axis, ...]  # not empty, and in the order of the target's strides
-    misalignment: int  # of the source's address, from 16 bytes
-    target_offset: int
+    misalignment: int = 0  # of the source's address, from 16 bytes
+    source_offset: int = 0  # from that address to the first element
+    target_offset: int = 0
 
 
 class CopyProblem(NamedTuple):
@@ -51,5 +51,8 @@ class CopyProblem(NamedTuple):
     target: int  # its position among the call's operands
     item: int  # bytes in an element of the target
     misalignment: int
-    source: Source = Source.STRIDED
     rows: int = 1  # how many times the copies take turns in the target's memory
+    constant: tuple[int, ...] = ()  # the positions of two words, which are a vector full of one value
+
+    def source_item(self, copy: Copy) -> int:
+        return copy.cast.source_bytes if copy.cast else self.item

@@ -46,6 +46,14 @@ class Integer(Type):
         return fetch(offset, self.size)
 
 
+class Signed(Integer):
+    """Fixed by the plan, and perhaps negative."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.codes = self.codes.lower()
+
+
 class Operand(Integer):
     """A word that each call fills in: an address or a scalar. The plan holds its position among the call's operands."""
 

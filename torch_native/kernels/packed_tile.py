@@ -1,0 +1,124 @@
+"""The packed tile, through which a block copies between two layouts that have their axes in different orders.
+
+A run is a stretch of the tile that is contiguous in the source, and a line is one that is contiguous in the target.
+
+    load      each thread loads `depth` vectors of the runs
+    tabulate  meanwhile the block lists where each element of a run goes in shared memory, and each line in the target
+    scatter   a thread casts its elements, and puts each in its line
+    store     the aligned vectors of each line, and then the elements at its two ends
+
+A line starts as far past a vector boundary in shared memory as it does in the target, so no vector needs shifting.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from cutlass import Int32
+
+from torch_native.kernels import control, memory, ptx
+from torch_native.kernels.indexing import coordinates_of, divide, offset_of
+from torch_native.kernels.loads import TileLoad
+from torch_native.kernels.ptx import Register, Words
+from torch_native.plans.configs import PLACE_BYTES, VECTOR_BYTES, CopyConfig, line_start
+
+
+class _Held(NamedTuple):
+    """Where one of a thread's vectors belongs."""
+
+    exists: Register
+    number: Register  # in its run
+    place: Register  # what its run adds to the place of each element
+
+
+class _Line(NamedTuple):
+    target: Register  # the address of its first element
+    shared: Register
+    head: Register  # the bytes before its first aligned vector
+
+
+class PackedTile:
+    """Tile `number` of an entry. `thread`, `threads` and `number` have the index type."""
+
+    def __init__(
+        self, config: CopyConfig, entry: Any, target: Register, number: Register, thread: Register, threads: Register
+    ) -> None:
+        self.config, self.entry, self.target, self.thread, self.threads = config, entry, target, thread, threads
+        self.index, self.shared = type(thread), memory.shared_base()
+        tiles = zip(coordinates_of(number, entry.axes), entry.axes, strict=True)
+        corner = [ptx.smaller(tile * axis.tile, axis.last) for tile, axis in tiles]
+        self.source_offset = entry.source_offset + offset_of(corner, (axis.source for axis in entry.axes))
+        self.target_offset = entry.target_offset + offset_of(corner, (axis.target for axis in entry.axes))
+
+    def move(self, load: TileLoad, cast: Callable[[Words], Words]) -> None:
+        entry, each = self.entry, partial(control.for_each, self.thread)
+        held, offsets = zip(*map(self.locate, range(self.config.depth)), strict=True)
+        vectors = load.vectors(offsets, [vector.exists for vector in held])
+        each(entry.period.value * self.config.width, self.threads, self.tabulate)
+        ptx.block_barrier()
+        for where, vector in zip(held, vectors, strict=True):
+            self.scatter(where, list(map(cast, memory.split(vector, load.item, load.width))))
+        ptx.block_barrier()
+        each(entry.chunks, self.threads, self.store_chunk)
+        each(entry.ends, self.threads, self.store_ends)
+
+    def locate(self, load: int) -> tuple[_Held, Register]:
+        """One of the thread's vectors, and its offset in the source."""
+        entry, position = self.entry, self.thread + load * self.threads
+        run, number = divide(ptx.smaller(position, entry.vectors - 1), entry.run_vectors)
+        coordinates = coordinates_of(run, entry.runs)
+        offset = offset_of([number, *coordinates], [entry.vector_step, *(axis.source for axis in entry.runs)])
+        place = offset_of(coordinates, (axis.place for axis in entry.runs))
+        return _Held(position < entry.vectors, number, place), self.source_offset + offset
+
+    def tabulate(self, element: Register) -> None:
+        entry, size = self.entry, self.index.width // 8
+        coordinates = coordinates_of(element, entry.run)
+        line, target, place = (
+            offset_of(coordinates, (getattr(axis, name) for axis in entry.run)) for name in ("line", "target", "place")
+        )
+        target += self.target_offset
+        start = self.start_of(line, self.target + ptx.unsigned64(target))
+        listed = self.shared + Int32(entry.places_table + element * PLACE_BYTES)
+        memory.store("shared", listed, [start + Int32(entry.first_place + place)], PLACE_BYTES)
+        words = [Int32(target >> shift) for shift in range(0, 8 * size, 32)]
+        is_first = (place == 0) & (element < entry.run_length)  # of the elements that go to this line
+        memory.store("shared", self.shared + Int32(entry.lines_table + line * size), words, size, is_first)
+
+    def start_of(self, line: Register, address: Register) -> Register:
+        return Int32(line_start(line, self.entry.pitch, self.config.width)) + (Int32(address) & VECTOR_BYTES - 1)
+
+    def scatter(self, held: _Held, elements: list[Words]) -> None:
+        config, entry = self.config, self.entry
+        periods, number = divide(held.number, entry.period)
+        size, base = config.width * PLACE_BYTES, self.shared + Int32(held.place + periods * entry.period_place)
+        listed = memory.load("shared", self.shared + Int32(entry.places_table + number * size), size)
+        left = ptx.select(held.exists, entry.run_length - held.number * config.width, 0)
+        for at, (place,) in enumerate(memory.split(listed, PLACE_BYTES, config.width)):
+            memory.store("shared", base + place, elements[at], config.unit, left > at * config.unaligned)
+
+    def line(self, number: Register) -> _Line:
+        entry, size = self.entry, self.index.width // 8
+        words = memory.load("shared", self.shared + Int32(entry.lines_table + number * size), size)
+        target = self.target + sum(ptx.unsigned64(word) << 32 * at for at, word in enumerate(words))
+        head = ptx.larger(self.index(-target) & VECTOR_BYTES - 1, entry.least_head)
+        return _Line(target, self.shared + self.start_of(number, target), ptx.smaller(head, entry.line_bytes))
+
+    def store_chunk(self, position: Register) -> None:
+        number, chunk = divide(position, self.entry.line_chunks)
+        line = self.line(number)
+        place = line.head + chunk * VECTOR_BYTES
+        self.store(line, place, place, VECTOR_BYTES, place + VECTOR_BYTES <= self.entry.line_bytes)
+
+    def store_ends(self, position: Register) -> None:
+        """One element of a line's head, and one of its tail."""
+        entry, unit = self.entry, self.config.unit
+        number, element = divide(position, entry.line_ends)
+        line = self.line(number)
+        self.store(line, element * unit, element * entry.element_step, unit, element * unit < line.head)
+        place = line.head + ((entry.line_bytes - line.head) & -VECTOR_BYTES) + element * unit
+        self.store(line, place, place, unit, place < entry.line_bytes)
+
+    def store(self, line: _Line, place: Register, offset: Register, size: int, exists: Register) -> None:
+        words = memory.load("shared", line.shared + Int32(place), size, exists)
+        memory.store("global", line.target + ptx.unsigned64(offset), words, size, exists)
