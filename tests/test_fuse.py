@@ -239,7 +239,9 @@ class Fusing(FuseTest):
             self.assert_same_bits(function(x), expected[0])
 
     def test_explain_shows_the_program(self):
-        text = str(torch_native.explain(examples.add_rms_norm, meta(64, 4096), meta(64, 4096), meta(4096)))
+        text = str(
+            torch_native.explain(examples.add_rms_norm, meta(64, 4096), meta(64, 4096), meta(4096).requires_grad_())
+        )
         for part in ("per column", "rsqrt(", "TileRows resident in a block"):
             self.assertIn(part, text)
 

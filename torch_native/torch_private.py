@@ -32,6 +32,7 @@ has_storage = _C._has_storage
 shares_storage = _C._is_alias_of
 storage_address = _C._data_address
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
+without_autocast = _C._DisableAutocast
 without_torch_function = _C.DisableTorchFunction
 parse_to = _C._nn._parse_to  # the device, dtype, non_blocking and memory format among the arguments of `Tensor.to`
 profiler_event = _C._profiler._RecordFunctionFast

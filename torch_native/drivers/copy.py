@@ -22,7 +22,7 @@ from torch_native.plans.axes import (
     volume,
 )
 from torch_native.plans.blocks import MAX_PARAMETER_BYTES, schema_of
-from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, Source
+from torch_native.plans.configs import MAX_REGISTERS, SECTOR_BYTES, VECTOR_BYTES, WARP, CopyConfig, Source
 from torch_native.plans.plan import Draft, Launch, Plan, check_grid
 from torch_native.plans.problems import Copy, CopyProblem
 from torch_native.plans.programs import Cast
@@ -82,14 +82,14 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
     """A kernel for these copies. Its table may hold only the first of them."""
     (pattern, copies, tiles), tuning = group, card.tuning.copy
     if tiles:  # unused axes cost a tile little, so ranks are rounded up to make fewer kernels
-        threads, depth = (
-            0,
-            tile_depth(pattern.width, problem.source_item(copies[0]) if copies[0].cast else pattern.unit, tuning),
-        )
+        item = problem.source_item(copies[0]) if copies[0].cast else pattern.unit
+        threads, depth = 0, tile_depth(pattern.width, item, tuning)
         rank = ceil_power_of_two(max(4, *(len(tile.axes) for tile in tiles)))
         tile_rank = ceil_power_of_two(max(2, *(len(axes) for tile in tiles for axes in (tile.run, tile.runs))))
+        registers = tuning.unaligned_tile_registers if pattern.unaligned else tuning.tile_registers
     else:
-        (threads, depth), rank, tile_rank = _geometry(problem, group, card), max(len(copy.axes) for copy in copies), 0
+        threads, depth = _geometry(problem, group, card)
+        rank, tile_rank, registers = max(len(copy.axes) for copy in copies), 0, MAX_REGISTERS
     config = CopyConfig(
         **pattern._asdict(),
         cast=copies[0].cast,
@@ -101,6 +101,7 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
         tile_rank=tile_rank,
         capacity=1,
         index64=max(map(_reach, copies)) >= card.tuning.index32_limit,
+        registers=registers,
     )
     for capacity in tuning.capacities if len(problem.copies) > 1 else ():
         if config.capacity >= max(2, len(copies)):

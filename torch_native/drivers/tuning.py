@@ -238,6 +238,10 @@ class CopyTuning:
     least_tile: int = 128
     # What a thread loads of a tile.
     tile_thread_bytes: int = 64
+    # Its registers, which decide how many tiles an SM holds.
+    tile_registers: int = 64
+    # The same where each vector is cut out of two.
+    unaligned_tile_registers: int = 80
     # How much longer a tile's lines are to be than its runs.
     line_over_run: float = 1.0
     # The same weight in the order of the tiles: more puts the target's neighbours first.

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.overrides import TorchFunctionMode
 
 from torch_native.errors import Declined
-from torch_native.torch_private import FakeTensorMode, core_decompositions
+from torch_native.torch_private import FakeTensorMode, core_decompositions, without_autocast
 
 Dims = tuple[int | None, ...]  # for each dim of a tensor, the dim of the full shape that it runs along, if any
 
@@ -104,7 +104,7 @@ def trace(
         gradients: list[Tensor | None] = [None] * len(inputs)
         if pairs := [pair for pair in zip(results, tangents, strict=True) if pair[1] is not None]:
             leaves = [each for each in inputs if each.requires_grad]
-            with torch.autocast(tensors[0].device.type, enabled=False):
+            with without_autocast():
                 found = iter(
                     torch.autograd.grad([y for y, _ in pairs], leaves, [t for _, t in pairs], allow_unused=True)
                 )
@@ -117,7 +117,7 @@ def trace(
     with torch.set_grad_enabled(any(wanted)), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         module = make_fx(both_ways, table, tracing_mode="symbolic")(*fakes)
     if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
-        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        with torch.no_grad(), without_autocast():
             module = make_fx(torch.func.functionalize(module), table, tracing_mode="symbolic")(*fakes)
     if any(environment.replace(symbol) != symbol for symbol in symbols if symbol != 1):
         raise Declined("it holds for one batch size only")

@@ -21,12 +21,12 @@ from torch_native.kernels.packed_tile import PackedTile
 from torch_native.kernels.ptx import Register, Words
 from torch_native.kernels.stores import store_in_run
 from torch_native.plans.blocks import schema_of
-from torch_native.plans.configs import MAX_REGISTERS, TILE_REGISTERS, CopyConfig, Source, log2
+from torch_native.plans.configs import CopyConfig, Source, log2
 
 
 class TileCopy(Kernel):
     def __init__(self, config: CopyConfig) -> None:
-        super().__init__(schema_of(config), registers=TILE_REGISTERS if config.tile_rank else MAX_REGISTERS)
+        super().__init__(schema_of(config), registers=config.registers)
         self.config = config
 
     def run(self, block: ParameterBlock) -> None:

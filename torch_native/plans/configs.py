@@ -14,7 +14,6 @@ SECTOR_BYTES = 32  # the least that L2 fetches or writes back
 LINE_BYTES = 128  # of L2
 MAX_THREADS = 512  # in a block
 MAX_REGISTERS = 128  # what that leaves each thread
-TILE_REGISTERS = 64  # in a thread of a packed tile, so that an SM holds several
 GATHER = 8  # accumulators that a thread folds out of shared memory, unless a block has more warps than this
 TEAM_LINES = 16  # the most warps in a block, and the most blocks in a cluster
 PLACE_BYTES = 2  # of an offset into a packed tile
@@ -69,6 +68,7 @@ class CopyConfig(NamedTuple):
     tile_rank: int  # axes on each side of a packed tile, or 0 if vectors go straight from the source to the target
     capacity: int  # entries in the table
     index64: bool
+    registers: int
 
     @property
     def searches(self) -> bool:
