@@ -92,8 +92,8 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
         warps = tuning.block_warps // 2
     elif words > tuning.light_words if program.column_words else is_large and not has_weights:
         warps = tuning.block_warps
-    maps = any(store.kind is not Kind.ROW for store in program.stores)
-    is_streamed = bool(program.stages) and segments > TEAM_LINES * (caps.max_cluster if maps or not is_large else 1)
+    rereads = len(program.stages) > 1 or any(store.kind is not Kind.ROW for store in program.stores)  # if streamed
+    is_streamed = bool(program.stages) and segments > TEAM_LINES * (caps.max_cluster if rereads or not is_large else 1)
     if is_streamed or not program.stages:
         chunks = ceil_div(segments * segment, tuning.chunk_threads)
     else:
