@@ -58,7 +58,7 @@ def train(task: Task, seed: int, is_ours: bool) -> Outcome:
             optimizer.zero_grad()
             with torch.autocast("cuda", torch.bfloat16):
                 loss = task.loss(model)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             losses.append(loss.detach())

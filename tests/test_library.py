@@ -2,6 +2,7 @@
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn import functional
 
 import torch_native
 from examples.expert_sum import ScaledSum
@@ -24,6 +25,18 @@ DIFFERENTIABLE = {
     "fill_": lambda lib, x: (torch.Tensor if lib is torch else lib).fill_(x * 1, x[0, 0] ** 2),
     "zero_": lambda lib, x: (torch.Tensor if lib is torch else lib).zero_(x * 1) + x,
 }
+COPIES = {  # compilers and some transforms get torch's own
+    "copy_": lambda lib, x: (torch.Tensor if lib is torch else lib).copy_(x * 1, x[0] ** 2),
+    "clone": lambda lib, x: lib.clone(x),
+    "contiguous": lambda lib, x: (torch.Tensor if lib is torch else lib).contiguous(x.T),
+    "to": lambda lib, x: (torch.Tensor if lib is torch else lib).to(x, torch.complex128),
+    "roll": lambda lib, x: lib.roll(x, 1, 1),
+    "flip": lambda lib, x: lib.flip(x, [0]),
+    **{
+        f"pad, {mode}": lambda lib, x, mode=mode: (functional if lib is torch else lib).pad(x, (1, 2), mode)
+        for mode in ("constant", "reflect", "replicate", "circular")
+    },
+}
 
 
 @also_on_gpu
@@ -41,7 +54,7 @@ class Library(OpTest):
 
     def test_gradients_of_both_orders_and_both_modes(self):
         x = self.random(2, 3, dtype=torch.float64).requires_grad_()
-        for name, function in DIFFERENTIABLE.items():
+        for name, function in (DIFFERENTIABLE | COPIES).items():
             with self.subTest(name):
                 self.assert_served(lambda lib, function=function: function(lib, x))
                 ours = lambda x, function=function: function(torch_native, x)  # noqa: E731
@@ -92,7 +105,7 @@ class Library(OpTest):
             given["dim"] = (
                 [1] if any("List" in str(each.type) and each.name == "dim" for each in schema.arguments) else 1
             )
-            given["ord"] = 2
+            given |= {"ord": 2, "src": self.random(3), "shifts": [1], "dims": [1]}
             args = [given[each.name] for each in schema.arguments if each.name in given and not each.kwarg_only]
             outs = [each.name for each in schema.arguments if each.is_out]
             results = getattr(torch.ops.aten, op.aten_name)(*args) if outs else ()
@@ -118,6 +131,15 @@ class Library(OpTest):
 
             with torch.compiler.set_stance(stance):
                 self.assert_served(compute)
+
+    def test_copies_under_vmap_and_compile(self):
+        x = self.random(2, 2, 3, dtype=torch.float64)
+        for name, function in COPIES.items():
+            with self.subTest(name):
+                ours, theirs = (lambda x, f=function, lib=lib: f(lib, x) for lib in (torch_native, torch))
+                torch.testing.assert_close(torch.vmap(ours)(x), torch.vmap(theirs)(x))
+                torch.compiler.reset()
+                torch.testing.assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(x[0]), theirs(x[0]))
 
     def test_inductor_keeps_the_bits_of_a_row(self):
         x = self.random(4, 1000)

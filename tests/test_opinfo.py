@@ -16,6 +16,8 @@ from torch_native.calls.declaration import OPS
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
 OPINFO_NAMES |= {name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy", "pad")}
 
+COPIES = ("clone", "contiguous", "to", "pad")
+
 
 def outcome(function, sample):
     x = (
@@ -69,11 +71,15 @@ class OpInfo(OpTest):
                 torch.testing.assert_close(
                     actual, wanted, equal_nan=True, rtol=1e-4, atol=1e-4, msg=lambda text, s=sample: f"{text}\n{s}"
                 )
+                if name in (*COPIES, "roll", "flip"):
+                    self.assert_same_bits(actual, wanted)
+                    self.assert_same_kind(actual, wanted, strides=self.device == "cuda" or name not in ("pad", "roll"))
                 if not ran:
                     reason = torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
-                    self.assertRegex(reason, "orders|probabilities")
+                    is_left = route == "enabled" and name in COPIES and not reason  # as a memcpy, or to a pad of ATen's
+                    self.assertRegex("left" if is_left else reason, "orders|probabilities|nothing to copy|left")
         print("OpInfo", name, dict(counts))
 
 
-for _name in OPS:
+for _name in sorted(OPS.keys() - {"copy_"}):  # which has no samples of its own
     setattr(OpInfo, f"test_{_name}", lambda self, name=_name: self.check(name))

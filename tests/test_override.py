@@ -53,14 +53,14 @@ class Override(OpTest):
             return set(served())
 
         x, before = self.random(8), tables()
-        torch_native.enable(exclude=["mean"])
+        torch_native.enable(exclude=["mean", "copy_"])
         self.addCleanup(torch_native.disable)
         self.assertEqual(run(), {"sum"})
         with self.assertRaises(KeyError), torch_native.enabled([torch_native.mean, "fill_"]):
             self.assertEqual(run(), {"mean", "fill_"})
             raise KeyError
         self.assertEqual(run(), {"sum"})
-        self.assertRaisesRegex(ValueError, "not one of the ops", torch_native.enable, ["prod"])
+        self.assertRaisesRegex(ValueError, "not one of the ops", torch_native.enable, ["cumsum"])
         torch_native.disable()
         self.assertEqual((run(), tables()), (set(), before))
 
@@ -94,7 +94,7 @@ class Override(OpTest):
         self.addCleanup(torch.compiler.reset)
         x, graphs = self.random(3, 23, dtype=torch.int8).float(), []
         expected = 2 * x.sum()
-        with torch_native.enabled():
+        with torch_native.enabled("sum"):
             actual = torch.compile(looping, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(x)
         self.assert_same_bits(actual, expected)
         self.assertEqual(served(), {"sum": 3})

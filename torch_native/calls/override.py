@@ -115,6 +115,8 @@ class _Override:
             schema = schema_of(self.overload.aten)
             native.module().override(schema.name, schema.overload_name, self.key, compiled if on else None)
             return
+        if self.op.quiet:  # torch makes many such calls, and Python would cost more than a kernel saves
+            return
         if self.library:
             unregister(self.library)
         if has_kernel(self.overload.aten, self.key):

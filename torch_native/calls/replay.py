@@ -63,7 +63,8 @@ class Entry:
             return None
         patience = None
         if self.override and self.op.exact:
-            patience = module.Patience(SMALL_COPY_BYTES, FREE_PLANS, REPEATS, self._refusal(NOT_YET, False))
+            not_yet = self._refusal("" if self.op.quiet else NOT_YET, False)
+            patience = module.Patience(SMALL_COPY_BYTES, FREE_PLANS, REPEATS, not_yet)
         on_strict = partial(object_if_strict, self.op.name)
         functions = self._on_miss, self.reference, self.detour, self.op.pair, on_strict
         return module.Entry(*functions, self.event, self.direct, patience)

@@ -57,7 +57,7 @@ class _Planner:
     def plan(self) -> Plan:
         problem, program, given = self.problem, self.problem.program, self.tensors
         first_output = len(program.inputs)
-        roles = dict(enumerate(program.inputs))
+        roles: dict[int, Input | Store] = dict(enumerate(program.inputs))
         roles |= {first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
         self.tensors = [self.staged(roles[at], each) if at in roles else each for at, each in enumerate(given)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -34,13 +34,23 @@ def _examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
                 yield (source, source.new_empty(source.shape, dtype=other)), {}
 
 
+def _method(name: str) -> Callable[..., Any]:
+    """One of Tensor's as a plain function, which Dynamo can trace."""
+
+    def call(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(input, name)(*args, **kwargs)
+
+    call.__name__ = name
+    return call
+
+
 def _is_for_aten(input: Tensor, src: Tensor, non_blocking: bool = False) -> bool:
     """It has a memcpy for one, and needs no second copy for the other."""
     return _is_memcpy(describe(input), describe(src)) or overlaps(input, as_it_is(input), src)
 
 
 @drop_in(
-    Tensor.copy_,
+    _method("copy_"),
     examples=_examples,
     variants=("default",),
     functional=torch.ops.aten.copy,
@@ -70,7 +80,7 @@ def clone(input: Tensor, *, memory_format: torch.memory_format | None = None) ->
     return _new(input, None, memory_format)
 
 
-@drop_in(Tensor.contiguous, variants=(), **_TRAITS)
+@drop_in(_method("contiguous"), variants=(), **_TRAITS)
 def contiguous(input: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Call:
     """`Tensor.contiguous`. It returns its input if that has the format."""
     call = _new(input, None, memory_format)
@@ -79,7 +89,7 @@ def contiguous(input: Tensor, memory_format: torch.memory_format = torch.contigu
     return call
 
 
-@drop_in(Tensor.to, variants=(), **_TRAITS)
+@drop_in(_method("to"), variants=(), **_TRAITS)
 def to(input: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Call:
     """`Tensor.to`. It returns its input if nothing is to change, and leaves a move to another device to torch."""
     if [type(flag) for flag in args[-2:]] == [bool, bool]:
