@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from bench.case import Case, Input
 
 ROW_SWEEP_BYTES = 64 << 20
+CLUSTER_BYTES = 1 << 20
 COPIES = ("copy_", "clone", "_to_copy", "constant_pad_nd", "roll", "flip")
 
 
@@ -104,7 +105,10 @@ def from_file(suite: str) -> Iterator[AtenCall]:
 
     for entry in json.loads((Path(__file__).parent / "cases" / f"{suite}.json").read_text()):
         kwargs = {name: parse(value) for name, value in entry.get("kwargs", {}).items()}
-        yield AtenCall.of(suite, entry["name"], entry["op"], parse(entry["args"]), kwargs)
+        args, group = parse(entry["args"]), ""
+        if "group_norm" in entry["op"] and args[0].distinct_bytes <= CLUSTER_BYTES * args[0].shape[0] * args[-2]:
+            group = "fits a cluster"
+        yield AtenCall.of(suite, entry["name"], entry["op"], args, kwargs, group)
 
 
 def _row_calls(suite: str, label: str, x: Input, dim: int) -> Iterator[AtenCall]:
@@ -204,3 +208,21 @@ def rearrangements() -> Iterator[AtenCall]:
         for label, (op, args, *kwargs) in calls.items():
             name = f"{label}_{'x'.join(map(str, x.shape))}_{str(dtype).removeprefix('torch.')}"
             yield AtenCall.of("rearrangements", name, op, args, dict(*kwargs), label)
+
+
+def channel_layouts() -> Iterator[AtenCall]:
+    """Norms over channels in both formats, with small, odd and large planes, and outside training too."""
+    for shape, is_last in product(
+        ((2, 320, 64, 64), (128, 64, 56, 56), (256, 720, 7, 7), (256, 528, 14, 14), (32, 24, 75, 75), (8, 64, 8, 8)),
+        (False, True),
+    ):
+        (_, channels, _, side), x = shape, Input.dense(*shape)
+        x = x._replace(stride=(x.stride[0], 1, side * channels, channels)) if is_last else x
+        own, vector = Input.dense(channels), Input.dense(channels, dtype=torch.float32)._replace(positive=True)
+        calls: dict[str, tuple[str, list[Any]]] = {"group_norm": ("group_norm", [x, 8, own, own, 1e-5])}
+        for label, training in (("batch_norm", True), ("frozen_batch_norm", False)):
+            calls[label] = "native_batch_norm", [x, *[vector] * 4, training, 0.1, 1e-5]
+        calls["batch_norm_backward"] = "native_batch_norm_backward", [x, x, *[vector] * 5, True, 1e-5, [True] * 3]
+        for label, (op, args) in calls.items():
+            name = f"{label}_{'x'.join(map(str, shape))}{'_channels_last' * is_last}"
+            yield AtenCall.of("channel_layouts", name, op, args, group=label)

@@ -54,6 +54,21 @@ def compiled(case: Case) -> Function | None:
     return compile(aten(case))
 
 
+def cudnn(case: Case) -> Function | None:
+    """Its batch norm in training."""
+
+    def backward(gradient: Any, x: Any, *rest: Any) -> Any:
+        *vectors, _, eps, _ = rest
+        return torch.ops.aten.cudnn_batch_norm_backward(x, gradient, *vectors, eps, x.new_empty(0, dtype=torch.uint8))
+
+    functions = {
+        "native_batch_norm": lambda *args: torch.ops.aten.cudnn_batch_norm(*args)[:3],
+        "native_batch_norm_backward": backward,
+    }
+    is_served = isinstance(case, AtenCall) and case.op in functions and case.args[-3]
+    return case.calling(functions[case.op]) if is_served else None  # type: ignore[attr-defined]
+
+
 def flag_gems(case: Case) -> Function | None:
     from flag_gems import ops
 
@@ -71,6 +86,7 @@ CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {
     "ours": ours,
     "aten": aten,
     "compile": compiled,
+    "cudnn": cudnn,
     "flaggems": flag_gems,
     "quack": row_peers.quack,
     "liger": row_peers.liger,

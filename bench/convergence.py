@@ -16,7 +16,7 @@ import torch_native
 from bench import record
 
 STEPS, LAST_STEPS, SEEDS = 200, 20, 3
-VOCABULARY = 509
+VOCABULARY, CLASSES = 509, 10
 
 _SIZES: dict[str, Any] = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 _SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -30,6 +30,27 @@ def _language_loss(model: nn.Module) -> Tensor:
     return model(tokens, labels=tokens, use_cache=False).loss  # type: ignore[no-any-return]
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(x + super().forward(x))  # type: ignore[no-untyped-call]
+
+
+def _resnet(norm: Callable[[int], nn.Module]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, width in ((3, 32), (32, 64)):
+        block = Residual(nn.Conv2d(width, width, 3, padding=1, bias=False), norm(width))
+        layers += [nn.Conv2d(before, width, 3, 2, 1, bias=False), norm(width), nn.ReLU(), block]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, CLASSES))
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def _image_loss(model: nn.Module) -> Tensor:
+    """An image is noise, over faint stripes whose width tells its class."""
+    labels = torch.randint(CLASSES, (64,), device="cuda")
+    stripes = torch.sin(torch.arange(32, device="cuda") * (1 + labels.view(-1, 1, 1, 1)) / 4)
+    return nn.functional.cross_entropy(model(torch.randn(64, 3, 32, 32, device="cuda") + stripes / 4), labels)
+
+
 class Task(NamedTuple):
     build: Callable[[], Any]
     loss: Callable[[nn.Module], Tensor] = _language_loss  # on a fresh random batch
@@ -39,15 +60,13 @@ TASKS = {
     "Qwen3": Task(lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**_SIZES))),
     "Gemma 3": Task(lambda: transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**_SIZES))),
     "T5": Task(lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=VOCABULARY, **_T5))),
+    "ResNet, batch norm": Task(lambda: _resnet(nn.BatchNorm2d), _image_loss),
+    "ResNet, group norm": Task(lambda: _resnet(lambda width: nn.GroupNorm(8, width)), _image_loss),
 }
 
 
-class Outcome(NamedTuple):
-    first_loss: float
-    last_loss: float  # the mean of the last steps
-
-
-def train(task: Task, seed: int, is_ours: bool) -> Outcome:
+def train(task: Task, seed: int, is_ours: bool) -> dict[str, float]:
+    """The first loss, the mean of the last few, and the root mean square of each kind of running statistic."""
     torch.manual_seed(seed)
     model, losses = task.build().cuda(), []
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
@@ -63,27 +82,22 @@ def train(task: Task, seed: int, is_ours: bool) -> Outcome:
             optimizer.step()
             losses.append(loss.detach())
     history = torch.stack(losses).tolist()
-    return Outcome(history[0], statistics.mean(history[-LAST_STEPS:]))
-
-
-class Comparison(NamedTuple):
-    first_loss: float
-    stock: float  # from the first seed
-    ours: float  # from the same
-    spread: float  # of stock over the seeds
-
-
-def compare(task: Task) -> Comparison:
-    stock, ours = [train(task, seed, False) for seed in range(SEEDS)], train(task, 0, True)
-    ends = [each.last_loss for each in stock]
-    return Comparison(stock[0].first_loss, ends[0], ours.last_loss, max(ends) - min(ends))
+    found = {"first loss": history[0], "last loss": statistics.mean(history[-LAST_STEPS:])}
+    for kind in ("running_mean", "running_var"):
+        if buffers := [buffer for name, buffer in model.named_buffers() if name.endswith(kind)]:
+            found[kind] = torch.cat(buffers).square().mean().sqrt().item()
+    return found
 
 
 def main() -> None:
     options = record.parser_for("python -m bench.convergence", __doc__).parse_args()
     record.require_gpu()
-    headers = ["model", "first loss", "last loss, stock", "ours", "stock's spread over seeds"]
-    rows = [[name, *compare(task)] for name, task in TASKS.items()]
+    headers, rows = ["model", "figure", "stock", "ours", "difference", "stock's spread over seeds"], []
+    for name, task in TASKS.items():
+        stock, ours = [train(task, seed, False) for seed in range(SEEDS)], train(task, 0, True)
+        for figure, value in ours.items():
+            values = [each[figure] for each in stock]
+            rows.append([name, figure, values[0], value, abs(value - values[0]), max(values) - min(values)])
     print(tabulate(rows, headers, floatfmt=".4f"))
     record.save(options, "convergence", headers=headers, rows=rows)
 

@@ -47,7 +47,7 @@ def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates
     result["limit"] = round(rates.limit(case.read_bytes, written), 3)
     if isinstance(case, AtenCall):
         wanted = []  # switching the override on takes the host longer than the call
-        if case.suite == "fused_rows" and "ours" in functions:
+        if case.suite in ("fused_rows", "channel_norms") and "ours" in functions:
             exact = case.in_float64(first)
             result["errors"] = {name: errors(functions[name](first), exact) for name in ("ours", "aten")}
             del exact

@@ -15,6 +15,7 @@ NAMES = {
     "ours": "torch_native",
     "aten": "ATen",
     "compile": "torch.compile",
+    "cudnn": "cuDNN",
     "flaggems": "FlagGems",
     "quack": "quack",
     "liger": "Liger",

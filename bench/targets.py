@@ -99,6 +99,15 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     for suite in ("row_lengths", "row_layouts"):
         yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
 
+    yield Target("channel_norms", cases("channel_norms"), OVER_LIMIT, 1.55)
+    yield Target("channel_norms", cases("channel_norms"), OVER_BEST, 1.25)
+    yield Target("channel_norms", cases("channel_norms"), OVER_BEST, 0.95, each=True)
+    yield Target("channel_norms", cases("channel_norms"), ERROR, 2, each=True)
+    resident = cases("channel_norms", group="fits a cluster")
+    yield Target("group norms that fit a cluster", resident, OVER_LIMIT, 1.2)
+    yield Target("group norms that fit a cluster", resident, OVER_LIMIT, 1.2, each=True)
+    yield Target("channel_layouts", cases("channel_layouts"), OVER_ATEN, 0.97, each=True)
+
     for suite, bound in (("copies", 1.13), ("transposes", 1.09), ("permutations", 1.2)):
         yield Target(suite, cases(suite), OVER_LIMIT, bound)
     yield Target("permutations", cases("permutations"), OVER_LIMIT, 1.8, each=True)

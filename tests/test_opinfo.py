@@ -13,10 +13,23 @@ from tests.row_support import ROW_OPS, with_gradients
 from tests.support import OpTest, also_on_gpu
 from torch_native.calls.declaration import OPS
 
+CHANNEL_NORMS = ("group_norm", "batch_norm")
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
-OPINFO_NAMES |= {name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy", "pad")}
+OPINFO_NAMES |= {
+    name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy", "pad", *CHANNEL_NORMS)
+}
 
 COPIES = ("clone", "contiguous", "to", "pad")
+
+
+def batch_norm_outcome(function, sample):
+    """With the running statistics that it leaves."""
+    running = [each if each is None else each.clone() for each in sample.args[:2]]
+
+    def call(x, *affine):
+        return function(x, *running, *affine, **sample.kwargs)
+
+    return with_gradients(call, (sample.input, *sample.args[2:]), {}), running
 
 
 def outcome(function, sample):
@@ -26,7 +39,9 @@ def outcome(function, sample):
         else sample.input
     )
     try:
-        if function.__name__ in ROW_OPS:
+        if function.__name__ == "batch_norm":
+            return batch_norm_outcome(function, sample)
+        if function.__name__ in (*ROW_OPS, "group_norm"):
             return with_gradients(function, (x, *sample.args), sample.kwargs)
         return function(x, *sample.args, **sample.kwargs)
     except Exception as error:
@@ -77,7 +92,7 @@ class OpInfo(OpTest):
                 if not ran:
                     reason = torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
                     is_left = route == "enabled" and name in COPIES and not reason  # as a memcpy, or to a pad of ATen's
-                    self.assertRegex("left" if is_left else reason, "orders|probabilities|nothing to copy|left")
+                    self.assertRegex("left" if is_left else reason, "orders|probabilities|nothing to|left")
         print("OpInfo", name, dict(counts))
 
 

@@ -10,11 +10,13 @@ from torch_native.expressions.reduction import Reduction
 from torch_native.fusion.fused import fuse
 from torch_native.fusion.models import fuse_model
 from torch_native.hw_caps import HWCaps, caps
+from torch_native.ops.batch_norm import batch_norm
 from torch_native.ops.cat import cat, stack
 from torch_native.ops.copy import clone, contiguous, copy_, to
 from torch_native.ops.cross_entropy import cross_entropy
 from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
 from torch_native.ops.fill import fill, fill_, zero_
+from torch_native.ops.group_norm import group_norm
 from torch_native.ops.layer_norm import layer_norm
 from torch_native.ops.pad import pad
 from torch_native.ops.reduce import reduce
@@ -27,8 +29,8 @@ from torch_native.ops.vector_norm import vector_norm
 
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
-    "amax", "amin", "aminmax", "argmax", "argmin", "caps", "cat", "clone", "contiguous", "copy_", "cross_entropy",
-    "disable", "enable", "enabled", "explain", "fill", "fill_", "flip", "fuse", "fuse_model", "interpret", "layer_norm",
-    "log_softmax", "math", "mean", "pad", "reduce", "report", "rms_norm", "roll", "softmax", "stack", "sum", "to",
-    "var", "var_mean", "vector_norm", "zero_",
+    "amax", "amin", "aminmax", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_",
+    "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip", "fuse", "fuse_model",
+    "group_norm", "interpret", "layer_norm", "log_softmax", "math", "mean", "pad", "reduce", "report", "rms_norm",
+    "roll", "softmax", "stack", "sum", "to", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensorMode", "tree_map_only"]
+__all__ = ["FakeTensorMode", "suggest_memory_format", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -27,11 +27,16 @@ class Call(NamedTuple):
 
     executable: Executable
     inputs: Sequence[Tensor]  # that the kernels read
-    outputs: Sequence[Tensor] | None = None  # to write, or None to allocate them
+    outputs: Sequence[Tensor | None] | None = None  # to write, with None for any or all that are to be allocated
     scalars: Sequence[int] | None = None  # None for the executable's own
     repeatable: bool = True  # false if it rests on the contents of a tensor
     results: Sequence[int | None] | None = None  # the outputs to return, or None in place of one; by default all
     program: object = None  # what `explain` prints of a traced function
+
+    @property
+    def versioned(self) -> list[Tensor]:
+        """The outputs whose versions rise. As in ATen, that of an input which is updated does not."""
+        return [each for each in self.outputs or () if each is not None and not any(each is x for x in self.inputs)]
 
     @property
     def returned(self) -> Sequence[int | None]:
@@ -89,6 +94,8 @@ class Op:
     # Torch calls it inside its own ops. So a dispatched call that goes to ATen is no error, and Dynamo gets torch's op.
     quiet: bool = False
     is_for_aten: Callable[..., bool] | None = None  # whether the override leaves a call to ATen, which is as fast on it
+    # It writes to inputs that its schema does not mark. So it is not registered, and tracers get torch's function.
+    updates_inputs: bool = False
     name: str = ""  # by default that of `prepare`
     # Its own schema, which may add arguments to ATen's. Then `reference` has it too, and does the same in torch's ops.
     schema: str = ""
@@ -137,7 +144,7 @@ class Op:
             except TypeError as mismatch:
                 raise Declined(f"its arguments do not fit: {mismatch}") from None
             raise
-        if call.outputs and any(map(Tensor.is_inference, call.outputs)) and not torch.is_inference_mode_enabled():
+        if any(map(Tensor.is_inference, call.versioned)) and not torch.is_inference_mode_enabled():
             raise Declined("an inference tensor is changed outside inference mode")
         return call
 

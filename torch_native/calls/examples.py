@@ -35,3 +35,10 @@ def rows(dtype: torch.dtype) -> list[torch.Tensor]:
 
 def images(dtype: torch.dtype) -> list[torch.Tensor]:
     return meta(product((1, 64), (14, 96), (14, 113), (14, 96, 112, 113, 1024)), dtype)
+
+
+def feature_maps(dtype: torch.dtype) -> list[torch.Tensor]:
+    """Those of convolutional networks, in both formats."""
+    sizes = product((2, 64), (64, 256, 320, 1024), (7, 14, 28, 32, 56, 64, 112))
+    maps = meta(((batch, channels, side, side) for batch, channels, side in sizes), dtype)
+    return maps + [x.contiguous(memory_format=torch.channels_last) for x in maps]

@@ -84,6 +84,8 @@ def _without_mutation(op: Op, overload: Overload, /, *args: Any, **kwargs: Any) 
 
 
 def register(op: Op) -> None:
+    if op.updates_inputs:
+        return
     if not op.functional and any(schema_of(each.aten).is_mutable and not each.outs for each in op.overloads):
         raise TypeError(f"{op.name} works in place, so it must declare its `functional` form")
     for overload in op.overloads:

@@ -184,11 +184,12 @@ struct Range {
 };
 
 struct Record {
-  Address tally = 0;                    // of an int64 that counts its calls, or 0
-  std::optional<std::string> refusal;   // the reason, if the call goes to torch
-  bool is_kept = true;                  // false if it holds for one call only
-  int device = -1;                      // -1 for the interpreter
-  std::vector<size_t> inputs, written;  // positions among the call's tensors; if none is written, outputs are allocated
+  Address tally = 0;                           // of an int64 that counts its calls, or 0
+  std::optional<std::string> refusal;          // the reason, if the call goes to torch
+  bool is_kept = true;                         // false if it holds for one call only
+  int device = -1;                             // -1 for the interpreter
+  std::vector<size_t> inputs;                  // positions among the call's tensors
+  std::vector<std::optional<size_t>> written;  // the same for each output, unless it is allocated
   std::vector<Output> outputs;
   std::vector<uint64_t> scalars;
   std::vector<int64_t> scratch;
@@ -209,19 +210,19 @@ struct Record {
   // Whether a tensor to be written overlaps another. Addresses are not in the key, so Python decides such a call.
   bool has_overlap(const Call& call) const {
     for (size_t number = 0; number < written.size(); ++number) {
-      const auto& out = *call.tensors[written[number]];
+      if (!written[number]) continue;
+      const auto& out = *call.tensors[*written[number]];
       Range range(out, outputs[number].shape, outputs[number].strides);
       auto meets = [&](const at::Tensor& other, at::IntArrayRef shape, at::IntArrayRef strides) {
         return (out.numel() || out.is_alias_of(other)) && range.meets({other, shape, strides});
       };
       for (auto position : inputs) {
         const auto& input = *call.tensors[position];
-        if (meets(input, input.sizes(), input.strides())) return true;
+        if (position != written[number] && meets(input, input.sizes(), input.strides())) return true;
       }
       for (size_t other = 0; other < written.size(); ++other) {
-        if (other != number && meets(*call.tensors[written[other]], outputs[other].shape, outputs[other].strides)) {
-          return true;
-        }
+        if (other == number || !written[other]) continue;
+        if (meets(*call.tensors[*written[other]], outputs[other].shape, outputs[other].strides)) return true;
       }
     }
     return false;
@@ -232,8 +233,10 @@ struct Record {
     if (device >= 0) guard.reset_device(c10::Device(c10::kCUDA, device));
     Tensors targets, buffers, returned;
     for (const auto& output : outputs) {
-      targets.push_back(written.empty() ? allocate(output.shape, output.strides, output.dtype)
-                                        : made_ready(*call.tensors[written[targets.size()]], output, bumps_versions));
+      auto given = written[targets.size()];
+      bool bumps = given && bumps_versions && std::find(inputs.begin(), inputs.end(), *given) == inputs.end();
+      targets.push_back(given ? made_ready(*call.tensors[*given], output, bumps)
+                              : allocate(output.shape, output.strides, output.dtype));
     }
     for (auto size : scratch) buffers.push_back(allocate({size}, {1}, at::kByte));
 
@@ -567,7 +570,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     record->tally = tally, record->is_detour = true;
     return record;
   });
-  module.def("record", [](Address tally, int device, vector<size_t> inputs, vector<size_t> written,
+  module.def("record", [](Address tally, int device, vector<size_t> inputs, vector<optional<size_t>> written,
                           vector<std::tuple<vector<int64_t>, vector<int64_t>, at::ScalarType>> outputs,
                           vector<uint64_t> scalars, vector<int64_t> scratch,
                           vector<std::tuple<Address, vector<size_t>, std::string_view>> steps,

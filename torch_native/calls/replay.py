@@ -111,12 +111,12 @@ class Entry:
             if executable.warning:
                 warnings.warn(executable.warning, stacklevel=4)
             for output, allocation in zip(outputs or (), executable.allocations, strict=False):
-                if output.shape != allocation.shape:
+                if output is not None and output.shape != allocation.shape:
                     resize(output, allocation)
             if outputs and self.direct:
-                increment_versions(outputs)
-            outputs = executable.run(call.inputs, outputs, call.scalars or executable.scalars)
-        results: list[Any] = [None if number is None else outputs[number] for number in call.returned]
+                increment_versions(call.versioned)
+            written = executable.run(call.inputs, outputs, call.scalars or executable.scalars)
+        results: list[Any] = [None if number is None else written[number] for number in call.returned]
         return results[0] if len(results) == 1 else self.op.pair(results)
 
     def _tally(self, reason: str | None) -> int:
@@ -136,10 +136,12 @@ class Entry:
         executable, inputs, written = call.executable, [positions.get(id(each)) for each in call.inputs], []
         if executable.warning or not call.repeatable or None in inputs:
             return None
-        for output, allocation in zip(call.outputs or (), executable.allocations, strict=False):
-            if output.numel() and output.shape != allocation.shape:
+        for output, allocation in zip(
+            call.outputs or [None] * len(executable.allocations), executable.allocations, strict=True
+        ):
+            if output is not None and output.numel() and output.shape != allocation.shape:
                 return None
-            written.append(positions[id(output)])
+            written.append(None if output is None else positions[id(output)])
         steps = [(kernel.handle, kernel.operand_words, block) for kernel, block in executable.steps()]
         scalars, scratch = call.scalars or executable.scalars, executable.plan.scratch
         operands = inputs, written, executable.allocations, scalars, scratch

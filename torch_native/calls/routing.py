@@ -74,7 +74,7 @@ def _in_front(lower: Callable[..., Lowered], reference: Callable[..., Any], part
         call = parts[0].prepare(*arguments)
         return call._replace(executable=replace(call.executable, warning=warning), results=(0,))
 
-    traits.setdefault("aten", parts[0].aten_name)
+    traits = {"aten": parts[0].aten_name, "updates_inputs": parts[0].updates_inputs, **traits}
     return Op(prepare, reference, parts=parts, lower=lower, pair=lambda results: results[0], **traits)
 
 
@@ -110,7 +110,9 @@ def _left_to_torch(op: Op, args: Args, kwargs: Kwargs, reason: str) -> Any:
 
 def _through_dispatcher(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Calls the registered op, which autograd, transforms and compilers understand. Dynamo traces this function."""
-    if op.quiet and is_dynamo_compiling():  # a compiler can fuse torch's copy with its neighbours
+    if op.updates_inputs or (
+        op.quiet and is_dynamo_compiling()
+    ):  # a compiler can fuse torch's copy with its neighbours
         return op.reference(*args, **kwargs)
     tensors = tensors_of(args, kwargs)
     ours = [_is_ours(tensor) for tensor in tensors]

@@ -19,7 +19,7 @@ from torch_native.errors import Declined
 from torch_native.expressions import formats, rows
 from torch_native.expressions.formats import COMPLEX, FLOATS, READABLE, Format
 from torch_native.expressions.reduction import is_parameter, parameter, parameter_words
-from torch_native.plans.axes import Axis, merge
+from torch_native.plans.axes import Axis, merge, volume
 from torch_native.plans.plan import Plan
 from torch_native.plans.problems import RowProblem
 from torch_native.plans.row_programs import Input, Kind, RowProgram
@@ -39,13 +39,38 @@ class Result(NamedTuple):
     dtype: torch.dtype
     shape: Sequence[int]
     strides: Sequence[int] | None = None  # by default it is contiguous
+    updates: Tensor | None = None  # an input that it is stored in
 
 
-def row_call(formula: Formula, dims: Sequence[int], results: Sequence[Result | None], **arguments: Any) -> Call:
+class Channels(NamedTuple):
+    """The rows of a norm over channels, whose input is taken as (batch, groups, channels of a group, ...).
+
+    Of the other tensors, a vector has an element for each channel, and a per-row matrix one for each sample and group.
+    """
+
+    groups: int
+    dims: tuple[int, ...]  # of that shape, which a row spans
+    joined: tuple[int, ...] | None  # along which rows share their reductions, and keep their bits in any batch
+
+    def shape(self, first: Layout) -> tuple[int, ...]:
+        return first.shape[0], self.groups, first.shape[1] // self.groups, *first.shape[2:]
+
+    def strides(self, tensor: Layout | Allocation, item: int, kind: Kind, shape: Sequence[int]) -> list[int]:
+        own = tensor.strides
+        if kind is Kind.FULL:
+            own = own[0], own[1] * shape[2], *own[1:]
+        elif len(own) == 1:
+            own = 0, own[0] * shape[2], own[0]
+        return [stride * item for stride in own] + [0] * (len(shape) - len(own))
+
+
+def row_call(
+    formula: Formula, dims: Sequence[int] | Channels, results: Sequence[Result | None], **arguments: Any
+) -> Call:
     """A formula over the rows that `dims` span in the first argument, which is a full `Operand`.
 
     Any other argument is an `Operand` too, an int or a float to be passed at run time, or else is compiled in. A
-    result that is None is not computed.
+    result that is None is not computed. Those that update an input come last, and are not returned.
     """
     operands = {name: each for name, each in arguments.items() if isinstance(each, Operand) and each.tensor is not None}
     numbers = {name: each for name, each in arguments.items() if is_parameter(each)}
@@ -62,14 +87,18 @@ def row_call(formula: Formula, dims: Sequence[int], results: Sequence[Result | N
         tuple([(name, int if isinstance(number, int) else float) for name, number in numbers.items()]),
         tuple(options),
         tuple([result and (result.kind, result.dtype) for result in results]),
+        frozenset(
+            at for at, result in enumerate(results) if result and 0 in result.shape and isinstance(dims, Channels)
+        ),
     )
     allocations = tuple([_allocation(result) for result in results if result])
-    numbering = iter(range(len(results)))
+    numbering, updated = iter(range(len(results))), [result.updates for result in results if result]
     return Call(
-        planned(_plan, signature, tuple(dims), layouts, allocations),
+        planned(_plan, signature, dims if isinstance(dims, Channels) else tuple(dims), layouts, allocations),
         [operand.tensor for operand in operands.values()],  # type: ignore[misc]
+        updated if any(each is not None for each in updated) else None,
         scalars=parameter_words(list(numbers.values()), signature.precision),
-        results=[result and next(numbering) for result in results],
+        results=[result and next(numbering) for result in results if not result or result.updates is None],
     )
 
 
@@ -133,6 +162,7 @@ class _Signature(NamedTuple):
     numbers: tuple[tuple[str, type], ...]
     options: tuple[tuple[str, Hashable], ...]
     results: tuple[tuple[Kind, torch.dtype] | None, ...]
+    placeholders: frozenset[int]  # the results that a norm over channels has to return empty
 
     @property
     def precision(self) -> torch.dtype:
@@ -155,6 +185,7 @@ def _program(signature: _Signature) -> RowProgram:
         arguments[name] = parameter(number, kind, signature.precision)
     values = signature.formula(**arguments)
     values = values if isinstance(values, tuple | list) else [values]
+    values = [None if at in signature.placeholders else value for at, value in enumerate(values)]
     outputs = [rows.Output(*result, value) for result, value in zip(signature.results, values, strict=True) if result]
     inputs = [Input(kind, source.dtype.itemsize) for _, kind, source, _ in signature.tensors]
     return rows.trace(inputs, len(signature.numbers), outputs)
@@ -185,13 +216,20 @@ def _strides(
 
 
 def _plan(
-    signature: _Signature, dims: tuple[int, ...], layouts: tuple[Layout, ...], allocations: tuple[Allocation, ...]
+    signature: _Signature,
+    view: tuple[int, ...] | Channels,
+    layouts: tuple[Layout, ...],
+    allocations: tuple[Allocation, ...],
 ) -> Executable:
     card, shape, device = card_for(*layouts), layouts[0].shape, layouts[0].device
     kinds = [kind for _, kind, _, _ in signature.tensors] + [result[0] for result in signature.results if result]
     items = [layout.format.dtype.itemsize for layout in layouts] + [each.dtype.itemsize for each in allocations]
     tensors: list[Any] = [*layouts, *allocations]
-    strides = list(map(partial(_strides, shape=shape, dims=dims), tensors, items, kinds))
+    if isinstance(view, Channels):
+        shape, dims, joined, strides_of = view.shape(layouts[0]), view.dims, view.joined, view.strides
+    else:
+        dims, joined, strides_of = view, None, partial(_strides, dims=view)
+    strides = list(map(partial(strides_of, shape=shape), tensors, items, kinds))
     if all(0 in allocation.shape for allocation in allocations):
         return Executable(Plan(()), device, card.caps, allocations)
 
@@ -202,6 +240,9 @@ def _plan(
         return merge(found) or (Axis(1, 0, (0,) * len(strides)),)
 
     misalignments = tuple([layout.misalignment for layout in layouts]) + (0,) * len(allocations)
-    kept = [dim for dim in range(len(shape)) if dim not in dims]
-    problem = RowProblem(_program(signature), axes(kept), axes(dims), misalignments)
+    together, kept = axes(joined or ()), axes([dim for dim in range(len(shape)) if dim not in (*dims, *(joined or ()))])
+    row_axes = tuple([axis for axis in together + kept if axis.extent != 1]) or kept
+    problem = RowProblem(
+        _program(signature), row_axes, axes(dims), misalignments, 0 if joined is None else volume(together)
+    )
     return Executable(plan_rows(problem, card), device, card.caps, allocations)

@@ -10,7 +10,7 @@ from math import gcd
 
 from torch_native.drivers.tiling import RowTiling
 from torch_native.drivers.tuning import Card, SegmentTree
-from torch_native.plans.axes import ceil_div, ceil_power_of_two, floor_power_of_two, volume
+from torch_native.plans.axes import ceil_div, ceil_power_of_two, floor_power_of_two, side_by_side, volume
 from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, TEAM_LINES, VECTOR_BYTES, WARP
 from torch_native.plans.problems import RowProblem
 from torch_native.plans.row_programs import Kind, RowProgram
@@ -56,14 +56,30 @@ def _room(program: RowProgram, width: int, length: int, tree: SegmentTree) -> in
     return max(room, to_stay_resident) if to_stay_resident * words <= tree.most_words else room
 
 
+def _width(program: RowProgram, length: int, tree: SegmentTree) -> int:
+    width = VECTOR_BYTES // program.widest
+    return gcd(length, width) if length * program.widest < tree.ragged_bytes else width
+
+
+def _pieces(program: RowProgram, length: int, joined: int, tree: SegmentTree) -> tuple[int, int, int]:
+    """For joined rows: the threads that share a piece of one, their depth, and the threads for them all."""
+    width = _width(program, length, tree)
+    vectors = ceil_div(length, width)
+    room = _room(program, width, joined * vectors * width, tree)
+    room = min(room, max(tree.joined_depth, ceil_div(joined * vectors, TEAM_LINES * TEAM_LINES * WARP)))
+    least = WARP if length % width else min(tree.run_bytes // VECTOR_BYTES, floor_power_of_two(vectors))
+    pieces = (WARP >> level for level in range(WARP.bit_length()) if WARP >> level >= least)
+    counts = ((piece, ceil_div(vectors, piece * room)) for piece in pieces)
+    options = [(piece, ceil_div(vectors, piece * count), joined * count * piece) for piece, count in counts]
+    return min(options, key=lambda option: option[2] * (option[1] + tree.thread_cost))
+
+
 def _segments(program: RowProgram, length: int, tree: SegmentTree) -> tuple[int, int, int, int]:
     """The elements in a vector, the threads in a segment, the depth, and the depth that a thread has room for."""
-    width = VECTOR_BYTES // program.widest
-    if length * program.widest < tree.ragged_bytes:
-        width = gcd(length, width)
+    width = _width(program, length, tree)
     vectors, room = ceil_div(length, width) or 1, _room(program, width, length, tree)
-    side_by_side = tree.run_bytes // (width * program.widest)
-    least = min(side_by_side, floor_power_of_two(vectors // 2 if vectors > WARP // 2 else vectors))
+    in_a_run = tree.run_bytes // (width * program.widest)
+    least = min(in_a_run, floor_power_of_two(vectors // 2 if vectors > WARP // 2 else vectors))
     segment = WARP if length % width else min(WARP, max(least, ceil_power_of_two(ceil_div(vectors, room))))
     spare_depth = 1 if program.stages else room  # to keep a row within one warp
     segments = 1 if vectors <= segment * (room + spare_depth) else ceil_div(vectors, segment * room)
@@ -75,6 +91,12 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
     rows, length = volume(problem.rows), volume(problem.columns)
     width, segment, depth, room = _segments(program, length, card.tuning.segments)
     segments = ceil_div(length, segment * depth * width) or 1
+    piece = 0
+    if problem.joined and program.stages:
+        joined_piece, joined_depth, threads = _pieces(program, length, problem.joined, card.tuning.segments)
+        if threads <= TEAM_LINES * caps.max_cluster * WARP:  # otherwise each row is streamed by itself
+            piece, depth, segment = joined_piece, joined_depth, min(WARP, ceil_power_of_two(threads))
+            rows, segments, room = rows // problem.joined, ceil_div(threads, segment), 0
     is_large = rows * segments * segment > tuning.small_threads_per_sm * caps.sm_count
     has_weights = _words(program, Kind.COLUMN, width) > 0
 
@@ -93,7 +115,10 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
     elif words > tuning.light_words if program.column_words else is_large and not has_weights:
         warps = tuning.block_warps
     rereads = len(program.stages) > 1 or any(store.kind is not Kind.ROW for store in program.stores)  # if streamed
-    is_streamed = bool(program.stages) and segments > TEAM_LINES * (caps.max_cluster if rereads or not is_large else 1)
+    fits = (
+        bool(piece) if problem.joined else segments <= TEAM_LINES * (caps.max_cluster if rereads or not is_large else 1)
+    )
+    is_streamed = bool(program.stages) and not fits
     if is_streamed or not program.stages:
         chunks = ceil_div(segments * segment, tuning.chunk_threads)
     else:
@@ -104,7 +129,7 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
     needed = words + (tuning.persistent_registers if program.column_words else tuning.spare_registers)
     registers = next((bound for bound in REGISTER_STEPS if needed <= bound), MAX_REGISTERS)
     across = max(1, tuning.threads // lanes) if segments == 1 else 1
-    tiling = RowTiling(True, width, depth, segment, repeat, lanes, across, chunks, is_streamed, registers)
+    tiling = RowTiling(True, width, depth, segment, repeat, lanes, across, chunks, is_streamed, registers, piece=piece)
     return _persistent(tiling, rows, bool(program.stages) and not is_streamed, card) if program.column_words else tiling
 
 
@@ -124,26 +149,42 @@ def _persistent(tiling: RowTiling, rows: int, chunks_are_cluster: bool, card: Ca
 
 
 def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
-    """Each thread is a segment. It loads vectors across its rows, or along them if an output is contiguous that way."""
-    program, tuning, inner = problem.program, card.tuning.programs, problem.rows[0]
-    rows, length, first_output = volume(problem.rows), volume(problem.columns), len(program.inputs)
+    """Each thread is a segment. It loads vectors across its rows, or along them if an output is contiguous that way.
+
+    Joined rows keep their bits in any batch here too: only the rows that lie side by side have a say.
+    """
+    program, tuning, tree = problem.program, card.tuning.programs, card.tuning.segments
+    extents, strides = zip(*(axis[:2] for axis in problem.rows), strict=True)
+    adjacent, _ = side_by_side(extents, strides, strides[0])
+    rows, length = adjacent if problem.joined else volume(problem.rows), volume(problem.columns)
     width = repeat = 1
     full = [store for store in program.stores if store.kind is Kind.FULL]
-    if full and problem.columns[0].targets[full[0].outputs[0] + first_output] == full[0].item:
+    if full and problem.columns[0].targets[full[0].outputs[0] + len(program.inputs)] == full[0].item:
         width = gcd(length, VECTOR_BYTES // program.widest)
-    elif rows > tuning.small_threads_per_sm:
-        repeat = gcd(inner.extent, tuning.most_repeat, VECTOR_BYTES // program.widest)
-    vectors = ceil_div(length, width)
-    room = max(1, 2 * card.tuning.segments.thread_words // (_words(program, Kind.FULL, repeat) * width or 1))
-    room = min(room, 2 * card.tuning.segments.thread_words // (repeat * width))
+    elif rows * max(length, card.caps.sm_count) > tuning.small_threads_per_sm * card.caps.sm_count:
+        repeat = gcd(adjacent, tuning.most_repeat, VECTOR_BYTES // program.widest)
+    vectors, words = ceil_div(length, width), _words(program, Kind.FULL, repeat) * width or 1
+    room = max(1, 2 * tree.thread_words // max(words, repeat * width))
 
-    lanes, least_across = 1, min(tuning.least_across, ceil_power_of_two(rows // repeat))
-    if vectors > room:
-        lanes = max(GATHER, ceil_power_of_two(ceil_div(vectors, room)))
-    is_streamed = lanes > min(MAX_THREADS // least_across, GATHER * WARP)
-    if is_streamed or not program.stages:
+    lanes = 1 if vectors <= room else max(GATHER, ceil_power_of_two(ceil_div(vectors, room)))
+    least_across = min(tuning.least_across, ceil_power_of_two(rows // repeat))
+    fits = lanes <= min(MAX_THREADS // least_across, GATHER * WARP) and problem.joined <= 1
+    if not fits or not program.stages:
         lanes = min(lanes, tuning.chunk_threads // min(WARP, ceil_power_of_two(rows // repeat)))
     depth = min(room, ceil_power_of_two(ceil_div(vectors, lanes)))
-    across = max(least_across, tuning.chunk_threads // lanes)
-    chunks = ceil_div(vectors, lanes * depth)
-    return RowTiling(False, width, depth, 1, repeat, lanes, across, chunks, is_streamed and bool(program.stages))
+    across, chunks = max(least_across, tuning.chunk_threads // lanes), ceil_div(vectors, lanes * depth)
+    tiling = RowTiling(False, width, depth, 1, repeat, lanes, across, chunks, bool(program.stages) and not fits)
+    return _looped(tiling, problem, rows, words, card) if chunks > 1 else tiling
+
+
+def _looped(tiling: RowTiling, problem: RowProblem, rows: int, words: int, card: Card) -> RowTiling:
+    """One wave of blocks, which leaves few partials. Each of a thread's vectors takes so many words."""
+    caps, tuning, vectors = card.caps, card.tuning.programs, ceil_div(volume(problem.columns), tiling.width)
+    wave = caps.sm_count * caps.blocks_per_sm(tiling.lanes * tiling.across, tuning.looped_registers)
+    most_chunks = max(1, tuning.looped_waves * wave // ceil_div(rows, tiling.across * tiling.repeat))
+    depth = floor_power_of_two(
+        min(tuning.looped_words // words, tuning.looped_elements // (tiling.repeat * tiling.width))
+    )
+    sets = ceil_div(vectors, tiling.lanes * depth)
+    trips = max(ceil_div(sets, most_chunks), min(sets, tuning.joined_trips) if problem.joined else 1)
+    return tiling._replace(depth=depth, chunks=ceil_div(sets, trips), trips=trips, registers=tuning.looped_registers)

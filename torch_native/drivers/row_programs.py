@@ -8,6 +8,7 @@ in scratch, which a packed tile copies from or to it.
 from __future__ import annotations
 
 from itertools import count
+from math import gcd
 from typing import NamedTuple
 
 from torch_native.drivers.copy import Located, add_copy
@@ -15,9 +16,18 @@ from torch_native.drivers.reduce import add_reduction
 from torch_native.drivers.row_policy import tile_program
 from torch_native.drivers.tiling import RowTiling
 from torch_native.drivers.tuning import Card
-from torch_native.plans.axes import Axis, ceil_div, merge, packed_strides, volume
+from torch_native.plans.axes import Axis, ceil_div, merge, packed_strides, side_by_side, volume
 from torch_native.plans.blocks import schema_of
-from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, Access, RowConfig, Team, exchange_bytes
+from torch_native.plans.configs import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Access,
+    RowConfig,
+    Team,
+    exchange_bytes,
+    exchanged,
+)
 from torch_native.plans.plan import Draft, Launch, Plan, check_grid
 from torch_native.plans.problems import ReduceProblem, RowProblem
 from torch_native.plans.programs import Program, reading_partials, writing_partials
@@ -45,7 +55,7 @@ def plan_rows(problem: RowProblem, card: Card) -> Plan:
 class _Planner:
     def __init__(self, problem: RowProblem, card: Card) -> None:
         self.problem, self.card = problem, card
-        self.rows, self.length = volume(problem.rows), volume(problem.columns)
+        self.rows, self.length, self.joined = volume(problem.rows), volume(problem.columns), problem.joined or 1
         rows, columns = (zip(*(axis.targets for axis in axes), strict=True) for axes in (problem.rows, problem.columns))
         self.tensors = list(map(_Tensor, count(), rows, columns, problem.misalignments))
         self.parameters = range(len(self.tensors), len(self.tensors) + problem.program.parameters)
@@ -72,84 +82,94 @@ class _Planner:
             inputs += self.add_part(part, inputs)
         copy(range(first_output, len(given)), self.tensors, given)
         is_contiguous = given[0].columns == packed_strides(problem.columns, program.inputs[0].item)
-        return self.draft.plan(batch_invariant=self.length <= 1 or is_contiguous)
+        return self.draft.plan(batch_invariant=self.length <= 1 or is_contiguous or problem.joined > 0)
 
     def staged(self, role: Input | Store, tensor: _Tensor) -> _Tensor:
         """The tensor, or scratch for it if each thread would touch a sector for one element."""
-        problem, tiling, strides = self.problem, self.tiling, tensor.columns + tensor.rows
+        tiling, strides = self.tiling, tensor.columns + tensor.rows
         is_scattered = (tensor.columns if tiling.rows else tensor.rows)[0] >= SECTOR_BYTES and min(strides) == role.item
         is_large = role.kind is Kind.FULL and self.rows * self.length >= self.card.tuning.staged_elements
         if not (is_large and is_scattered and self.access(role, tensor, tiling) is Access.STRIDED):
             return tensor
-        rows = packed_strides(problem.rows, role.item * (self.length if tiling.rows else 1))
-        columns = packed_strides(problem.columns, role.item * (1 if tiling.rows else self.rows))
-        return _Tensor(self.draft.add_scratch(self.rows * self.length * role.item), rows, columns)
+        row_stride, column_stride = (self.length, 1) if tiling.rows else (1, self.rows)
+        return self.scratch(self.rows * self.length * role.item, row_stride * role.item, column_stride * role.item)
 
     def add_part(self, program: RowProgram, inputs: list[_Tensor]) -> list[_Tensor]:
         """Adds a launch, and those that merge its partials. Returns the accumulators of the stage that it streams."""
         tiling = self.tiling
         if program.known == len(program.stages) and all(store.kind is Kind.ROW for store in program.stores):
             tiling = RowTiling(True, 1, 1, 1, 1, 1, self.card.tuning.programs.threads, streamed=tiling.streamed)
-        tiles = ceil_div(self.rows, tiling.across * tiling.repeat)
+        tiles = ceil_div(self.rows // (self.joined if tiling.piece else 1), tiling.across * tiling.repeat)
         trips = ceil_div(tiles, max(1, tiling.blocks // tiling.chunks)) if program.column_words else 1
         resident_tiles = ceil_div(tiles, trips or 1)
-        teams = ceil_div(self.length, tiling.width * tiling.depth * (tiling.segment if tiling.rows else tiling.lanes))
+        pieces = ceil_div(self.length, tiling.width * tiling.depth * (tiling.piece or tiling.segment))
+        lines = pieces if tiling.rows else tiling.chunks  # of partials, for each row
 
-        targets = [self.target(store, tiling, resident_tiles, teams) for store in program.stores]
+        targets = [self.target(store, tiling, resident_tiles, lines) for store in program.stores]
         if self.rows:
-            self.draft.add(self.launch(program, tiling, inputs + targets, resident_tiles, trips))
+            self.draft.add(self.launch(program, tiling, inputs + targets, resident_tiles, trips, pieces))
         known = []
         for store, partials in zip(program.stores, targets, strict=True):
             if store.merge and store.outputs:
-                self.sum_over_rows(store, store.merge, partials, resident_tiles)
+                self.sum_over_rows(store, store.merge, partials, resident_tiles if store.kind is Kind.COLUMN else lines)
             elif store.merge:
-                known.append(self.merge_stage(store.merge, partials, teams))
+                known.append(self.merge_stage(store.merge, partials, lines))
         return known
 
-    def target(self, store: Store, tiling: RowTiling, tiles: int, teams: int) -> _Tensor:
+    def target(self, store: Store, tiling: RowTiling, tiles: int, lines: int) -> _Tensor:
         """The output that a store writes, or new scratch for its partials."""
-        rows, columns, item = self.problem.rows, self.problem.columns, store.item
+        item = store.item
         if not store.merge:
             return self.output(store.outputs[0])
         if store.kind is Kind.COLUMN:
             line = ceil_div(self.length, tiling.width) * tiling.width * item
-            return _Tensor(
-                self.draft.add_scratch(tiles * line), packed_strides(rows, 0), packed_strides(columns, item), line=line
-            )
-        lines = 1 if store.outputs else teams
-        operand = self.draft.add_scratch(self.rows * lines * item)
-        stride, line = (lines * item, item) if tiling.rows else (item, self.rows * item)
-        return _Tensor(operand, packed_strides(rows, stride), packed_strides(columns, 0), line=line)
+            return self.scratch(tiles * line, 0, item, line)
+        lines = 1 if store.outputs and store.kind is Kind.ROW else lines
+        # Contiguous partials are merged in the same order however many rows there are.
+        is_by_row = tiling.rows or (self.problem.joined and not store.outputs)
+        stride, line = (lines * item, item) if is_by_row else (item, self.rows * item)
+        return self.scratch(self.rows * lines * item, stride, 0, line)
+
+    def scratch(self, size: int, row_stride: int, column_stride: int, line: int = 0) -> _Tensor:
+        rows, columns = (
+            packed_strides(self.problem.rows, row_stride),
+            packed_strides(self.problem.columns, column_stride),
+        )
+        return _Tensor(self.draft.add_scratch(size), rows, columns, line=line)
 
     def output(self, number: int) -> _Tensor:
         return self.tensors[len(self.problem.program.inputs) + number]
 
-    def sum_over_rows(self, store: Store, program: Program, partials: _Tensor, tiles: int) -> None:
-        outputs = [self.output(number) for number in store.outputs]
-        kept: tuple[Axis, ...] = ()
-        reduced = Axis(self.rows, store.item)
-        if store.kind is Kind.COLUMN:
-            strides = zip(self.problem.columns, partials.columns, *(output.columns for output in outputs), strict=True)
-            kept = merge(Axis(axis.extent, source, tuple(targets)) for axis, source, *targets in strides)
-            reduced = Axis(tiles, partials.line)
-        self.merge_partials(program, kept, reduced, partials, outputs)
+    def sum_over_rows(self, store: Store, program: Program, partials: _Tensor, lines: int) -> None:
+        outputs, problem = [self.output(number) for number in store.outputs], self.problem
+        axes = [Axis(self.rows, store.item, (0,))]
+        if store.kind is not Kind.ROW:
+            extents = (axis.extent for axis in problem.columns + problem.rows)
+            strides = zip(extents, *(each.located.strides for each in (partials, *outputs)), strict=True)
+            axes = [Axis(extent, source, tuple(targets)) for extent, source, *targets in strides if source]
+            axes.append(Axis(lines, partials.line, (0,)))
+        kept, reduced = [axis for axis in axes if axis.target], [Axis(*axis[:2]) for axis in axes if not axis.target]
+        self.merge_partials(program, merge(kept), merge(reduced) or (reduced[-1],), partials, outputs)
 
-    def merge_stage(self, program: Program, partials: _Tensor, teams: int) -> _Tensor:
-        size, problem = program.partial_bytes, self.problem
-        merged = _Tensor(
-            self.draft.add_scratch(self.rows * size),
-            packed_strides(problem.rows, size),
-            packed_strides(problem.columns, 0),
-        )
-        kept = merge([Axis(self.rows, partials.rows[0], (size,))])
-        self.merge_partials(writing_partials(program), kept, Axis(teams, partials.line), partials, [merged])
+    def merge_stage(self, program: Program, partials: _Tensor, lines: int) -> _Tensor:
+        """Joined rows share the accumulator."""
+        size, count, stride = program.partial_bytes, self.rows // self.joined, partials.rows[0]
+        merged = self.scratch(count * size, 1, 0)
+        merged = merged._replace(rows=tuple(step // self.joined * size for step in merged.rows))
+        kept, reduced = merge([Axis(count, self.joined * stride, (size,))]), Axis(self.joined * lines, partials.line)
+        self.merge_partials(writing_partials(program), kept, (reduced,), partials, [merged])
         return merged
 
     def merge_partials(
-        self, program: Program, kept: tuple[Axis, ...], reduced: Axis, partials: _Tensor, outputs: list[_Tensor]
+        self,
+        program: Program,
+        kept: tuple[Axis, ...],
+        reduced: tuple[Axis, ...],
+        partials: _Tensor,
+        outputs: list[_Tensor],
     ) -> None:
         kept = kept or (Axis(1, 0, program.output_bytes),)
-        problem = ReduceProblem(reading_partials(program), kept, (reduced,), 0, True, reduced.extent, partials=True)
+        problem = ReduceProblem(reading_partials(program), kept, reduced, 0, True, volume(reduced), partials=True)
         if volume(kept):
             add_reduction(self.draft, problem, self.card, partials.operand, [output.operand for output in outputs])
 
@@ -159,19 +179,18 @@ class _Planner:
         is_store, starts = isinstance(role, Store), tensor.misalignment
         if not role.kind.has_columns or not self.length or tensor.line:
             return Access.ALIGNED
-        for stride in tensor.rows[1:]:
-            starts |= stride
         if self.length == 1 or tensor.columns == packed_strides(problem.columns, item):
-            if (starts | tensor.rows[0] | self.length * item) % min(size, VECTOR_BYTES) == 0:
+            if gcd(starts, *tensor.rows, self.length * item) % min(size, VECTOR_BYTES) == 0:
                 return Access.ALIGNED
-            if 4 <= size <= VECTOR_BYTES and (tiling.segment == WARP or not is_store):
+            if 4 <= size <= VECTOR_BYTES and ((tiling.piece or tiling.segment) == WARP or not is_store):
                 return Access.UNALIGNED
-        for stride in tensor.columns:
-            starts |= stride
-        is_across = not tiling.rows and tiling.repeat > 1 and tensor.rows[0] == item
-        return Access.ACROSS if is_across and starts % (item * tiling.repeat) == 0 else Access.STRIDED
+        adjacent, others = side_by_side((axis.extent for axis in problem.rows), tensor.rows, item)
+        is_across = gcd(starts, others, adjacent * item, *tensor.columns) % (item * tiling.repeat) == 0
+        return Access.ACROSS if is_across and not tiling.rows and tiling.repeat > 1 else Access.STRIDED
 
-    def launch(self, program: RowProgram, tiling: RowTiling, tensors: list[_Tensor], tiles: int, trips: int) -> Launch:
+    def launch(
+        self, program: RowProgram, tiling: RowTiling, tensors: list[_Tensor], tiles: int, trips: int, pieces: int
+    ) -> Launch:
         problem, grid = self.problem, tiles * tiling.chunks
         check_grid(grid)
         rows = [Axis(axis.extent, 0, tuple(each.rows[at] for each in tensors)) for at, axis in enumerate(problem.rows)]
@@ -183,15 +202,9 @@ class _Planner:
             role.item + sum((axis.extent - 1) * axis.targets[number] for axis in rows + columns)
             for number, role in enumerate(program.tensors)
         ]
-        reach = max(*spans, *self.draft.scratch, self.rows, self.length * VECTOR_BYTES)
+        reach = max(*spans, *self.draft.scratch, self.rows, self.length * max(VECTOR_BYTES, self.joined))
 
-        team = Team.CLUSTER if tiling.chunks > 1 and not tiling.streamed else Team.BLOCK
-        if (
-            program.known == len(program.stages)
-            or (tiling.streamed and tiling.rows)
-            or tiling.lanes * tiling.chunks == tiling.segment
-        ):
-            team = Team.SEGMENT
+        team = _team(program, tiling)
         config = RowConfig(
             program=program,
             accesses=tuple(self.access(*pair, tiling) for pair in zip(program.tensors, tensors, strict=True)),
@@ -200,6 +213,9 @@ class _Planner:
             ragged=self.length % tiling.width != 0,
             depth=tiling.depth,
             segment=tiling.segment,
+            piece=tiling.piece or tiling.segment,
+            joined=tiling.piece > 0,
+            looped=tiling.trips > 0,
             repeat=tiling.repeat,
             team=team,
             chunked=tiling.chunks > 1 or (team is Team.SEGMENT and tiling.lanes > tiling.segment),
@@ -210,6 +226,10 @@ class _Planner:
             index64=reach >= self.card.tuning.index32_limit,
             registers=tiling.registers,
         )
+        is_backwards = program.known % 2  # a pass starts where the last one ended, which L2 still holds
+        trip_step = tiling.chunks * tiling.lanes * tiling.depth * tiling.width if tiling.trips else tiles
+        trips = tiling.trips or trips
+        is_reversed = is_backwards and config.looped
         parameter = schema_of(config).pack(
             tensors=[tensor.operand for tensor in tensors],
             parameters=self.parameters,
@@ -219,10 +239,14 @@ class _Planner:
             lanes=tiling.lanes,
             across=tiling.across,
             chunks=tiling.chunks,
-            mirror=(grid - 1) * (program.known % 2),  # a pass starts where the last one ended, which L2 still holds
+            mirror=(grid - 1) * is_backwards,
             zero=0,
             trips=trips,
-            tile_step=tiles,
+            trip_step=-trip_step if is_reversed else trip_step,
+            first_trip=(trips - 1) * trip_step * is_reversed,
+            count=self.length * self.joined,
+            joined=self.joined,
+            pieces=pieces or 1,
             columns=columns,
             spans=spans,
             lines=[tensor.line for tensor in tensors],
@@ -231,11 +255,18 @@ class _Planner:
         return Launch(config, grid, threads, cluster, _shared_bytes(config, tiling), config.dependent, parameter)
 
 
+def _team(program: RowProgram, tiling: RowTiling) -> Team:
+    if not tiling.rows:
+        return Team.BLOCK if exchanged(program) and tiling.lanes > 1 else Team.SEGMENT
+    if tiling.streamed or not program.stages or tiling.lanes * tiling.chunks == tiling.segment:
+        return Team.SEGMENT
+    return Team.CLUSTER if tiling.chunks > 1 else Team.BLOCK
+
+
 def _shared_bytes(config: RowConfig, tiling: RowTiling) -> int:
     """An exchange for each stage, and then the slots of `merge_groups`."""
     program = config.program
-    stages = program.stages[program.known :]
-    exchanges: int = sum(exchange_bytes(config, stage.merge.program, tiling.lanes, tiling.across) for stage in stages)
+    exchanges: int = sum(exchange_bytes(config, each, tiling.lanes, tiling.across) for each in exchanged(program))
     sums = [store.item for store in program.stores if store.kind is Kind.COLUMN and tiling.across > 1]
     slots = ceil_div(max(sums, default=0) * tiling.depth * tiling.width, VECTOR_BYTES)
     return exchanges + slots * VECTOR_BYTES * tiling.lanes * tiling.across

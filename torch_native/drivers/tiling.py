@@ -37,3 +37,5 @@ class RowTiling(NamedTuple):
     registers: int = MAX_REGISTERS
     blocks: int = 0  # the most in the grid, if the program sums over rows
     prefetches: bool = False
+    piece: int = 0  # the threads of a segment that share a row, if a team takes joined rows
+    trips: int = 0  # sets of `depth` vectors that a thread takes in turn, if it loops

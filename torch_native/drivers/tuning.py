@@ -163,6 +163,10 @@ class SegmentTree:
     most_words: int = 64  # on 151,936 of float32, streamed instead: 1.34
     # The most for its inputs and its sums over rows together.
     summing_words: int = 96  # on 12,288 of bfloat16, with 112: 1.44; with 56: 1.05
+    # The most depth in joined rows, unless they need more to stay resident.
+    joined_depth: int = 8
+    # In cutting those into pieces, a thread counts as so many vectors.
+    thread_cost: int = 2
     # The least that the threads of a segment load side by side.
     run_bytes: int = 128  # on 128 of bfloat16, /2: 1.02
 
@@ -191,6 +195,16 @@ class ProgramTuning:
     prefetching_blocks: int = 2  # with 1, and no prefetch: up to 1.26; with 4, and a prefetch: 1.02
     # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
+    # The registers in which a thread that loops over columns holds its inputs.
+    looped_words: int = 32
+    # The most elements of each input in those.
+    looped_elements: int = 64
+    # All its registers.
+    looped_registers: int = 128
+    # The waves of such blocks.
+    looped_waves: int = 1
+    # The least trips of that loop in joined rows, whose plan may not count on a batch to fill the card.
+    joined_trips: int = 2
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def fraction(part: Operand, whole: Operand) -> Value:
     return Value("fraction", part.dtype, part, whole) if part.dtype == torch.float32 else part / whole
 
 
-def _fused(a: Operand, b: Operand, c: Operand) -> Value:
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c`, rounded once."""
     a, b, c = promote(a, b, c)
     return Value("fused", a.dtype, a, b, c)
@@ -61,14 +61,14 @@ def _fused(a: Operand, b: Operand, c: Operand) -> Value:
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     first, *rest = coefficients
-    return _fused(_polynomial(x, rest), x, first) if rest else as_value(first, x.dtype)
+    return multiply_add(_polynomial(x, rest), x, first) if rest else as_value(first, x.dtype)
 
 
 def _reduced_exp(x: Value, terms: int) -> tuple[Value, Value]:
     """exp(x) as a power of two and a factor near 1, which is a series of so many terms."""
     rounder = 1.5 / torch.finfo(x.dtype).eps  # a sum with it has the nearest integer in its low bits
-    shifted = _fused(x, math.log2(math.e), rounder)
-    rest = _fused(shifted - rounder, -_LOG_2_TAIL, _fused(shifted - rounder, -_LOG_2_HEAD, x))
+    shifted = multiply_add(x, math.log2(math.e), rounder)
+    rest = multiply_add(shifted - rounder, -_LOG_2_TAIL, multiply_add(shifted - rounder, -_LOG_2_HEAD, x))
     twos = shifted.view(torch.int32) - 0x4B400000 if x.dtype == torch.float32 else shifted.view(torch.int64)
     return twos.to(torch.int32), _polynomial(rest, [1 / math.factorial(power) for power in range(terms)])
 
@@ -128,7 +128,7 @@ def precise_log(x: Operand) -> Value:
     power = (twos - where(denormal, 24, 0)).to(x.dtype)
     head = power * _LOG_2_HEAD + rest
     lost = (power * _LOG_2_HEAD - head) + rest  # in rounding that sum
-    result = head + (lost + _fused(_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
+    result = head + (lost + multiply_add(_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
 
@@ -165,7 +165,7 @@ def tanh(x: Value) -> Value:
         return where(x < 0, -grown, where(x == 0, x, grown)) / (grown + 2)
     grown, square = Value("exp2_flushed", x.dtype, x * (2 * math.log2(math.e))), x * x
     near_zero = x * _polynomial(square, (1, *_TANH_SERIES))
-    return where(abs(x) < 0.6, near_zero, _fused(_reciprocal(grown + 1), -2, 1))
+    return where(abs(x) < 0.6, near_zero, multiply_add(_reciprocal(grown + 1), -2, 1))
 
 
 def erf(x: Value) -> Value:

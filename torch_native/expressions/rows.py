@@ -32,6 +32,14 @@ def _rescaled(a: Fields, b: Fields) -> Fields:
     return maximum(a[0], b[0]), higher + lower * decay(a[0] - b[0])
 
 
+def _pooled(a: Fields, b: Fields) -> Fields:
+    """Two counts, means and sums of squared deviations as one of each: Chan's formula, from the lower mean up."""
+    count, gap = a[0] + b[0], abs(a[1] - b[1])
+    below, above = where(a[1] > b[1], b[0], a[0]), where(a[1] > b[1], a[0], b[0])
+    rise = gap * fraction(above, maximum(count, 1))
+    return count, minimum(a[1], b[1]) + rise, a[2] + b[2] + rise * below * gap
+
+
 def _extreme(dtype: torch.dtype, sign: int) -> list[float]:
     return [
         sign * math.inf if dtype.is_floating_point else torch.iinfo(dtype).max if sign > 0 else torch.iinfo(dtype).min
@@ -43,6 +51,7 @@ _MONOIDS = {
     "max": _Monoid(lambda dtype: _extreme(dtype, -1), lambda a, b: [maximum(a[0], b[0])]),
     "min": _Monoid(lambda dtype: _extreme(dtype, 1), lambda a, b: [minimum(a[0], b[0])]),
     "exponentials": _Monoid(lambda dtype: [torch.finfo(dtype).min, 0.0], _rescaled),
+    "moments": _Monoid(lambda dtype: [0.0] * 3, _pooled),
 }
 
 
@@ -77,6 +86,14 @@ def row_moments(x: Value) -> tuple[Value, Value, Value]:
     error, variance = row_mean(x - rough), row_mean((x - rough) ** 2)
     error = where(rough**2 > variance, error, 0)
     return rough, error, maximum(variance - error**2, 0)
+
+
+def row_mean_and_variance(x: Value) -> tuple[Value, Value]:
+    """They take one exchange, where `row_moments` takes two. So a streamed row is read once for them, not twice."""
+    count = _fold("sum", as_value(1, x.dtype))
+    mean = _fold("sum", x) * fraction(1, maximum(count, 1))
+    _, mean, squares = _merged("moments", count, mean, _fold("sum", (x - mean) ** 2))
+    return mean, squares * fraction(1, row_length().to(x.dtype))
 
 
 def row_max(x: Value) -> Value:
@@ -118,14 +135,14 @@ def pick(x: Value, index: Value) -> Value:
 
 
 def sum_over_rows(x: Value) -> Value:
-    """For an output that is per column or scalar. It may be any function of such sums, and of constants."""
+    """For an output that is per column, per channel or scalar. It may be any function of such sums and constants."""
     return Value("total", x.dtype, x)
 
 
 class Output(NamedTuple):
     kind: Kind
     dtype: torch.dtype
-    value: Value
+    value: Value | None  # None if it has no elements
 
 
 def trace(inputs: Sequence[Input], parameters: int, outputs: Sequence[Output]) -> RowProgram:
@@ -143,11 +160,13 @@ def trace(inputs: Sequence[Input], parameters: int, outputs: Sequence[Output]) -
 
 
 def _stores(outputs: Sequence[Output]) -> Iterator[tuple[Store, Fields]]:
-    words = [formats.write(output.value, Format(output.dtype)) for output in outputs]
+    words = {
+        at: formats.write(value, Format(dtype)) for at, (_, dtype, value) in enumerate(outputs) if value is not None
+    }
     for number, (kind, dtype, _) in enumerate(outputs):
-        if kind in (Kind.FULL, Kind.ROW):
+        if kind in (Kind.FULL, Kind.ROW) and number in words:
             yield Store(kind, dtype.itemsize, (), (number,)), words[number]
-    for kind, partial_kind in ((Kind.COLUMN, Kind.COLUMN), (Kind.SCALAR, Kind.ROW)):
+    for kind, partial_kind in ((Kind.COLUMN, Kind.COLUMN), (Kind.CHANNEL, Kind.CHANNEL), (Kind.SCALAR, Kind.ROW)):
         summed = [number for number, output in enumerate(outputs) if output.kind is kind]
         for first in range(0, len(summed), 2):  # the launch that merges them has two outputs at most
             pair = tuple(summed[first : first + 2])

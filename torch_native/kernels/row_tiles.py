@@ -19,24 +19,22 @@ from torch_native.plans.row_programs import Kind
 class Place(NamedTuple):
     """Where a thread is in one of its rows."""
 
+    row: Register
     coordinates: list[Register]  # of the row; those of the last if it lies beyond that
     exists: Register
-    left: Register  # elements from the thread's first column to the row's end; not positive if it has none
+    first: Register  # its first column
+    left: Register  # elements from there to the row's end; not positive if it has none
 
 
 class RowTile:
-    """`first` is the thread's first column, and `member` its number in its segment."""
+    """`member` is the thread's number among those that share its piece of a row."""
 
-    def __init__(
-        self, config: RowConfig, arguments: Any, number: int, places: list[Place], first: Register, member: Register
-    ) -> None:
+    def __init__(self, config: RowConfig, arguments: Any, number: int, places: list[Place], member: Register) -> None:
         self.config, self.arguments, self.number = config, arguments, number
-        self.places, self.first, self.member = places, first, member
+        self.places, self.first, self.member = places, places[0].first, member
         self.access, self.item = config.accesses[number], config.program.tensors[number].item
-        self.base, self.steps = (
-            arguments.tensors[number],
-            range(0, config.depth * config.segment * config.width, config.segment * config.width),
-        )
+        self.base, step = arguments.tensors[number], config.piece * config.width
+        self.steps = range(0, config.depth * step, step)
         strides = [axis.targets[number] for axis in arguments.rows]
         self.starts = [offset_of(place.coordinates, strides) for place in places]
 

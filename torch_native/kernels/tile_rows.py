@@ -10,30 +10,35 @@ merged in the tree of `merges.py`. Warps, blocks and further launches are levels
 
 If the program sums over rows, its blocks are persistent: each takes many tiles of rows, keeps the sums in registers,
 and stores them as one line of partials.
+
+Joined rows share their reductions. A team then takes them all, and each of its segments has pieces of several if they
+are short. A streamed launch along columns loops over its columns, so that what it computes for a row serves many.
 """
 
 from collections.abc import Callable
 from functools import cache, partial, reduce
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import numpy as np
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.algebra import Accumulator, Algebra
-from torch_native.kernels.arithmetic import Ramp, Scalar, apply, register, registers
+from torch_native.kernels.arithmetic import Ramp, Scalar, register, registers
 from torch_native.kernels.entry import Kernel, ParameterBlock
-from torch_native.kernels.indexing import coordinates_of, divide, split_bits
-from torch_native.kernels.merges import BlockMerge, open_cluster, warp_merge
+from torch_native.kernels.indexing import divide
+from torch_native.kernels.merges import BlockMerge, warp_merge
 from torch_native.kernels.ptx import Register, Words
-from torch_native.kernels.row_tiles import Place, RowTile
+from torch_native.kernels.row_threads import RowThread
+from torch_native.kernels.row_tiles import Place
+from torch_native.kernels.row_values import Values
 from torch_native.kernels.teams import TeamMerge, merge_groups
 from torch_native.plans.blocks import schema_of
-from torch_native.plans.configs import GATHER, WARP, RowConfig, Team, exchange_bytes, log2
+from torch_native.plans.configs import GATHER, WARP, RowConfig, Team, log2
 from torch_native.plans.row_programs import Accumulation, Kind, RowProgram, Stage, Store
 
-Sums = list[list[Accumulator]]  # for each store that sums over rows, and each of a thread's columns
+Sums = dict[int, list[Accumulator]]  # for each store that sums: one for each of a thread's columns, or of its rows
 
 
 class TileRows(Kernel):
@@ -42,167 +47,85 @@ class TileRows(Kernel):
         self.config = config
 
     def run(self, block: ParameterBlock) -> None:
-        _Thread(self.config, self.schema.read(block.fetch, 0)).run()
-
-
-class _Values:
-    """The program's values for one row, or for one element of a `row`. Each is computed when it is first asked for."""
-
-    def __init__(
-        self, program: RowProgram, inputs: dict[Any, Any], pick: Callable[..., Register] | None, row: "_Values | None"
-    ) -> None:
-        self.program, self.inputs, self.pick, self.row = program, inputs, pick, row
-        self.known: dict[int, Scalar] = {}
-
-    def __getitem__(self, position: int) -> Scalar:
-        if self.row and not self.program.varies[position]:
-            return self.row[position]
-        if position not in self.known:
-            step = self.program.steps[position]
-            if step.operation == "input":
-                self.known[position] = self.inputs[step.literal[0]][step.literal[1]]
-            elif step.operation == "pick" and self.pick:
-                self.known[position] = self.pick(*step.literal, register(self[step.operands[0]]))
-            else:
-                self.known[position] = apply(step, [self[operand] for operand in step.operands])
-        return self.known[position]
-
-    def copy(self) -> "_Values":
-        """For use inside a branch, whose values do not exist after it."""
-        copy = _Values(self.program, self.inputs, self.pick, self.row)
-        copy.known = dict(self.known)
-        return copy
-
-    def learn_merged(self, stage: Stage, accumulator: Accumulator) -> None:
-        fields = dict(zip(stage.merge.fields, accumulator, strict=True))
-        for position, step in enumerate(self.program.steps):
-            if step.operation == "merged" and step.operands[0] in fields:
-                self.known[position] = fields[step.operands[0]]
-
-
-class _Thread:
-    """What holds for all of a thread's rows."""
-
-    def __init__(self, config: RowConfig, arguments: Any) -> None:
-        self.config, self.program, self.arguments = config, config.program, arguments
-        self.index = index = Int64 if config.index64 else Int32
-        self.thread = Int32(cute.arch.thread_idx()[0])
-        self.lanes, self.across = Int32(arguments.lanes.value), Int32(arguments.across.value)
-        if not config.rows:
-            self.lane, self.group = map(Int32, divide(index(self.thread), arguments.across))
-        elif config.team is Team.SEGMENT and not config.chunked:  # a small call shows each division in its time
-            self.lanes, (self.group, self.lane) = Int32(config.segment), split_bits(self.thread, log2(config.segment))
-        elif config.team is not Team.SEGMENT and not self.program.column_words:
-            self.across, self.group, self.lane = Int32(1), Int32(0), self.thread
-        else:
-            self.group, self.lane = map(Int32, divide(index(self.thread), arguments.lanes))
-
-        block = index(cute.arch.block_idx()[0])
-        if config.streamed:
-            block = ptx.larger(block, arguments.mirror) * 2 - arguments.mirror - block
-        self.tile, self.chunk = divide(block, arguments.chunks) if config.chunked else (block, index(0))
-        in_block, self.member = split_bits(self.lane, log2(config.segment))
-        if config.team is Team.CLUSTER:  # the tree merges the segments that are furthest apart first
-            self.segment = self.chunk + arguments.chunks.value * in_block
-        else:
-            self.segment = self.chunk * (self.lanes >> log2(config.segment)) + in_block
-        self.first = (self.segment * (config.depth * config.segment) + self.member) * config.width
-        self.columns = [
-            load * config.segment * config.width + at for load in range(config.depth) for at in range(config.width)
-        ]
-
-        self.stages = self.program.stages[self.program.known :]
-        sizes = (exchange_bytes(config, stage.merge.program, self.lanes, self.across) for stage in self.stages)
-        *self.exchanges, self.spare_shared = accumulate(sizes, initial=memory.shared_base())
-        stores = enumerate(self.program.stores, len(self.program.inputs))
-        self.summed = {
-            number: Algebra(store.merge, []) for number, store in stores if store.kind is Kind.COLUMN and store.merge
-        }
-
-    def run(self) -> None:
-        config, arguments = self.config, self.arguments
-        if any(store.merge for store in self.program.stores):
+        thread = RowThread(self.config, self.schema.read(block.fetch, 0))
+        if any(store.merge for store in self.config.program.stores):
             ptx.allow_next_launch()
-        if config.dependent:
+        if self.config.dependent:
             ptx.wait_for_previous_launch()
-        if not self.summed:
-            _Rows(self, self.tile, Int32(0), {}).run([])
-            return
+        if self.config.program.column_words:
+            _run_persistent(thread)
+        else:
+            _Rows(thread, thread.tile, Int32(0), {}).run({})
 
-        any_row = Place([self.index(0)] * config.row_rank, self.lane >= 0, arguments.length - self.first)
-        shared = {number: self.tile_of(number, [any_row]).load() for number in self.loaded(Kind.COLUMN)}
 
-        self.open_cluster()
+def _summed(program: RowProgram, kind: Kind) -> dict[int, Algebra]:
+    stores = enumerate(program.stores, len(program.inputs))
+    return {number: Algebra(store.merge, []) for number, store in stores if store.kind is kind and store.merge}
 
-        def one_tile(trip: Register, state: list[Any]) -> list[Any]:
-            """The per-column inputs go round the loop, since `next_pass` replaces them."""
-            sums, vectors = state
-            rows = _Rows(self, self.tile + trip * arguments.tile_step, trip, dict(zip(shared, vectors, strict=True)))
-            return [rows.run(sums), [rows.held[number][: config.depth] for number in shared]]
 
-        nothing = [[registers(algebra.identity) for _ in self.columns] for algebra in self.summed.values()]
-        self.store_sums(control.loop(Int32(arguments.trips), [nothing, list(shared.values())], one_tile)[0], any_row)
+def _run_persistent(thread: RowThread) -> None:
+    config, arguments, summed = thread.config, thread.arguments, _summed(thread.program, Kind.COLUMN)
+    zero, left = thread.index(0), arguments.length - thread.first
+    any_row = Place(zero, [zero] * config.row_rank, thread.lane >= 0, thread.first, left)
+    shared = {number: thread.tile_of(number, [any_row]).load() for number in thread.loaded(Kind.COLUMN)}
+    thread.open_cluster()
 
-    def open_cluster(self) -> None:
-        if self.config.team is Team.CLUSTER:
-            open_cluster(self.thread, [each for exchange in self.exchanges for each in TeamMerge.mbarriers(exchange)])
+    def one_tile(trip: Register, state: list[Any]) -> list[Any]:
+        """The per-column inputs go round the loop, since `next_pass` replaces them."""
+        sums, vectors = dict(zip(summed, state[0], strict=True)), dict(zip(shared, state[1], strict=True))
+        rows = _Rows(thread, thread.tile + trip * arguments.trip_step, trip, vectors)
+        rows.run(sums)
+        return [list(sums.values()), [rows.held[number][: config.depth] for number in shared]]
 
-    def loaded(self, *kinds: Kind) -> list[int]:
-        return [number for number in self.program.loaded if self.program.inputs[number].kind in kinds]
-
-    def places(self, tile: Register) -> list[Place]:
-        config, arguments, found = self.config, self.arguments, []
-        for copy in range(config.repeat):
-            row = tile * self.across * config.repeat
-            row += self.group * config.repeat + copy if config.adjacent else copy * self.across + self.group
-            exists, coordinates = (
-                row < arguments.row_count,
-                coordinates_of(ptx.smaller(row, arguments.row_count - 1), arguments.rows),
-            )
-            found.append(Place(coordinates, exists, ptx.select(exists, arguments.length - self.first, 0)))
-        return found
-
-    def tile_of(self, number: int, places: list[Place]) -> RowTile:
-        return RowTile(self.config, self.arguments, number, places, self.first, self.member)
-
-    def store_sums(self, sums: Sums, place: Place) -> None:
-        for turn, ((number, algebra), own) in enumerate(zip(self.summed.items(), sums, strict=True)):
-            if turn:
-                ptx.block_barrier()
-            merged = merge_groups(algebra, own, self.spare_shared, self.thread, self.group, self.lanes, self.across)
-            tile = self.tile_of(number, [place._replace(left=ptx.select(self.group == 0, place.left, 0))])
-            tile.starts = [self.tile * self.arguments.lines[number]]
-            tile.store(partial(lambda sums, row, position: sums[position], list(map(algebra.pack_partial, merged))))
+    nothing = [[registers(algebra.identity) for _ in thread.columns] for algebra in summed.values()]
+    sums, _ = control.loop(Int32(arguments.trips), [nothing, list(shared.values())], one_tile)
+    for turn, ((number, algebra), own) in enumerate(zip(summed.items(), sums, strict=True)):
+        if turn:
+            ptx.block_barrier()
+        merged = merge_groups(
+            algebra, own, thread.spare_shared, thread.thread, thread.group, thread.lanes, thread.across
+        )
+        tile = thread.tile_of(number, [any_row._replace(left=ptx.select(thread.group == 0, any_row.left, 0))])
+        tile.starts = [thread.tile * arguments.lines[number]]
+        tile.store(partial(lambda sums, row, position: sums[position], list(map(algebra.pack_partial, merged))))
 
 
 class _Rows:
     """A thread's rows of one tile. `shared` has the vectors of per-column inputs that it has loaded before."""
 
-    def __init__(self, thread: _Thread, tile: Register, trip: Register, shared: dict[int, list[Words]]) -> None:
+    def __init__(self, thread: RowThread, tile: Register, trip: Register, shared: dict[int, list[Words]]) -> None:
         self.thread, self.config, self.program, self.arguments = thread, thread.config, thread.program, thread.arguments
-        self.trip, self.places = trip, thread.places(tile)
-        self.tiles = [thread.tile_of(number, self.places) for number in range(len(self.program.tensors))]
-
+        self.tile, self.trip, self.shared = tile, trip, shared
+        self.held: dict[int, list[Words]] = {}
+        self.move_to(0)
         self.rows = [self.start_row(row) for row in range(self.config.repeat)]
-        self.held = {number: self.tiles[number].load() for number in thread.loaded(Kind.FULL)}
-        for number in thread.loaded(Kind.COLUMN):  # the thread's first row exists if any does
-            self.held[number] = shared.get(number) or thread.tile_of(number, self.places[:1]).load()
+        if not self.config.looped:
+            self.load()
         if self.config.prefetches:
-            self.prefetch(thread.places(tile + self.arguments.tile_step))
+            self.prefetch(thread.places(tile + self.arguments.trip_step))
 
-    def start_row(self, row: int) -> _Values:
-        arguments = self.arguments
+    def move_to(self, skipped: Register | int) -> None:
+        self.places = self.thread.places(self.tile, skipped)
+        self.tiles = [self.thread.tile_of(number, self.places) for number in range(len(self.program.tensors))]
+
+    def load(self) -> None:
+        self.held = {number: self.tiles[number].load() for number in self.thread.loaded(Kind.FULL)}
+        for number in self.thread.loaded(Kind.COLUMN):  # the thread's first row exists if any does
+            self.held[number] = self.shared.get(number) or self.thread.tile_of(number, self.places[:1]).load()
+
+    def start_row(self, row: int) -> Values:
+        arguments, tiles = self.arguments, self.tiles
 
         def pick(number: int, word: int, column: Register) -> Register:
-            tile, exists = self.tiles[number], (column >= 0) & (column < Int64(arguments.length))
+            tile, exists = tiles[number], (column >= 0) & (column < Int64(arguments.length))
             address = tile.address(row, self.thread.index(column)) + 4 * word
             return memory.load(memory.READ_ONLY, address, min(4, tile.item), exists)[0]
 
-        inputs: dict[Any, Any] = {"length": [Int64(arguments.length)]}
+        inputs: dict[Any, Any] = {"length": [Int64(arguments.count)]}
         inputs["parameters"] = [half for parameter in arguments.parameters for half in parameter]
         for number in self.thread.loaded(Kind.ROW, Kind.SCALAR):
             inputs[number] = memory.load("global", self.tiles[number].address(row), self.tiles[number].item)
-        return _Values(self.program, inputs, pick, None)
+        return Values(self.program, inputs, pick, None)
 
     def prefetch(self, places: list[Place]) -> None:
         for number in self.thread.loaded(Kind.FULL):
@@ -211,28 +134,54 @@ class _Rows:
             for row, place in enumerate(places):
                 ptx.prefetch(self.thread.tile_of(number, places).address(row), place.exists)
 
-    def run(self, sums: Sums) -> Sums:
+    def run(self, column_sums: Sums) -> None:
+        """Stores the outputs, and adds these rows to the sums over rows."""
         config, program, thread = self.config, self.program, self.thread
-        if not thread.summed:
+        if not column_sums:
             thread.open_cluster()  # while the loads are in flight, as all up to the first fold is
         for row in self.rows:
-            for position in program.early:
-                row[position]
             for number, stage in enumerate(program.stages[: program.known], len(program.inputs) - program.known):
                 row.learn_merged(stage, Algebra(stage.merge.program, []).unpack(row.inputs[number]))
+            for position in program.early:
+                row[position]
 
-        for stage, exchange in zip(thread.stages, thread.exchanges, strict=True):
-            for fold in stage.folds:
-                self.fold(fold)
-                if fold is not stage.folds[-1]:
-                    self.next_pass(self.rows[-1][fold.fields[0]])
-            merged = self.merge(stage, exchange)
+        exchanges = iter(thread.exchanges)
+        for stage in program.stages[program.known :]:
+            algebra = Algebra(stage.merge.program, [])
+            (items,) = self.over_columns([algebra], partial(self.fold_stage, stage))
+            merged = self.merge(algebra, items, next(exchanges))
             self.next_pass(merged[-1][0])
             for row, accumulator in zip(self.rows, merged, strict=True):
                 row.learn_merged(stage, accumulator)
                 if config.streamed:  # which stores the fields of the team as its partial
                     row.known.update(zip(stage.merge.fields, accumulator, strict=True))
-        return self.store(sums)
+
+        summed = _summed(program, Kind.CHANNEL)
+        if any(store.kind is not Kind.ROW for store in program.stores):
+            sums = self.over_columns(list(summed.values()), partial(self.store_elements, column_sums))
+            for (number, algebra), items in zip(summed.items(), sums, strict=True):
+                self.store_channel_sums(number, algebra, items, next(exchanges))
+        for number, store in enumerate(program.stores, len(program.inputs)):
+            if store.kind is Kind.ROW:
+                self.store_per_row(number, store)
+
+    def over_columns(self, algebras: list[Algebra], work: Callable[[], list[list[Accumulator]]]) -> Any:
+        """What `work` gives for each algebra and row, combined over all the columns that the thread takes."""
+        if not self.config.looped:
+            return work()
+        arguments, before = self.arguments, (self.rows, self.places, self.tiles, self.held)
+
+        def one_trip(trip: Register, totals: list[list[Accumulator]]) -> list[list[Accumulator]]:
+            self.rows = [row.copy() for row in self.rows]
+            self.move_to(arguments.first_trip + trip * arguments.trip_step)
+            self.load()
+            pairs = zip(algebras, totals, work(), strict=True)
+            return [list(map(registers, map(algebra.combine, old, new))) for algebra, old, new in pairs]
+
+        nothing = [[registers(algebra.identity) for _ in self.rows] for algebra in algebras]
+        totals = control.loop(Int32(arguments.trips), nothing, one_trip)
+        self.rows, self.places, self.tiles, self.held = before
+        return totals
 
     def next_pass(self, after: Scalar) -> None:
         """Keeps a pass over the held elements from sharing work with the one before, or from starting before `after`.
@@ -243,20 +192,28 @@ class _Rows:
         zero = ptx.low_word(register(after)) & Int32(self.arguments.zero)
         self.held = {number: [[word ^ zero for word in vector] for vector in own] for number, own in self.held.items()}
 
-    def element(self, rows: list[_Values], row: int, position: int) -> _Values:
+    def element(self, rows: list[Values], row: int, position: int) -> Values:
         inputs: dict[Any, Any] = {
             number: self.tiles[number].element(own, row, position) for number, own in self.held.items()
         }
         offset = self.thread.columns[position]
-        inputs["column"] = [Ramp(self.thread.first, 1, np.int32(offset), (offset, offset))]
-        return _Values(self.program, inputs, None, rows[row])
+        inputs["column"] = [Ramp(self.places[row].first, 1, np.int32(offset), (offset, offset))]
+        return Values(self.program, inputs, None, rows[row])
+
+    def fold_stage(self, stage: Stage) -> list[list[Accumulator]]:
+        """The stage's accumulator for the thread's segment of each row."""
+        for fold in stage.folds:
+            self.fold(fold)
+            if fold is not stage.folds[-1]:
+                self.next_pass(self.rows[-1][fold.fields[-1]])
+        return [[[row[field] for field in stage.merge.fields] for row in self.rows]]
 
     def fold(self, fold: Accumulation) -> None:
         """Gives each row the values of these steps: their terms, folded over the thread's segment."""
         algebra, width, columns = Algebra(fold.program, []), self.config.width, self.thread.columns
         terms = [self.program.steps[field].operands[0] for field in fold.fields]
 
-        def in_vector(rows: list[_Values], row: int, first: int, masked: int) -> Accumulator:
+        def in_vector(rows: list[Values], row: int, first: int, masked: int) -> Accumulator:
             """Each mask covers so many elements. There is none for 0."""
             left, items = self.places[row].left, []
             for position in range(first, first + width):
@@ -270,7 +227,7 @@ class _Rows:
             vectors = ((in_vector(rows, row, first, masked) for first in firsts) for row in range(len(rows)))
             return [registers(reduce(algebra.combine, own)) for own in vectors]
 
-        if self.config.ragged:
+        if self.config.ragged or self.config.looped:
             whole = ptx.whole_warp(self.places[-1].left > columns[-1])
             nothing = [registers(algebra.identity) for _ in self.rows]
             folded = control.usually(whole, nothing, partial(in_thread, 0), partial(in_thread, 1))
@@ -279,10 +236,9 @@ class _Rows:
         for row, accumulator in zip(self.rows, warp_merge(algebra, folded, log2(self.config.segment)), strict=True):
             row.known.update(zip(fold.fields, accumulator, strict=True))
 
-    def merge(self, stage: Stage, exchange: Register) -> list[Accumulator]:
+    def merge(self, algebra: Algebra, items: list[Accumulator], exchange: Register) -> list[Accumulator]:
         """Each row's accumulator, merged over the team."""
-        config, thread, algebra = self.config, self.thread, Algebra(stage.merge.program, [])
-        items = [[row[field] for field in stage.merge.fields] for row in self.rows]
+        config, thread = self.config, self.thread
         if config.team is Team.SEGMENT:
             return items
         if not config.rows:
@@ -294,45 +250,67 @@ class _Rows:
         items = team.over_warps(items, thread.group * warps, warps)
         if config.team is Team.BLOCK:
             return items
-        if stage is thread.stages[0]:  # for every block to have started, and opened its mbarriers
+        if exchange is thread.exchanges[0]:  # for every block to have started, and opened its mbarriers
             control.when(self.trip == 0, ptx.cluster_wait)
         return team.over_cluster(items, Int32(thread.chunk), Int32(self.arguments.chunks.value))
 
-    def store(self, sums: Sums) -> Sums:
-        """Stores the outputs, and returns the sums over rows with these rows added."""
-        stores = (store for store in self.program.stores if store.kind is Kind.COLUMN)
-        summed = list(zip(stores, self.thread.summed.values(), map(list, sums), strict=True))
+    def store_elements(self, column_sums: Sums) -> list[list[Accumulator]]:
+        """Stores the full outputs and adds to the sums over rows. Returns each row's sums for per-channel outputs."""
+        stores, columns = dict(enumerate(self.program.stores, len(self.program.inputs))), self.thread.columns
+        algebras = _summed(self.program, Kind.COLUMN) | (channels := _summed(self.program, Kind.CHANNEL))
+        sums = column_sums | {number: [algebra.identity] * len(self.rows) for number, algebra in channels.items()}
 
         @cache
-        def visit(row: int, position: int) -> _Values:
+        def visit(row: int, position: int) -> Values:
             """An element joins the sums when it is first needed, so that it need not be kept for them."""
-            element = self.element(self.rows, row, position)
-            for store, algebra, totals in summed:
-                terms = [element[value] for value in store.values]
-                totals[position] = algebra.combine_if(self.places[row].exists, totals[position], terms)
+            element, place = self.element(self.rows, row, position), self.places[row]
+            for number, totals in sums.items():
+                in_row = (
+                    place.left > columns[position if self.config.ragged else position - position % self.config.width]
+                )
+                at, counts = (row, in_row) if number in channels else (position, place.exists)
+                terms = [element[value] for value in stores[number].values]
+                totals[at] = algebras[number].combine_if(counts, totals[at], terms)
             return element
 
         def words_of(store: Store, row: int, position: int) -> list[Scalar]:
             return [visit(row, position)[word] for word in store.values]
 
-        for number, store in enumerate(self.program.stores, len(self.program.inputs)):
-            if store.kind is Kind.ROW:
-                self.store_per_row(number)
-            elif store.kind is Kind.FULL:
+        for number, store in stores.items():
+            if store.kind is Kind.FULL:
                 self.tiles[number].store(partial(words_of, store))
-        for row, position in product(range(len(self.rows)), range(len(self.thread.columns))):
+        for row, position in product(range(len(self.rows)), range(len(columns))):
             visit(row, position)
-        return [totals for _, _, totals in summed]
+        return [sums[number] for number in channels]
 
-    def store_per_row(self, number: int) -> None:
-        thread, tile, store = self.thread, self.tiles[number], self.program.stores[number - len(self.program.inputs)]
-        line, is_writer = thread.index(0), thread.first == 0
+    def store_channel_sums(self, number: int, algebra: Algebra, items: list[Accumulator], exchange: Register) -> None:
+        """As a partial for each piece of a row, or along columns for each block."""
+        config, thread = self.config, self.thread
+        if config.rows:
+            items, line, is_writer = warp_merge(algebra, items, log2(config.piece)), thread.piece, thread.in_piece == 0
+        else:
+            items, line, is_writer = self.merge(algebra, items, exchange), thread.chunk, thread.lane == 0
+        self.store_line(number, list(map(algebra.pack_partial, items)), line, [is_writer] * len(items))
+
+    def store_per_row(self, number: int, store: Store) -> None:
+        config, thread = self.config, self.thread
+        words = [registers([row[value] for value in store.values]) for row in self.rows]
+        line, writers = thread.index(0), [(thread.first == 0) & (thread.joined_row == 0)] * len(words)
         if not store.outputs:  # the partials of a stage, one from each team
-            by_segment = self.config.team is Team.SEGMENT
-            line = thread.segment if by_segment else thread.chunk
-            is_writer = ((thread.member if by_segment else thread.lane) == 0) & (thread.first < self.arguments.length)
-        for row, (values, place) in enumerate(zip(self.rows, self.places, strict=True)):
-            words = registers([values[value] for value in store.values])
-            words = Algebra(store.merge, []).pack_partial(words) if store.merge else words
+            line, member = (
+                (thread.segment, thread.member) if config.team is Team.SEGMENT else (thread.chunk, thread.lane)
+            )
+            writers = [member == 0] * len(words)
+        elif config.streamed:  # of joined rows only the first, since the output may be an input that they all read
+            writers = [writers[0] & (divide(place.row, self.arguments.joined)[1] == 0) for place in self.places]
+        self.store_line(
+            number, list(map(Algebra(store.merge, []).pack_partial, words)) if store.merge else words, line, writers
+        )
+
+    def store_line(self, number: int, words: list[Words], line: Register, writers: list[Register]) -> None:
+        """One element for each row. A team that lies beyond its row's end has no line."""
+        tile, first = self.tiles[number], self.thread.first
+        has_line = (first == 0) | (first < self.arguments.length)
+        for row, (own, place, is_writer) in enumerate(zip(words, self.places, writers, strict=True)):
             address = tile.address(row) + ptx.unsigned64(line * self.arguments.lines[number])
-            memory.store("global", address, words, store.item, is_writer & place.exists)
+            memory.store("global", address, own, tile.item, is_writer & has_line & place.exists)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_native.calls.copying import Box, layout_like, plan_boxes, suggested_order
+from torch_native.calls.copying import Box, layout_like, plan_boxes
 from torch_native.calls.declaration import OPS, Args, Call, Kwargs
 from torch_native.calls.examples import batches, meta
 from torch_native.calls.outputs import as_it_is, has_shared_elements, is_dense, overlaps
@@ -21,7 +21,7 @@ from torch_native.drivers.cache import planned
 from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import Format
 from torch_native.runtime.executable import Executable
-from torch_native.torch_private import parse_to
+from torch_native.torch_private import parse_to, suggest_memory_format
 
 _DISCARDS = "Casting complex values to real discards the imaginary part"
 
@@ -99,8 +99,7 @@ def to(input: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Call:
     except (RuntimeError, TypeError):
         raise Declined("its arguments do not fit") from None
     call = _to_copy.prepare(input, dtype=dtype, device=device, memory_format=memory_format)
-    order = suggested_order(describe(input))
-    suggested = {4: torch.channels_last, 5: torch.channels_last_3d}[len(order)] if order else torch.contiguous_format
+    suggested = suggest_memory_format(input)
     if not copy and dtype in (None, input.dtype) and memory_format in (None, torch.preserve_format, suggested):
         raise Unfused("there is nothing to copy")
     return call

@@ -92,6 +92,17 @@ def packed_strides(axes: Sequence[Axis], item: int) -> tuple[int, ...]:
     return tuple(accumulate((axis.extent for axis in axes[:-1]), mul, initial=item))
 
 
+def side_by_side(extents: Iterable[int], strides: Iterable[int], item: int) -> tuple[int, int]:
+    """How many elements are contiguous from the first axis on, and the bitwise or of the strides beyond those."""
+    count, bits = 1, 0
+    for extent, stride in zip(extents, strides, strict=True):
+        if bits or stride != count * item:
+            bits |= stride or _BROADCAST
+        else:
+            count *= extent
+    return count, bits
+
+
 def stride_bits(axes: Iterable[Axis], stride: Stride) -> int:
     """The bitwise or of the strides, whose lowest bit is their common alignment."""
     bits = 0

@@ -145,8 +145,12 @@ def _rows(config: RowConfig, index: Integer) -> Schema:
         chunks=Divisor(index),
         mirror=index,  # the last block's number if the grid runs backwards, and otherwise 0
         zero=index,  # which the compiler cannot know
-        trips=index,  # the tiles that a block takes in turn, if the program sums over rows
-        tile_step=index,  # from one of them to the next
+        trips=index,  # the tiles that a block takes in turn if it sums over rows, or the sets of columns if it loops
+        trip_step=Signed(index.size),  # from one of them to the next
+        first_trip=index,  # the columns before those that a loop starts with
+        count=index,  # the elements behind each reduction
+        joined=Divisor(index),
+        pieces=Divisor(index),  # in each of the joined rows
         columns=_axes(config.column_rank, index, targets=each),
         spans=each,  # from a tensor's first byte to the end of its last element
         lines=each,  # from one line of a tensor of partials to the next: a segment's, a chunk's or a block's

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from torch_native.plans.programs import Cast, Program
-from torch_native.plans.row_programs import RowProgram
+from torch_native.plans.row_programs import Kind, RowProgram
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest load or store
@@ -103,6 +103,9 @@ class RowConfig(NamedTuple):
     ragged: bool  # a row may end inside a vector
     depth: int  # vectors that a thread holds of each of its rows
     segment: int  # neighbouring threads that take a run of `depth * segment` vectors, and fold it by shuffles
+    piece: int  # those of them that share one row, which are fewer only if rows are joined
+    joined: bool  # a team takes several rows, and merges over them all
+    looped: bool  # a thread takes one set of `depth` vectors after another
     repeat: int  # rows that a thread holds
     team: Team
     chunked: bool  # a row may span several segments that are no team, or several blocks
@@ -134,7 +137,11 @@ def name_of(config: Config) -> str:
     elif isinstance(config, RowConfig):
         home = "streamed" if config.streamed else f"resident in {config.team.value}"
         name = f"TileRows {home if config.program.stages else 'elementwise'}"
-        traits = {"along columns": not config.rows, "summing over rows": config.program.column_words > 0}
+        traits = {
+            "along columns": not config.rows,
+            "joining rows": config.joined,
+            "summing over rows": config.program.column_words > 0,
+        }
         traits |= {access.value: access in config.accesses for access in (Access.UNALIGNED, Access.STRIDED)}
     else:
         name = f"TileCopy {'transposed' if config.tile_rank else config.source.value}"
@@ -159,6 +166,12 @@ def line_start(line: Any, pitch: Any, width: int) -> Any:
     Neighbouring threads often hold elements `width` lines apart. A gap after so many spreads them over the banks.
     """
     return line * pitch + ((line >> log2(width)) * VECTOR_BYTES if width > 1 else 0)
+
+
+def exchanged(program: RowProgram) -> list[Program]:
+    """What the team of a row program may merge in one launch: its stages, and then its per-channel sums."""
+    sums = [store.merge for store in program.stores if store.merge and store.kind is Kind.CHANNEL]
+    return [stage.merge.program for stage in program.stages[program.known :]] + sums
 
 
 def exchange_bytes(config: RowConfig, merge: Program, lanes: Any, across: Any) -> Any:

@@ -31,6 +31,8 @@ class RowProblem(NamedTuple):
     rows: tuple[Axis, ...]  # neither list is empty
     columns: tuple[Axis, ...]
     misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
+    # So many consecutive rows are joined: they share each reduction, as the channels of a group do. 0 if none are.
+    joined: int = 0
 
 
 class Copy(NamedTuple):

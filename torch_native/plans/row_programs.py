@@ -25,6 +25,7 @@ class Kind(Enum):
     ROW = "per row"
     COLUMN = "per column"
     SCALAR = "scalar"
+    CHANNEL = "per channel"  # an output that is summed over the columns, and over the rows that it is broadcast along
 
     @property
     def has_columns(self) -> bool:
@@ -39,7 +40,7 @@ class Input(NamedTuple):
 class Store(NamedTuple):
     """What a kernel writes: an output, or partials that a further launch merges."""
 
-    kind: Kind  # FULL or ROW; or COLUMN for partials that a block accumulates over its rows
+    kind: Kind  # FULL or ROW; or COLUMN or CHANNEL for partials that a block accumulates over its rows or columns
     item: int
     values: tuple[int, ...]  # the steps that are the words of an output, or the fields of a partial
     outputs: tuple[int, ...]  # the call's outputs that it ends up in
@@ -106,9 +107,11 @@ class RowProgram:
     def early(self) -> list[int]:
         """Those of them that wait for no element of the row."""
         found: dict[int, None] = {}
+        known = {field for stage in self.stages[: self.known] for field in stage.merge.fields}
         for position in self.needed:
             operation, _, operands, _ = self.steps[position]
-            if not self.varies[position] and operation not in ("fold", "merged") and found.keys() >= set(operands):
+            is_ready = operands[0] in known if operation == "merged" else found.keys() >= set(operands)
+            if is_ready and not self.varies[position] and operation != "fold":
                 found[position] = None
         return list(found)
 

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -73,12 +74,13 @@ class Executable:
         ]
 
     def run(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None, scalars: Sequence[int]
+        self, inputs: Sequence[Tensor], given: Sequence[Tensor | None] | None, scalars: Sequence[int]
     ) -> Sequence[Tensor]:
         steps, is_interpreted = self.steps(), self.device == INTERPRETER
         with torch.cuda.device(self.device):  # which does nothing for a negative index
             empty = empty_cpu if is_interpreted else empty_cuda
-            outputs = outputs or [empty(*allocation) for allocation in self.allocations]
+            pairs = zip_longest(given or (), self.allocations)
+            outputs = [empty(*allocation) if output is None else output for output, allocation in pairs]
             scratch = [empty((size,), (1,), torch.uint8) for size in self.plan.scratch]
             written = [output.data_ptr() for output in outputs]  # a copy-on-write tensor gets memory of its own
             launch = partial(_launch, steps, [*map(address_of, inputs), *written, *scalars, *map(address_of, scratch)])
