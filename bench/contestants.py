@@ -132,11 +132,11 @@ def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
 
 def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
     if case.op in COPIES:
-        expected = expected.clone()
+        expected, strides = expected.clone(), expected.stride()
         if case.op == "copy_":
             argument[0].zero_()
         result = function(argument)
-        if result.dtype != expected.dtype or not torch.equal(result, expected) or result.stride() != expected.stride():
+        if result.dtype != expected.dtype or not torch.equal(result, expected) or result.stride() != strides:
             raise ValueError(f"wrong result for {case.name}")
         return
     if isinstance(case, AtenCall):

@@ -48,6 +48,8 @@ class Layouts(CopyTest):
             ((131, 77), (1, 0), torch.float32, half),
             ((96, 80), (1, 0), half, torch.float8_e4m3fn),
             ((50, 41), (1, 0), torch.int8, torch.float64),
+            ((1201, 37), (1, 0), torch.float32, None),
+            ((24, 1000), (1, 0), half, None),
             ((37, 45), (1, 0), torch.complex128, None),
             ((2, 4099, 3), (0, 2, 1), torch.uint8, None),
             ((2, 3, 1500), (0, 2, 1), torch.float32, None),

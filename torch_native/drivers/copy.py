@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from torch_native.drivers.packing import TileAxis, tile_depth
+from torch_native.drivers.packed_entries import TileAxis
+from torch_native.drivers.packing import tile_depth
 from torch_native.drivers.patterns import Group, Grouping
 from torch_native.drivers.tuning import Card, CopyTuning
 from torch_native.plans.axes import (
@@ -83,13 +84,12 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
     (pattern, copies, tiles), tuning = group, card.tuning.copy
     if tiles:  # unused axes cost a tile little, so ranks are rounded up to make fewer kernels
         item = problem.source_item(copies[0]) if copies[0].cast else pattern.unit
-        threads, depth = 0, tile_depth(pattern.width, item, tuning)
+        threads, depth = 0, tile_depth(pattern.width * item, tuning)
         rank = ceil_power_of_two(max(4, *(len(tile.axes) for tile in tiles)))
         tile_rank = ceil_power_of_two(max(2, *(len(axes) for tile in tiles for axes in (tile.run, tile.runs))))
-        registers = tuning.unaligned_tile_registers if pattern.unaligned else tuning.tile_registers
     else:
         threads, depth = _geometry(problem, group, card)
-        rank, tile_rank, registers = max(len(copy.axes) for copy in copies), 0, MAX_REGISTERS
+        rank, tile_rank = max(len(copy.axes) for copy in copies), 0
     config = CopyConfig(
         **pattern._asdict(),
         cast=copies[0].cast,
@@ -101,7 +101,7 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
         tile_rank=tile_rank,
         capacity=1,
         index64=max(map(_reach, copies)) >= card.tuning.index32_limit,
-        registers=registers,
+        registers=tuning.tile_registers if tiles else MAX_REGISTERS,
     )
     for capacity in tuning.capacities if len(problem.copies) > 1 else ():
         if config.capacity >= max(2, len(copies)):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch_native.drivers.packing import Packing, Tile
+from torch_native.drivers.packed_entries import Tile
+from torch_native.drivers.packing import Packing
 from torch_native.drivers.tuning import Card
 from torch_native.plans.axes import Axis, in_source, in_target, stride_bits, volume
 from torch_native.plans.configs import SECTOR_BYTES, VECTOR_BYTES, WARP, Source
@@ -132,7 +133,7 @@ class Grouping:
             copy = copy._replace(axes=(inner, *outer) if inner.extent > 1 else tuple(outer))
         packing = Packing(copy, self.source_item * elements, self.item * elements, self.problem.misalignment, tuning)
         share = self.size(self.copies) // (tuning.tiles_per_sm * self.card.caps.sm_count)
-        return packing.tile(min(tuning.tile_bytes, max(share, tuning.least_tile_bytes)))
+        return packing.tile(max(share, tuning.least_tile_bytes))
 
     def interleaved(self, copies: list[Copy]) -> Pattern | None:
         """A pattern in which one thread after another writes the target in order, whichever copy each piece belongs to.

@@ -243,7 +243,13 @@ class CopyTuning:
     # The same for unaligned runs.
     straight_unaligned_run_bytes: int = 1024
     # The size to aim for in a tile.
-    tile_bytes: int = 16384
+    tile_bytes: int = 8192
+    # The same for a ragged tile: one whose lines are short, and start or end inside sectors.
+    ragged_tile_bytes: int = 16384
+    # A longer line has too few such sectors to matter.
+    long_line_bytes: int = 1024
+    # Ragged tiles overlap along their lines.
+    overlaps_tiles: bool = True
     # A small copy gets smaller tiles, so that each SM has so many.
     tiles_per_sm: int = 4
     # But no smaller than this.
@@ -251,19 +257,23 @@ class CopyTuning:
     # Where gaps in both layouts leave a tile fewer elements, a block has too little to do.
     least_tile: int = 128
     # What a thread loads of a tile.
-    tile_thread_bytes: int = 64
+    tile_thread_bytes: int = 32
     # Its registers, which decide how many tiles an SM holds.
     tile_registers: int = 64
-    # The same where each vector is cut out of two.
-    unaligned_tile_registers: int = 80
     # How much longer a tile's lines are to be than its runs.
     line_over_run: float = 1.0
+    # The same in a ragged tile.
+    ragged_line_over_run: float = 4.0
     # The same weight in the order of the tiles: more puts the target's neighbours first.
     grid_source_weight: float = 4.0
     # The longest table of places.
     most_places: int = 2048
     # Listing so many places takes as long as moving a vector.
     places_per_vector: int = 4
+    # Up to so many cycles of shared memory, scattering a warp's vectors hides behind their loads.
+    free_scatter_cycles: int = 24
+    # What each cache line of a load costs in those.
+    cache_line_cycles: int = 2
 
     # A target that fills less of L2 stays there until it is whole, so the order of writing does not matter.
     interleaved_l2_share: float = 0.4  # /2: 1.01 (8), x2: 1.18 (5)

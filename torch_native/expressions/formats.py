@@ -87,8 +87,10 @@ def _decode_real(words: Sequence[Value], dtype: torch.dtype) -> Value:
         return word != 0
     if not dtype.is_floating_point:
         return _wrap(word, dtype)
-    if dtype in (torch.float16, torch.float8_e5m2):
-        return Value("from_float16", torch.float32, word << (16 - 8 * dtype.itemsize))
+    if dtype == torch.float16:
+        return Value("from_float16", torch.float32, word)
+    if dtype == torch.float8_e5m2:  # a NaN keeps its sign
+        return (_decode_real([word << 8], torch.float16).view(torch.int32) | word >> 7 << 31).view(torch.float32)
     if dtype == torch.float8_e8m0fnu:
         return where(word == 0xFF, 0x7F800001, where(word == 0, 1 << 22, word << 23)).view(torch.float32)
     if layout := _FLOAT8.get(dtype):

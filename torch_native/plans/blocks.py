@@ -90,8 +90,10 @@ def _packed_tile(config: CopyConfig, index: Integer) -> dict[str, Type]:
         # A tile starts at its coordinate times `tile`, but at `last` at the latest.
         "axes": _axes(config.rank, index, source=signed, target=index, tile=index, last=index),
         "runs": _axes(config.tile_rank, index, source=signed, place=index),  # which run of the tile
-        "run_vectors": Divisor(index),
-        "vectors": index,  # in all runs
+        "run_lanes": Divisor(index),  # neighbouring threads that take vectors of one run
+        "run_count": Divisor(index),
+        "run_vectors": index,
+        "vectors": index,  # in all runs, each rounded up to whole sets of lanes
         "vector_step": index,  # from one of a run's vectors to the next
         "span": index,
         "run_length": index,  # in elements
@@ -108,6 +110,7 @@ def _packed_tile(config: CopyConfig, index: Integer) -> dict[str, Type]:
         "line_ends": Divisor(index),  # the elements that a line can have before those
         "ends": index,  # in all lines
         "least_head": index,  # the bytes at the start of a line that are stored by element, wherever it starts
+        "overlaps": index,  # whether tiles share a sector of each line with their neighbours along the first axis
         "element_step": index,  # in the target
     }
 
