@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class AtenCall(Case):
 
     @property
     def function(self) -> Any:
-        return torch.nn.functional.cross_entropy if self.op == "cross_entropy" else getattr(torch.ops.aten, self.op)
+        return torch.nn.functional.cross_entropy if self.op == "cross_entropy" else attrgetter(self.op)(torch.ops.aten)
 
     @property
     def reference(self) -> Callable[..., Any]:
@@ -91,7 +92,7 @@ def _with_gradient(loss_of: Callable[..., Tensor], logits: Tensor, *others: Any)
 def errors(results: Any, exact: Any) -> list[float]:
     """The root mean square error of each result, over the root mean square of its exact value."""
     pairs = ((x, y.double()) for x, y in zip(tree_leaves(results), tree_leaves(exact), strict=False) if x is not None)
-    return [((result.reshape(y.shape) - y).norm() / y.norm().clamp_min(1e-30)).item() for result, y in pairs]
+    return [((result.double().reshape(y.shape) - y).norm() / y.norm().clamp_min(1e-30)).item() for result, y in pairs]
 
 
 def from_file(suite: str) -> Iterator[AtenCall]:

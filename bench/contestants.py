@@ -99,7 +99,7 @@ def plan_of(case: Case, argument: Any = None) -> Plan:
     if isinstance(case, AtenCall):
         plans = [
             torch_native.explain(
-                "to" if case.op == "_to_copy" else case.op, *case.arguments(argument), **case.kwargs
+                "to" if case.op == "_to_copy" else case.op.partition(".")[0], *case.arguments(argument), **case.kwargs
             ).plan
         ]
         if case.op == "cross_entropy":
@@ -140,7 +140,10 @@ def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
             raise ValueError(f"wrong result for {case.name}")
         return
     if isinstance(case, AtenCall):
-        if not max(errors(function(argument), expected)) < 4 * torch.finfo(case.inputs[0].dtype).eps + 1e-3:
+        dtype = case.inputs[0].dtype
+        if not max(errors(function(argument), expected)) <= (
+            4 * torch.finfo(dtype).eps + 1e-3 if dtype.is_floating_point else 0
+        ):
             raise ValueError(f"wrong result for {case.name}")
         return
     if case.op == "fill_":

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -89,15 +91,19 @@ def train(task: Task, seed: int, is_ours: bool) -> dict[str, float]:
     return found
 
 
+def compare(name: str) -> list[list[Any]]:
+    """Ours starts from the first of stock's seeds."""
+    stock, ours = [train(TASKS[name], seed, False) for seed in range(SEEDS)], train(TASKS[name], 0, True)
+    by_figure = ((figure, value, [each[figure] for each in stock]) for figure, value in ours.items())
+    return [[name, figure, own[0], value, abs(value - own[0]), max(own) - min(own)] for figure, value, own in by_figure]
+
+
 def main() -> None:
     options = record.parser_for("python -m bench.convergence", __doc__).parse_args()
     record.require_gpu()
-    headers, rows = ["model", "figure", "stock", "ours", "difference", "stock's spread over seeds"], []
-    for name, task in TASKS.items():
-        stock, ours = [train(task, seed, False) for seed in range(SEEDS)], train(task, 0, True)
-        for figure, value in ours.items():
-            values = [each[figure] for each in stock]
-            rows.append([name, figure, values[0], value, abs(value - values[0]), max(values) - min(values)])
+    headers = ["model", "figure", "stock", "ours", "difference", "stock's spread over seeds"]
+    with ProcessPoolExecutor(len(TASKS), multiprocessing.get_context("spawn")) as pool:
+        rows = [row for own in pool.map(compare, TASKS) for row in own]
     print(tabulate(rows, headers, floatfmt=".4f"))
     record.save(options, "convergence", headers=headers, rows=rows)
 

@@ -96,7 +96,10 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "fused_rows": partial(aten_calls.from_file, "fused_rows"),
     "row_lengths": aten_calls.row_lengths,
     "row_layouts": aten_calls.row_layouts,
-    **{name: partial(aten_calls.from_file, name) for name in ("channel_norms", "copies", "transposes")},
+    **{
+        name: partial(aten_calls.from_file, name)
+        for name in ("channel_norms", "copies", "transposes", "more_reductions")
+    },
     "channel_layouts": aten_calls.channel_layouts,
     "permutations": aten_calls.permutations,
     "rearrangements": aten_calls.rearrangements,

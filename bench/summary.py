@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 Result = dict[str, Any]
 LOSS = 1 / 1.03  # a peer is more than 3% faster
-SPECIALISTS = {"quack", "liger"}  # they have kernels for some ops only, and count where they do
+SPECIALISTS = {"quack", "liger", "cudnn"}  # they have kernels for some ops only, and count where they do
 NAMES = {
     "ours": "torch_native",
     "aten": "ATen",

@@ -108,6 +108,9 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     yield Target("group norms that fit a cluster", resident, OVER_LIMIT, 1.2, each=True)
     yield Target("channel_layouts", cases("channel_layouts"), OVER_ATEN, 0.97, each=True)
 
+    yield Target("more_reductions", cases("more_reductions"), OVER_LIMIT, 1.2)
+    yield Target("more_reductions", cases("more_reductions"), OVER_ATEN, 0.97, each=True)
+
     for suite, bound in (("copies", 1.13), ("transposes", 1.09), ("permutations", 1.2)):
         yield Target(suite, cases(suite), OVER_LIMIT, bound)
     yield Target("permutations", cases("permutations"), OVER_LIMIT, 1.8, each=True)

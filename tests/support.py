@@ -17,7 +17,9 @@ from torch_native.calls import native
 from torch_native.calls.cards import forget_plans, planning_with, present_caps
 from torch_native.calls.declaration import OPS, UNLISTED, with_parts
 from torch_native.drivers.tuning import HOPPER
+from torch_native.errors import Declined
 from torch_native.hw_caps import H100
+from torch_native.ops import vector_norm
 from torch_native.runtime.executable import Executable
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +42,7 @@ NOTHING_IS_SMALL = replace(
 )
 NO_COMPILER = {"CXX": "no-such-compiler"}  # spares a process with a cache of its own the C++ build
 
+ROUNDED = ("sum", "mean", "var", "var_mean", "std", "std_mean", "vector_norm", "logsumexp", "nansum", "nanmean", "prod")
 TORCH_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -97,6 +100,19 @@ class OpTest(unittest.TestCase):
         """A mock that is called whenever one of our plans is made ready. Reset it with `forget_runs`."""
         forget_plans()
         return self.enterContext(mock.patch.object(Executable, "steps", autospec=True, side_effect=Executable.steps))
+
+    def decline_norms_of_order_3(self):
+        """For tests that need a valid call which goes to torch."""
+        usual = vector_norm._norm
+
+        def rule(elements, order, dtype):
+            if order == 3:
+                raise Declined("this test says so")
+            return usual(elements, order, dtype)
+
+        forget_plans()
+        self.addCleanup(forget_plans)
+        self.enterContext(mock.patch.object(vector_norm, "_norm", rule))
 
     def forget_runs(self, runs):
         native.forget_records()
@@ -159,13 +175,11 @@ class OpTest(unittest.TestCase):
             self.assert_same_kind(ours, theirs)
             if OPS[name].exact or OPS[name].quiet:
                 self.assert_same_bits(ours, theirs)
-            elif name in ("sum", "mean", "var", "var_mean", "vector_norm") and (
-                ours.is_floating_point() or ours.is_complex()
-            ):
+            elif name in ROUNDED and (ours.is_floating_point() or ours.is_complex()):
                 count = max(1, args[0].numel() // max(1, theirs.numel()))
                 epsilon, inner = torch.finfo(theirs.dtype).eps, min(torch.finfo(theirs.dtype).eps, 2**-23)
                 tolerance = 2 * epsilon + 200 * inner
-                spread = count**0.5 if name == "sum" else count**-0.5
+                spread = count**0.5 if name.endswith("sum") else count**-0.5
                 torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * spread, equal_nan=True)
             else:
                 torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)

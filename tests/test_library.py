@@ -19,6 +19,11 @@ DIFFERENTIABLE = {
     "var": lambda lib, x: lib.var(x, 1, False),
     "var_mean": lambda lib, x: lib.var_mean(x, 1)[0] * lib.var_mean(x, dim=1, correction=0)[1],
     "vector_norm": lambda lib, x: getattr(lib, "linalg", lib).vector_norm(x, dim=1),
+    "max": lambda lib, x: lib.max(x, 1).values + lib.min(x),
+    "std": lambda lib, x: lib.std(x, 1) * lib.std_mean(x, dim=1)[1],
+    "logsumexp": lambda lib, x: lib.logsumexp(x, 1),
+    "nansum": lambda lib, x: lib.nansum(x, 1) + lib.nanmean(x),
+    "prod": lambda lib, x: lib.prod(x, 1) + lib.count_nonzero(x) * lib.any(x, 1),
     "cat": lambda lib, x: lib.cat([x, x * x], 1),
     "stack": lambda lib, x: lib.stack((x, x * x)),
     "fill": lambda lib, x: lib.fill(x, x[0, 0]) + lib.fill(x, 2),
@@ -97,7 +102,7 @@ class Library(OpTest):
             schema, name = overload.aten._schema, op.name
             x = self.random(2, 3).requires_grad_(not schema.is_mutable and name != "aminmax")
             given = {
-                "self": x,
+                "self": [x] if op.returns_list else x,
                 "tensors": [x, x.detach().clone().requires_grad_(x.requires_grad)],
                 "dim": 1,
                 "value": self.tensor(2.0) if "Tensor" in overload.name else 2,

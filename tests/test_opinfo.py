@@ -1,6 +1,5 @@
 """PyTorch's own reference and error inputs. With -s, each test prints how many of them ran on our kernels."""
 
-import os
 import warnings
 from collections import Counter
 from contextlib import nullcontext
@@ -14,7 +13,7 @@ from tests.support import OpTest, also_on_gpu
 from torch_native.calls.declaration import OPS
 
 CHANNEL_NORMS = ("group_norm", "batch_norm")
-OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "fill_": "fill"}
+OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "foreach_norm": "_foreach_norm", "fill_": "fill"}
 OPINFO_NAMES |= {
     name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy", "pad", *CHANNEL_NORMS)
 }
@@ -52,20 +51,20 @@ def outcome(function, sample):
 class OpInfo(OpTest):
     def check(self, name):
         with mock.patch("torch.backends.disable_global_flags"):  # importing this would freeze them for all tests
-            from torch.testing._internal.common_methods_invocations import op_db
+            from torch.testing._internal.common_methods_invocations import foreach_reduce_op_db, op_db
 
         samples = []
-        for info in op_db:
+        for info in (*op_db, *foreach_reduce_op_db):
             if info.name == OPINFO_NAMES.get(name, name):
                 samples += info.reference_inputs(self.device, torch.float32)
                 samples += (
                     [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
                 )
         self.assertTrue(samples)
+        for sample in samples:
+            sample.kwargs.pop("disable_fastpath", None)  # which is for torch's own test of lists
 
         runs = self.watch_runs()
-        if name == "vector_norm":  # some of its orders go to torch
-            self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
         self.enterContext(warnings.catch_warnings(action="ignore"))
         reference, counts = OPS[name].reference, Counter()
         expected = [outcome(reference, sample) for sample in samples]
@@ -92,7 +91,7 @@ class OpInfo(OpTest):
                 if not ran:
                     reason = torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
                     is_left = route == "enabled" and name in COPIES and not reason  # as a memcpy, or to a pad of ATen's
-                    self.assertRegex("left" if is_left else reason, "orders|probabilities|nothing to|left")
+                    self.assertRegex("left" if is_left else reason, "probabilities|nothing to|two tensors|left")
         print("OpInfo", name, dict(counts))
 
 

@@ -22,6 +22,7 @@ def served():
 class Override(OpTest):
     def setUp(self):
         super().setUp()
+        self.decline_norms_of_order_3()
         served()
 
     def test_functional_and_out_overloads_reach_our_kernels(self):
@@ -81,7 +82,7 @@ class Override(OpTest):
             torch_native.report(reset=True)
             with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
                 self.assert_same_bits(x.norm(3), expected)
-        self.assertRegex(str(torch_native.report()), r"^ +1  vector_norm declined: the kernels have orders")
+        self.assertRegex(str(torch_native.report()), r"^ +1  vector_norm declined: this test says so")
 
     def test_dynamo_does_not_trace_into_it(self):
         def looping(x):

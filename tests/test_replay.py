@@ -56,6 +56,7 @@ class Replay(OpTest):
 
     def test_a_refusal_replays_and_is_counted(self):
         x = self.random(64)
+        self.decline_norms_of_order_3()
         expected = x.norm(3)
         with torch_native.enabled(), mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
             x.norm(3), torch_native.vector_norm(x, 3)

@@ -150,7 +150,6 @@ class Statistics(OpTest):
         self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.complex64) * 1e30, math.inf, 1)
         self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.bfloat16), dtype=torch.float32)
         self.assert_refused_like_torch("vector_norm", self.random(4, 64), dtype=torch.float16)
-        self.assertIn("orders", torch_native.explain("vector_norm", self.random(4), 3).reason)
 
     def test_two_outs_with_their_own_strides(self):
         x, low, high = self.random(5, 16), self.random(16), self.random(32)[::2]

@@ -14,23 +14,28 @@ from torch_native.ops.batch_norm import batch_norm
 from torch_native.ops.cat import cat, stack
 from torch_native.ops.copy import clone, contiguous, copy_, to
 from torch_native.ops.cross_entropy import cross_entropy
-from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
+from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin, max, min
 from torch_native.ops.fill import fill, fill_, zero_
 from torch_native.ops.group_norm import group_norm
 from torch_native.ops.layer_norm import layer_norm
+from torch_native.ops.logsumexp import logsumexp
+from torch_native.ops.nansum import nanmean, nansum
 from torch_native.ops.pad import pad
+from torch_native.ops.prod import prod
 from torch_native.ops.reduce import reduce
 from torch_native.ops.rms_norm import rms_norm
 from torch_native.ops.roll_flip import flip, roll
 from torch_native.ops.softmax import log_softmax, softmax
 from torch_native.ops.sum_mean import mean, sum
-from torch_native.ops.variance import var, var_mean
-from torch_native.ops.vector_norm import vector_norm
+from torch_native.ops.truth import all, any, count_nonzero
+from torch_native.ops.variance import std, std_mean, var, var_mean
+from torch_native.ops.vector_norm import foreach_norm, vector_norm
 
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
-    "amax", "amin", "aminmax", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_",
-    "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip", "fuse", "fuse_model",
-    "group_norm", "interpret", "layer_norm", "log_softmax", "math", "mean", "pad", "reduce", "report", "rms_norm",
-    "roll", "softmax", "stack", "sum", "to", "var", "var_mean", "vector_norm", "zero_",
+    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous",
+    "copy_", "count_nonzero", "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip",
+    "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "log_softmax", "logsumexp", "math",
+    "max", "mean", "min", "nanmean", "nansum", "pad", "prod", "reduce", "report", "rms_norm", "roll", "softmax",
+    "stack", "std", "std_mean", "sum", "to", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

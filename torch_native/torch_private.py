@@ -29,6 +29,7 @@ increment_versions = _C._increment_version
 is_transforming = _C._are_functorch_transforms_active
 has_function_mode = _C._is_torch_function_mode_enabled
 is_functional = torch._is_functional_tensor
+foreach_norm_of_torch = torch._foreach_norm
 has_storage = _C._has_storage
 shares_storage = _C._is_alias_of
 storage_address = _C._data_address

@@ -84,6 +84,7 @@ class Op:
     aten: str = ""  # ATen's name for it, if that differs
     variants: Sequence[str] = ("default", "out")  # ATen's overloads that it serves
     pair: Callable[[Sequence[Tensor]], Any] = tuple  # the type of a result with two tensors
+    returns_list: bool = False  # its one result is a list of tensors, however many
     to_schema: Callable[..., tuple[Args, Kwargs]] | None = None  # Python's arguments to an overload's, if they differ
     functional: Callable[..., Tensor] | None = None  # for an in-place op: the new value of its first argument
     autocasts: bool = False  # CUDA autocast makes `dtype` default to float32

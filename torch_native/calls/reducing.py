@@ -16,8 +16,9 @@ from torch_native.calls.examples import batches, matrices
 from torch_native.calls.outputs import Overlapping, allocation_for, overlaps, overlaps_any
 from torch_native.calls.tensors import DimOutOfRange, Layout, as_index, card_for, dense_strides, describe
 from torch_native.drivers.cache import planned
+from torch_native.drivers.lists import Member, plan_list
 from torch_native.drivers.reduce import plan_reduction
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import READABLE, WRITABLE, Format
 from torch_native.expressions.reduction import (
     Definition,
@@ -31,7 +32,7 @@ from torch_native.plans.axes import Axis, merge
 from torch_native.plans.plan import Plan
 from torch_native.plans.problems import ReduceProblem
 from torch_native.plans.programs import Program
-from torch_native.runtime.executable import Executable
+from torch_native.runtime.executable import Allocation, Executable
 
 Dims = int | Sequence[int] | None
 MAX_DIMS = 64  # torch's own bound for reductions
@@ -158,3 +159,34 @@ def _plan(
     )
     scalars = parameter_words(parameters_of(reduction), dtype) if program.parameters else ()
     return Executable(plan_reduction(problem, card), layout.device, card.caps, allocations, scalars, warning)
+
+
+def list_reduction_call(rule: Rule, tensors: Sequence[Tensor], *options: Hashable) -> Call:
+    """Reduces each tensor whole, to one output. The reduction takes no index."""
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise Declined("there is no list of tensors")
+    return Call(planned(_plan_list, rule, options, *map(describe, tensors)), tensors)
+
+
+def _plan_list(rule: Rule, options: tuple[Hashable, ...], *layouts: Layout) -> Executable:
+    if len({layout.device for layout in layouts}) > 1:
+        raise Unfused("the tensors are on several devices")
+    members, allocations, scalars, first_scalar = [], [], list[int](), 2 * len(layouts)
+    known: dict[Hashable, tuple[Program, torch.dtype, range]] = {}
+    for position, (shape, strides, source, _, misalignment) in enumerate(layouts):
+        count, item = prod(shape), source.dtype.itemsize
+        if (key := (source, min(count, 2))) not in known:
+            reduction, dtype, _ = rule(Elements(source.dtype, count, 1, None), *options)
+            program, (result,) = _program(definition_of(reduction), source, dtype, False, None)
+            start = first_scalar + len(scalars)
+            scalars += parameter_words(parameters_of(reduction), dtype)
+            known[key] = program, result, range(start, first_scalar + len(scalars))
+        program, result, parameters = known[key]
+        axes = merge(map(Axis, shape, [stride * item for stride in strides])) if count > 1 else (Axis(count, item),)
+        problem = ReduceProblem(program, (Axis(1, 0, program.output_bytes),), axes, misalignment, True, count)
+        members.append(Member(problem, position, len(layouts) + position, parameters))
+        allocations.append(Allocation((), (), result))
+    card = card_for(layouts[0])
+    return Executable(
+        plan_list(members, first_scalar + len(scalars), card), layouts[0].device, card.caps, allocations, scalars
+    )

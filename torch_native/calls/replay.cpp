@@ -380,7 +380,7 @@ struct Patience {
 struct Entry {
   py::object on_miss, reference, detour, pair, on_strict;
   std::optional<std::string> event;
-  bool bumps_versions;
+  bool bumps_versions, returns_list;
   std::shared_ptr<Patience> patience;
 
   // The call's record. If there is none, `ask` has Python decide, and that may serve the call and return null.
@@ -424,7 +424,7 @@ struct Entry {
     at::RecordFunction profiled(at::RecordScope::FUNCTION);
     if (event && profiled.isActive()) profiled.before(*event);
     Tensors results = record->replay(call, bumps_versions);
-    return results.size() == 1 ? py::cast(std::move(results[0])) : pair(at::TensorList(results).vec());
+    return results.size() == 1 && !returns_list ? py::cast(std::move(results[0])) : pair(at::TensorList(results).vec());
   }
 };
 
@@ -548,6 +548,7 @@ class Override {
     }
     if (record) results = record->replay(call, false);
     torch::jit::drop(*stack, schema.size());
+    if (entry.returns_list) return void(stack->emplace_back(at::TensorList(results)));
     for (auto& result : results) stack->emplace_back(std::move(result));
   }
 };
@@ -587,7 +588,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Patience, std::shared_ptr<Patience>>(module, "Patience", py::module_local())
       .def(py::init<size_t, size_t, size_t, RecordPointer>());
   py::class_<Entry, std::unique_ptr<Entry, py::nodelete>>(module, "Entry", py::module_local())
-      .def(py::init<py::object, py::object, py::object, py::object, py::object, optional<string>, bool,
+      .def(py::init<py::object, py::object, py::object, py::object, py::object, optional<string>, bool, bool,
                     std::shared_ptr<Patience>>())
       .def_property_readonly("call", [](Entry& entry) {
         static PyMethodDef method = {"call", PyCFunction(reinterpret_cast<void*>(call_entry)), METH_FASTCALL, nullptr};

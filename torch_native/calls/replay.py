@@ -67,7 +67,7 @@ class Entry:
             patience = module.Patience(SMALL_COPY_BYTES, FREE_PLANS, REPEATS, not_yet)
         on_strict = partial(object_if_strict, self.op.name)
         functions = self._on_miss, self.reference, self.detour, self.op.pair, on_strict
-        return module.Entry(*functions, self.event, self.direct, patience)
+        return module.Entry(*functions, self.event, self.direct, self.op.returns_list, patience)
 
     @hidden_from_dynamo
     def in_python(self, args: Args, kwargs: Kwargs) -> Any:
@@ -117,7 +117,7 @@ class Entry:
                 increment_versions(call.versioned)
             written = executable.run(call.inputs, outputs, call.scalars or executable.scalars)
         results: list[Any] = [None if number is None else written[number] for number in call.returned]
-        return results[0] if len(results) == 1 else self.op.pair(results)
+        return results[0] if len(results) == 1 and not self.op.returns_list else self.op.pair(results)
 
     def _tally(self, reason: str | None) -> int:
         return tally.address_for((self.op.name, reason)) if self.override and reason != "" else 0

@@ -171,11 +171,7 @@ def _launch(
     check_grid(max(grid, tiling.rounds))
 
     index64 = max(reach, span, problem.count, kept_positions * width) >= tuning.index32_limit
-    config = _config(problem, tiling, tuning, chunk_stride > 0, index64)
-    shared_bytes = 0
-    if config.gather > 1:  # the layout that `merges.BlockMerge` describes
-        pitch = shared_pitch(across if tiling.rows else across * width, program.field_words)
-        shared_bytes = MBARRIER_BYTES + (lanes + cluster if cluster > 1 else lanes) * pitch
+    config = reduce_config(problem, tiling, tuning, chunk_stride > 0, index64)
     parameter = schema_of(config).pack(
         source=source,
         targets=targets,
@@ -195,10 +191,17 @@ def _launch(
         chunk_stride=chunk_stride,
         grid_minor=tiling.chunks if tiling.rows else tiles,
     )
-    return Launch(config, grid, lanes * across, cluster, shared_bytes, problem.partials, parameter)
+    return Launch(config, grid, lanes * across, cluster, shared_bytes(config, tiling), problem.partials, parameter)
 
 
-def _config(
+def shared_bytes(config: ReduceConfig, tiling: Tiling) -> int:
+    """For the layout that `merges.BlockMerge` describes."""
+    pitch: int = shared_pitch(tiling.across * (1 if tiling.rows else tiling.width), config.program.field_words)
+    lines = tiling.lanes + (tiling.cluster if tiling.cluster > 1 else 0)
+    return MBARRIER_BYTES + lines * pitch if config.gather > 1 else 0
+
+
+def reduce_config(
     problem: ReduceProblem, tiling: Tiling, tuning: Tuning, writes_partials: bool, index64: bool
 ) -> ReduceConfig:
     program, rows, width, unaligned = problem.program, tiling.rows, tiling.width, tiling.unaligned

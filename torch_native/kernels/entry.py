@@ -45,6 +45,17 @@ class ParameterBlock:
 
         return table._replace(fetch=fetch).at(skip)
 
+    def search(self, starts: TablePlace, candidates: int, key: Register) -> Register | None:
+        """The number of the last entry that starts at or before `key`. It splits four ways at a time."""
+        number = None
+        while candidates > 1:
+            step = max(1, candidates // 4)
+            found = [self.entry(starts, number, skip) for skip in range(step, candidates, step)]
+            # Signs instead of comparisons, which the assembler would not leave to the warp's uniform unit.
+            later = sum(Int32(key - start >> (type(key).width - 1)) for start in found)
+            number, candidates = (len(found) + later) * step + (0 if number is None else number), step
+        return number
+
     def _load(self, offset: int, size: int, displacement: Register) -> Register:
         # The compiler would index the block by copying it to local memory. PTX can address it where it is, by
         # name; the unused operand stops the parameter from being dropped.

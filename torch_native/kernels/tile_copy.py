@@ -54,7 +54,9 @@ class _Thread:
         if config.interleaved:
             band, key = divide(key * config.threads + self.thread, arguments.columns)
 
-        number = self.index(ptx.grid_y()) if config.entry_by_grid_y else self.search(key)
+        number = (
+            self.index(ptx.grid_y()) if config.entry_by_grid_y else block.search(arguments.starts, config.capacity, key)
+        )
         self.entry = entry = block.entry(arguments.entries, number)
         self.source = None if config.source is Source.CONSTANT else block.entry(arguments.sources, number)
         self.tile = key - entry.start if config.searches else key
@@ -63,17 +65,6 @@ class _Thread:
             self.step = arguments.bands * entry.columns
         else:
             self.first, self.step = self.tile * (config.threads * config.depth) + self.thread, config.threads
-
-    def search(self, key: Register) -> Register | None:
-        """The number of the last entry that starts at or before `key`. It splits four ways at a time."""
-        number, candidates = None, self.config.capacity
-        while candidates > 1:
-            step = max(1, candidates // 4)
-            starts = [self.block.entry(self.arguments.starts, number, skip) for skip in range(step, candidates, step)]
-            # Signs instead of comparisons, which the assembler would not leave to the warp's uniform unit.
-            later = sum(Int32(key - start >> (self.index.width - 1)) for start in starts)
-            number, candidates = (len(starts) + later) * step + (0 if number is None else number), step
-        return number
 
     def cast(self, element: Words) -> Words:
         return registers(evaluate(self.config.cast.convert, element=element)) if self.config.cast else element

@@ -23,6 +23,7 @@ from torch_native.kernels.algebra import Accumulator, Algebra
 from torch_native.kernels.arithmetic import Ramp, registers
 from torch_native.kernels.entry import Kernel, ParameterBlock
 from torch_native.kernels.indexing import coordinates_of, divide, offset_of, split_bits
+from torch_native.kernels.lists import share_of_list
 from torch_native.kernels.loads import TileLoad
 from torch_native.kernels.merges import BlockMerge, Seat, open_cluster, warp_merge
 from torch_native.kernels.ptx import Register, Words
@@ -37,7 +38,10 @@ class TileReduce(Kernel):
         self.config = config
 
     def run(self, block: ParameterBlock) -> None:
-        _Thread(self.config, self.schema.read(block.fetch, 0)).run()
+        arguments, number = self.schema.read(block.fetch, 0), Int32(cute.arch.block_idx()[0])
+        if self.config.capacity:
+            arguments, number = share_of_list(self.config, block, arguments, number), Int32(0)
+        _Thread(self.config, arguments, number).run()
 
 
 class _Load(NamedTuple):
@@ -55,7 +59,7 @@ class _Destination(NamedTuple):
 
 
 class _Thread:
-    def __init__(self, config: ReduceConfig, arguments: Any) -> None:
+    def __init__(self, config: ReduceConfig, arguments: Any, block_number: Register) -> None:
         self.config, self.arguments, self.index = config, arguments, Int64 if config.index64 else Int32
         self.kept, self.reduced = arguments.kept, arguments.reduced
         self.kept_width, self.reduced_width = (1, config.width) if config.rows else (config.width, 1)
@@ -73,9 +77,9 @@ class _Thread:
 
         # Blocks that run together read neighbouring memory: the chunks of a row, or the tiles across columns.
         self.cluster_log2 = Int32(arguments.cluster_log2) if config.clustered else Int32(0)
-        cluster, self.rank = split_bits(Int32(cute.arch.block_idx()[0]), self.cluster_log2)
+        cluster, self.rank = split_bits(block_number, self.cluster_log2)
         tile, self.chunk = self.index(cluster), self.index(0)
-        if config.writes_partials:
+        if config.writes_partials and not config.capacity:
             major, minor = divide(tile, arguments.grid_minor)
             tile, self.chunk = (major, minor) if config.rows else (minor, major)
         self.tile_start = (tile * config.repeat) << self.across_log2

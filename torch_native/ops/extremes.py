@@ -1,4 +1,4 @@
-"""`amax`, `amin`, `aminmax`, `argmax` and `argmin`."""
+"""`amax`, `amin`, `aminmax`, `argmax`, `argmin`, `max` and `min`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_native.calls.declaration import Call
+from torch_native.calls.declaration import Args, Call, Kwargs
 from torch_native.calls.reducing import Dims, Elements, Recipe, reduction_call, reduction_examples
 from torch_native.calls.routing import drop_in
 from torch_native.calls.tensors import as_index
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import FLOATS, SIGNED
 from torch_native.expressions.functions import isnan, maximum, minimum
 from torch_native.expressions.reduction import Reduction
@@ -65,38 +65,45 @@ class MinMax(Reduction):
 
 @dataclass
 class ArgExtreme(Reduction):
-    """The extreme so far, and the first index that has its bits."""
+    """The first NaN, or else the first extreme, and its index."""
 
     largest: bool
-    outputs = (torch.int64,)
+    with_value: bool = False
 
     @property
     def fields(self) -> tuple[torch.dtype, ...]:
         return self.compute_dtype, self.index_dtype
 
+    @property
+    def outputs(self) -> tuple[torch.dtype, ...]:
+        return (self.dtype, torch.int64)[not self.with_value :]
+
     def identity(self) -> Any:
         return _range_of(self.compute_dtype)[not self.largest], _range_of(self.index_dtype)[1]
 
     def load(self, x: Value, index: Value) -> Any:
-        # Equal values must have equal bits. Adding turns -0.0 into 0.0, and in float32 every NaN into one.
-        return where(isnan(x), math.nan, x + 0) if x.dtype == torch.float64 else x + 0, index
+        return x, index
 
     def combine(self, a: Any, b: Any) -> Any:
-        best = (maximum if self.largest else minimum)(a[0], b[0])
-        bits = torch.int64 if best.dtype.itemsize == 8 else torch.int32
-        a_has_it, b_has_it = (value.view(bits) == best.view(bits) for value in (a[0], b[0]))
-        return best, where(a_has_it & (~b_has_it | (a[1] < b[1])), a[1], b[1])
+        def outdoes(later: Value, earlier: Value) -> Value:
+            return ~(later <= earlier if self.largest else later >= earlier) & ~isnan(earlier)
+
+        # Inside a thread the order is known when compiling, so only one of these is computed.
+        keeps_a = where(a[1] < b[1], ~outdoes(b[0], a[0]), outdoes(a[0], b[0]))
+        return where(keeps_a, a[0], b[0]), where(keeps_a, a[1], b[1])
 
     def project(self, best: Any) -> Any:
-        return best[1]
+        return best[not self.with_value :]
 
 
 def _extreme(elements: Elements, kind: type[Reduction], *options: bool) -> Recipe:
+    reduction = kind(*options)
     if not elements.count:
         raise Declined("an empty dim has no extreme")
-    if elements.dtype not in _ORDERED or (elements.dtype == torch.bool and kind is ArgExtreme):
+    is_index = isinstance(reduction, ArgExtreme) and not reduction.with_value
+    if elements.dtype not in _ORDERED or (elements.dtype == torch.bool and is_index):
         raise Declined(f"{elements.dtype} has no order here")
-    return Recipe(kind(*options), elements.dtype)
+    return Recipe(reduction, elements.dtype)
 
 
 def _one_dim(dim: int | None) -> int | None:
@@ -133,3 +140,33 @@ def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out:
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Call:
     """`torch.argmin`: the index of the first NaN, or else of the first minimum."""
     return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, ArgExtreme, False)
+
+
+def _whole_or_along(input: Tensor, dim: Any = None, keepdim: bool = False, other: Any = None) -> tuple[Args, Kwargs]:
+    """The arguments of `max` or `min`, as an overload takes them."""
+    if isinstance(dim, Tensor) or other is not None:
+        raise Unfused("it compares two tensors")
+    if dim is None and keepdim:
+        raise Declined("it has keepdim, but no dim")
+    return (input,) if dim is None else (input, dim, keepdim), {}
+
+
+def _call(largest: bool, input: Tensor, dim: Any, keepdim: bool, other: Any, out: Any) -> Call:
+    _whole_or_along(input, dim, keepdim, other)
+    options: Any = (Max if largest else Min,) if dim is None else (ArgExtreme, largest, True)
+    return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, *options)
+
+
+_TRAITS: dict[str, Any] = {"examples": reduction_examples, "to_schema": _whole_or_along}
+
+
+@drop_in(torch.max, variants=("default", "dim", "dim_max", "unary_out"), pair=torch.return_types.max, **_TRAITS)
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None) -> Call:
+    """`torch.max`, of everything or along a dim with the indices. That of two tensors is torch's."""
+    return _call(True, input, dim, keepdim, other, out)
+
+
+@drop_in(torch.min, variants=("default", "dim", "dim_min", "unary_out"), pair=torch.return_types.min, **_TRAITS)
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None) -> Call:
+    """`torch.min`, of everything or along a dim with the indices. That of two tensors is torch's."""
+    return _call(False, input, dim, keepdim, other, out)

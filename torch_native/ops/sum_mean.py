@@ -36,17 +36,17 @@ class Mean(Sum):
         return total * self.inverse_count
 
 
-def _recipe(reduction: Sum, source: torch.dtype, dtype: torch.dtype, allowed: frozenset[torch.dtype]) -> Recipe:
+def _recipe(reduction: Reduction, source: torch.dtype, dtype: torch.dtype, allowed: frozenset[torch.dtype]) -> Recipe:
     if dtype not in allowed:
         raise Declined(f"the result cannot be {dtype}")
     discards = source.is_complex and not dtype.is_complex and dtype != torch.bool
     return Recipe(reduction, dtype, "Casting complex values to real discards the imaginary part" if discards else "")
 
 
-def _sum(elements: Elements, dtype: torch.dtype | None) -> Recipe:
+def like_a_sum(elements: Elements, dtype: torch.dtype | None, kind: type[Reduction] = Sum) -> Recipe:
     source = elements.dtype
     usual = source if source.is_floating_point or source.is_complex else torch.int64
-    return _recipe(Sum(), source, dtype or elements.out_dtype or usual, _SUMMABLE)
+    return _recipe(kind(), source, dtype or elements.out_dtype or usual, _SUMMABLE)
 
 
 def _mean(elements: Elements, dtype: torch.dtype | None) -> Recipe:
@@ -73,7 +73,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Call:
     """`torch.sum`. A contiguous row's bits depend only on its values, its length and its dtype."""
-    return reduction_call(_sum, input, dim, keepdim, out, as_dtype(dtype))
+    return reduction_call(like_a_sum, input, dim, keepdim, out, as_dtype(dtype))
 
 
 @drop_in(torch.mean, examples=reduction_examples, variants=("dim", "default", "out", "dtype_out"), out_sets_dtype=True)

@@ -1,8 +1,9 @@
-"""`var` and `var_mean`."""
+"""`var`, `var_mean`, `std` and `std_mean`."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -15,7 +16,7 @@ from torch_native.calls.reducing import Dims, Elements, Recipe, reduction_call, 
 from torch_native.calls.routing import drop_in
 from torch_native.errors import Declined
 from torch_native.expressions.formats import FLOATS
-from torch_native.expressions.functions import abs_squared, fraction, maximum, nearest_finite
+from torch_native.expressions.functions import abs_squared, fraction, maximum, nearest_finite, sqrt
 from torch_native.expressions.reduction import Reduction
 from torch_native.expressions.values import Value, where
 
@@ -26,6 +27,7 @@ class Variance(Reduction):
 
     correction: float
     with_mean: bool = False
+    as_deviation: bool = False
 
     @property
     def fields(self) -> tuple[torch.dtype, ...]:
@@ -58,15 +60,15 @@ class Variance(Reduction):
         freedom = count.to(squares.dtype) - self.correction
         # The second term is NaN unless the mean is finite.
         variance = (squares + abs_squared(mean - mean)) / where(freedom > 0, freedom, 0)
-        return (variance, mean)[: 1 + self.with_mean]
+        return (sqrt(variance) if self.as_deviation else variance, mean)[: 1 + self.with_mean]
 
 
-def _variance(elements: Elements, correction: float, with_mean: bool) -> Recipe:
+def _variance(elements: Elements, correction: float, *options: bool) -> Recipe:
     if elements.dtype not in FLOATS | {torch.complex64, torch.complex128}:
         raise Declined(f"there is no variance of {elements.dtype}")
     has_freedom = (elements.count if elements.outputs else 0) > correction or math.isnan(correction)
     warning = "degrees of freedom is <= 0: the correction should be less than the number of elements reduced"
-    return Recipe(Variance(correction, with_mean), elements.dtype, "" if has_freedom else warning)
+    return Recipe(Variance(correction, *options), elements.dtype, "" if has_freedom else warning)
 
 
 def _dim_and_correction(dim: Any, unbiased: Any, correction: Any) -> tuple[Dims, Any]:
@@ -80,13 +82,6 @@ def _dim_and_correction(dim: Any, unbiased: Any, correction: Any) -> tuple[Dims,
     return dim, int(unbiased)
 
 
-def _call(input: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, out: Any, with_mean: bool) -> Call:
-    dim, correction = _dim_and_correction(dim, unbiased, correction)
-    if not isinstance(correction, Real):
-        raise Declined(f"the correction is a {type(correction).__name__}")
-    return reduction_call(_variance, input, dim, keepdim, out, float(correction), with_mean)
-
-
 def _to_schema(
     input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Args, Kwargs]:
@@ -94,28 +89,27 @@ def _to_schema(
     return (input, dim), {"correction": correction, "keepdim": keepdim}
 
 
-@drop_in(torch.var, examples=reduction_examples, variants=("correction", "correction_out"), to_schema=_to_schema)
-def var(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-    out: Tensor | None = None,
-) -> Call:
-    """`torch.var`, in one pass."""
-    return _call(input, dim, unbiased, keepdim, correction, out, with_mean=False)
+def _declare(name: str, with_mean: bool, as_deviation: bool) -> Callable[..., Any]:
+    def prepare(
+        input: Tensor,
+        dim: Dims = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        out: Tensor | None = None,
+    ) -> Call:
+        dim, correction = _dim_and_correction(dim, unbiased, correction)
+        if not isinstance(correction, Real) or (with_mean and out is not None):
+            raise Declined("the correction is not a real number, or there is an `out` for two results")
+        return reduction_call(_variance, input, dim, keepdim, out, float(correction), with_mean, as_deviation)
+
+    prepare.__name__ = prepare.__qualname__ = name
+    prepare.__doc__, variants = f"`torch.{name}`, in one pass.", ("correction", "correction_out")[: 2 - with_mean]
+    return drop_in(getattr(torch, name), examples=reduction_examples, variants=variants, to_schema=_to_schema)(prepare)
 
 
-@drop_in(torch.var_mean, examples=reduction_examples, variants=("correction",), to_schema=_to_schema)
-def var_mean(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Call:
-    """`torch.var_mean`, in one pass."""
-    return _call(input, dim, unbiased, keepdim, correction, None, with_mean=True)
+var = _declare("var", with_mean=False, as_deviation=False)
+var_mean = _declare("var_mean", with_mean=True, as_deviation=False)
+std = _declare("std", with_mean=False, as_deviation=True)
+std_mean = _declare("std_mean", with_mean=True, as_deviation=True)

@@ -1,23 +1,35 @@
-"""`vector_norm`."""
+"""`vector_norm`, and `foreach_norm` for a list of tensors."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Real
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_native.calls.declaration import Call
-from torch_native.calls.reducing import Dims, Elements, Recipe, as_dtype, reduction_call, reduction_examples
+from torch_native.calls.declaration import Args, Call, Kwargs
+from torch_native.calls.examples import meta
+from torch_native.calls.reducing import (
+    Dims,
+    Elements,
+    Recipe,
+    as_dtype,
+    list_reduction_call,
+    reduction_call,
+    reduction_examples,
+)
 from torch_native.calls.routing import drop_in
+from torch_native.calls.row_calls import as_real
 from torch_native.errors import Declined
 from torch_native.expressions.formats import FLOATS
-from torch_native.expressions.functions import Complex, abs_squared, maximum, minimum, sqrt
+from torch_native.expressions.functions import Complex, abs_squared, exp, log, maximum, minimum, precise_log, sqrt
 from torch_native.expressions.reduction import Reduction
 from torch_native.expressions.values import Value, where
+from torch_native.torch_private import foreach_norm_of_torch
 
 _INEXACT = FLOATS | {torch.complex64, torch.complex128}
 _ORDERS: dict[Any, str] = {0: "0", 1: "1", 2: "2", math.inf: "inf", -math.inf: "-inf"}
@@ -25,7 +37,7 @@ _ORDERS: dict[Any, str] = {0: "0", 1: "1", 2: "2", math.inf: "inf", -math.inf: "
 
 @dataclass
 class Norm(Reduction):
-    order: str  # a string, so that it is compiled in: "0", "1", "2", "inf" or "-inf"
+    order: str  # a string, so that it is compiled in: "0", "1", "2", "inf" or "-inf"; or "any" in an `AnyNorm`
 
     @property
     def fields(self) -> tuple[torch.dtype, ...]:
@@ -50,16 +62,28 @@ class Norm(Reduction):
         return sqrt(total) if self.order == "2" else total
 
 
-def _norm(elements: Elements, order: str, dtype: torch.dtype | None) -> Recipe:
+@dataclass
+class AnyNorm(Norm):
+    power: float  # the order, so that all share a kernel
+
+    def load(self, x: Any) -> Any:
+        return exp(log(abs(x)) * self.power)
+
+    def project(self, total: Value) -> Value:
+        return exp(precise_log(total) / self.power)
+
+
+def _norm(elements: Elements, order: float, dtype: torch.dtype | None) -> Recipe:
     source = elements.dtype
     dtype = dtype or source
     is_inexact = {source, dtype} <= _INEXACT and dtype.is_complex == source.is_complex
     if not is_inexact or torch.promote_types(source, dtype) != dtype:
         raise Declined(f"there is no norm of {source} as {dtype}")
-    if not elements.count and "inf" in order:
-        raise Declined("an empty dim has no extreme")
-    # The norm of one element is its magnitude, even where its square would overflow or underflow.
-    return Recipe(Norm("inf" if elements.count == 1 and order == "2" else order), dtype)
+    if not elements.count and (order < 0 or order == math.inf):
+        raise Declined("an empty dim has no norm of this order")
+    if elements.count == 1 and order not in (0, 1, -math.inf):
+        order = math.inf  # the norm of one element is its magnitude, even where a power would overflow or underflow
+    return Recipe(Norm(_ORDERS[order]) if order in _ORDERS else AnyNorm("any", order), dtype)
 
 
 @drop_in(torch.linalg.vector_norm, examples=reduction_examples, aten="linalg_vector_norm", autocasts=True)
@@ -72,7 +96,16 @@ def vector_norm(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Call:
-    """`torch.linalg.vector_norm`. Orders other than 0, 1, 2 and the two infinities go to torch."""
-    if not isinstance(ord, Real) or ord not in _ORDERS:
-        raise Declined(f"the kernels have orders {', '.join(_ORDERS.values())}, not {ord}")
-    return reduction_call(_norm, input, dim, keepdim, out, _ORDERS[ord], as_dtype(dtype))
+    """`torch.linalg.vector_norm`."""
+    return reduction_call(_norm, input, dim, keepdim, out, as_real(ord), as_dtype(dtype))
+
+
+def _list_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
+    for count, length in product((4, 32, 128, 256, 512), (4096, 4097)):
+        yield (meta([(length,)], dtype) * count,), {}
+
+
+@drop_in(foreach_norm_of_torch, examples=_list_examples, aten="_foreach_norm", variants=("Scalar",), returns_list=True)
+def foreach_norm(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Call:
+    """`torch._foreach_norm`, which `clip_grad_norm_` calls. Two launches take hundreds of tensors."""
+    return list_reduction_call(_norm, tensors, as_real(ord), as_dtype(dtype))

@@ -69,6 +69,22 @@ def _reduce(config: ReduceConfig, index: Integer) -> Schema:
     )
 
 
+def _starts(index: Integer, count: int) -> Table:
+    """What a thread searches for its entry in. No key reaches those that are unused."""
+    return Table(index, count, unused=2 ** (8 * index.size - 1) - 1)
+
+
+def _list(config: ReduceConfig, index: Integer) -> Schema:
+    return Schema(
+        starts=_starts(index, config.capacity),  # each tensor's first partial
+        tensors=Table(_ADDRESS, config.capacity),  # the inputs in the first launch, and the outputs in the second
+        lengths=Table(_WORD, config.capacity),  # in elements, and then in partials
+        scratch=_ADDRESS,
+        parameters=Items([Scalar()] * config.program.parameters),
+        lanes_log2=index,
+    )
+
+
 def _vectors(config: CopyConfig, index: Integer) -> dict[str, Type]:
     """An entry whose positions are vectors. It has only the fields that its kernel reads, to keep a table small."""
     fields: dict[str, Type] = {"axes": _axes(config.rank, index, source=Signed(index.size), target=index)}
@@ -124,7 +140,7 @@ def _copy(config: CopyConfig, index: Integer) -> Schema:
     )
     is_constant = config.source is Source.CONSTANT
     return Schema(
-        starts=Table(index, config.capacity if config.searches else 0, unused=2 ** (8 * index.size - 1) - 1),
+        starts=_starts(index, config.capacity if config.searches else 0),
         sources=Table(_ADDRESS, 0 if is_constant else config.capacity),
         constant=Items([Scalar()] * (2 if is_constant or config.has_constants else 0)),  # a vector full of the value
         target=_ADDRESS,
@@ -165,4 +181,6 @@ def schema_of(config: Config) -> Schema:
     index = Integer(8 if config.index64 else 4)
     if isinstance(config, RowConfig):
         return _rows(config, index)
-    return _reduce(config, index) if isinstance(config, ReduceConfig) else _copy(config, index)
+    if isinstance(config, ReduceConfig):
+        return (_list if config.capacity else _reduce)(config, index)
+    return _copy(config, index)

@@ -41,6 +41,7 @@ class ReduceConfig(NamedTuple):
     registers: int  # the most that a thread may use
     always_masks_vectors: bool  # otherwise a warp that has no vector past the end branches around the masks
     always_masks_elements: bool  # likewise for the elements of an unaligned row's vectors
+    capacity: int = 0  # the tensors in its table, if it takes a list
 
 
 class Source(Enum):
@@ -133,7 +134,7 @@ def name_of(config: Config) -> str:
     if isinstance(config, ReduceConfig):
         name = f"TileReduce {'rows' if config.rows else 'columns'}"
         traits = {"of partials": config.reads_partials, "to partials": config.writes_partials}
-        traits |= {"unaligned": config.unaligned}
+        traits |= {"unaligned": config.unaligned, "of a list": config.capacity > 0}
     elif isinstance(config, RowConfig):
         home = "streamed" if config.streamed else f"resident in {config.team.value}"
         name = f"TileRows {home if config.program.stages else 'elementwise'}"
