@@ -33,7 +33,8 @@ $(SANITIZERS): $(SETUP)
 		$(if $(filter memcheck,$@),--report-api-errors no) \
 		$(if $(filter initcheck,$@),,--kernel-name kns=torch_native) $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 \
 		-k OnGpu tests/test_sums.py tests/test_statistics.py tests/test_joining.py tests/test_filling.py \
-		tests/test_row_programs.py tests/test_softmax.py tests/test_norms.py tests/test_copying.py tests/test_padding.py tests/test_channel_norms.py
+		tests/test_row_programs.py tests/test_softmax.py tests/test_norms.py tests/test_copying.py tests/test_padding.py \
+		tests/test_channel_norms.py tests/test_more_reductions.py
 
 .venv/ready: pyproject.toml
 	python3 -m venv .venv

@@ -90,6 +90,18 @@ class Shapes(ChannelTest):
             for norm in NORMS[:2]:
                 self.check(norm, x)
 
+    def test_a_slice_of_channels_is_read_once_where_it_fits_and_streamed_elsewhere(self):
+        streaming = replace(NOTHING_IS_SMALL, programs=replace(NOTHING_IS_SMALL.programs, slice_blocks=0))
+        for shape, home in (((3, 20, 5, 5), "a block"), ((2, 20, 37, 31), "a cluster"), ((2, 20, 37, 31), "streamed")):
+            x = layouts(self.random(*shape, dtype=half))[1]
+            with self.subTest(home), planning_with(tuning=streaming if home == "streamed" else None):
+                for name, args in (("group_norm", (2,)), ("batch_norm", (None, None, None, None, True))):
+                    launches = torch_native.explain(name, x, *args).plan.launches
+                    self.assertIn(home, launches[0].kernel)
+                    self.assertEqual(len(launches) == 1, home != "streamed")
+                for norm in NORMS[:2]:
+                    self.check(norm, x)
+
     def test_a_sample_has_the_same_bits_in_any_batch(self):
         for x in layouts(self.random(7, 24, 20, 28, dtype=half)):
             vectors, gradient = self.vectors(x), x.flip(0)

@@ -20,10 +20,8 @@ from math import gcd, lcm, prod
 from torch_native.drivers.packed_entries import Shape, Sides, Tile, first_accesses, tile_entry
 from torch_native.drivers.tuning import CopyTuning
 from torch_native.plans.axes import Axis, Stride, ceil_div, in_source, in_target
-from torch_native.plans.configs import MAX_THREADS, SECTOR_BYTES, VECTOR_BYTES
+from torch_native.plans.configs import MAX_THREADS, MOST_SHARED_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from torch_native.plans.problems import Copy
-
-MOST_SHARED_BYTES = 48 << 10  # which needs no opting in, and keeps a place within 16 bits
 
 
 def tile_depth(load_bytes: int, tuning: CopyTuning) -> int:

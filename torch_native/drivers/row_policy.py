@@ -6,12 +6,24 @@ follow from the row's length and the program alone. All else may follow the batc
 
 from __future__ import annotations
 
-from math import gcd
+from itertools import product
+from math import gcd, lcm
 
 from torch_native.drivers.tiling import RowTiling
 from torch_native.drivers.tuning import Card, SegmentTree
 from torch_native.plans.axes import ceil_div, ceil_power_of_two, floor_power_of_two, side_by_side, volume
-from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, TEAM_LINES, VECTOR_BYTES, WARP
+from torch_native.plans.configs import (
+    GATHER,
+    MAX_REGISTERS,
+    MAX_THREADS,
+    MOST_SHARED_BYTES,
+    SECTOR_BYTES,
+    TEAM_LINES,
+    VECTOR_BYTES,
+    WARP,
+    exchanged,
+    shared_pitch,
+)
 from torch_native.plans.problems import RowProblem
 from torch_native.plans.row_programs import Kind, RowProgram
 
@@ -38,6 +50,11 @@ def words_per_load(program: RowProgram, width: int, repeat: int = 1) -> int:
     """The registers that each level of a thread's depth takes."""
     for_columns = _words(program, Kind.COLUMN, width) + width * program.column_words
     return repeat * _words(program, Kind.FULL, width) + for_columns
+
+
+def _rereads(program: RowProgram) -> bool:
+    """Whether it reads its rows more than once if it is streamed."""
+    return len(program.stages) > 1 or any(store.kind is not Kind.ROW for store in program.stores)
 
 
 def _room(program: RowProgram, width: int, length: int, tree: SegmentTree) -> int:
@@ -114,10 +131,8 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
         warps = tuning.block_warps // 2
     elif words > tuning.light_words if program.column_words else is_large and not has_weights:
         warps = tuning.block_warps
-    rereads = len(program.stages) > 1 or any(store.kind is not Kind.ROW for store in program.stores)  # if streamed
-    fits = (
-        bool(piece) if problem.joined else segments <= TEAM_LINES * (caps.max_cluster if rereads or not is_large else 1)
-    )
+    most_blocks = caps.max_cluster if _rereads(program) or not is_large else 1
+    fits = bool(piece) if problem.joined else segments <= TEAM_LINES * most_blocks
     is_streamed = bool(program.stages) and not fits
     if is_streamed or not program.stages:
         chunks = ceil_div(segments * segment, tuning.chunk_threads)
@@ -126,8 +141,7 @@ def _along_rows(problem: RowProblem, card: Card) -> RowTiling:
         chunks = min(chunks, caps.max_cluster)
     lanes = ceil_div(segments, chunks) * segment
 
-    needed = words + (tuning.persistent_registers if program.column_words else tuning.spare_registers)
-    registers = next((bound for bound in REGISTER_STEPS if needed <= bound), MAX_REGISTERS)
+    registers = _registers(words + (tuning.persistent_registers if program.column_words else tuning.spare_registers))
     across = max(1, tuning.threads // lanes) if segments == 1 else 1
     tiling = RowTiling(True, width, depth, segment, repeat, lanes, across, chunks, is_streamed, registers, piece=piece)
     return _persistent(tiling, rows, bool(program.stages) and not is_streamed, card) if program.column_words else tiling
@@ -161,7 +175,9 @@ def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
     full = [store for store in program.stores if store.kind is Kind.FULL]
     if full and problem.columns[0].targets[full[0].outputs[0] + len(program.inputs)] == full[0].item:
         width = gcd(length, VECTOR_BYTES // program.widest)
-    elif rows * max(length, card.caps.sm_count) > tuning.small_threads_per_sm * card.caps.sm_count:
+    elif (
+        problem.joined > 1 or rows * max(length, card.caps.sm_count) > tuning.small_threads_per_sm * card.caps.sm_count
+    ):
         repeat = gcd(adjacent, tuning.most_repeat, VECTOR_BYTES // program.widest)
     vectors, words = ceil_div(length, width), _words(program, Kind.FULL, repeat) * width or 1
     room = max(1, 2 * tree.thread_words // max(words, repeat * width))
@@ -169,12 +185,45 @@ def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
     lanes = 1 if vectors <= room else max(GATHER, ceil_power_of_two(ceil_div(vectors, room)))
     least_across = min(tuning.least_across, ceil_power_of_two(rows // repeat))
     fits = lanes <= min(MAX_THREADS // least_across, GATHER * WARP) and problem.joined <= 1
+    may_span_blocks = not fits and program.stages and width == 1 and _rereads(program)
+    if may_span_blocks and (resident := _slices(problem, adjacent, card)):
+        return resident
     if not fits or not program.stages:
         lanes = min(lanes, tuning.chunk_threads // min(WARP, ceil_power_of_two(rows // repeat)))
     depth = min(room, ceil_power_of_two(ceil_div(vectors, lanes)))
     across, chunks = max(least_across, tuning.chunk_threads // lanes), ceil_div(vectors, lanes * depth)
     tiling = RowTiling(False, width, depth, 1, repeat, lanes, across, chunks, bool(program.stages) and not fits)
     return _looped(tiling, problem, rows, words, card) if chunks > 1 else tiling
+
+
+def _slices(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | None:
+    """A block or a cluster holds a slice of neighbouring rows: whole sets of joined rows, and whole sectors.
+
+    None if even the narrowest slice outgrows the largest cluster.
+    """
+    program, tuning, length = problem.program, card.tuning.programs, volume(problem.columns)
+    item, repeat = program.inputs[0].item, gcd(adjacent, tuning.most_repeat, VECTOR_BYTES // program.widest)
+    unit = lcm(problem.joined or 1, gcd(adjacent, SECTOR_BYTES // item), repeat * WARP // GATHER)
+    words, merges = _words(program, Kind.FULL, repeat) or 1, exchanged(program)
+    most_words = card.tuning.segments.most_words
+    blocks = (tuning.chunk_threads, tuning.slice_words), (tuning.chunk_threads, most_words), (MAX_THREADS, most_words)
+    for (threads, thread_words), size in product(blocks, (tuning.slice_bytes, tuning.least_slice_bytes)):
+        room = floor_power_of_two(thread_words // max(words, 2))
+        across = ceil_div(size, unit * item) * unit // repeat
+        lanes = max(GATHER, min(floor_power_of_two(threads // across), ceil_power_of_two(ceil_div(length, room))))
+        depth = min(room, ceil_power_of_two(ceil_div(length, lanes)))
+        chunks = ceil_div(length, lanes * depth)
+        shared_bytes = (lanes + chunks + 1) * sum(shared_pitch(across * repeat, each.field_words) for each in merges)
+        is_launchable = lanes * across <= MAX_THREADS and shared_bytes < MOST_SHARED_BYTES
+        if is_launchable and chunks <= min(card.caps.max_cluster, tuning.slice_blocks):
+            needed = depth * words + tuning.spare_registers + tuning.row_registers * repeat
+            registers = _registers(needed) if lanes * across <= tuning.chunk_threads else MAX_REGISTERS
+            return RowTiling(False, 1, depth, 1, repeat, lanes, across, chunks, registers=registers)
+    return None
+
+
+def _registers(needed: int) -> int:
+    return next((bound for bound in REGISTER_STEPS if needed <= bound), MAX_REGISTERS)
 
 
 def _looped(tiling: RowTiling, problem: RowProblem, rows: int, words: int, card: Card) -> RowTiling:

@@ -27,6 +27,7 @@ from torch_native.plans.configs import (
     Team,
     exchange_bytes,
     exchanged,
+    log2,
 )
 from torch_native.plans.plan import Draft, Launch, Plan, check_grid
 from torch_native.plans.problems import ReduceProblem, RowProblem
@@ -214,7 +215,8 @@ class _Planner:
             depth=tiling.depth,
             segment=tiling.segment,
             piece=tiling.piece or tiling.segment,
-            joined=tiling.piece > 0,
+            joined=tiling.piece > 0
+            or (not tiling.rows and not tiling.streamed and self.joined > 1 and bool(program.stages)),
             looped=tiling.trips > 0,
             repeat=tiling.repeat,
             team=team,
@@ -229,7 +231,7 @@ class _Planner:
         is_backwards = program.known % 2  # a pass starts where the last one ended, which L2 still holds
         trip_step = tiling.chunks * tiling.lanes * tiling.depth * tiling.width if tiling.trips else tiles
         trips = tiling.trips or trips
-        is_reversed = is_backwards and config.looped
+        is_reversed, items = is_backwards and config.looped, self.joined * tiling.chunks
         parameter = schema_of(config).pack(
             tensors=[tensor.operand for tensor in tensors],
             parameters=self.parameters,
@@ -247,6 +249,7 @@ class _Planner:
             count=self.length * self.joined,
             joined=self.joined,
             pieces=pieces or 1,
+            members_log2=log2(max(1, min(WARP, self.joined * tiling.lanes // tiling.repeat, 2 * items - 1))),
             columns=columns,
             spans=spans,
             lines=[tensor.line for tensor in tensors],
@@ -257,6 +260,8 @@ class _Planner:
 
 def _team(program: RowProgram, tiling: RowTiling) -> Team:
     if not tiling.rows:
+        if program.stages and not tiling.streamed and tiling.chunks > 1:
+            return Team.CLUSTER
         return Team.BLOCK if exchanged(program) and tiling.lanes > 1 else Team.SEGMENT
     if tiling.streamed or not program.stages or tiling.lanes * tiling.chunks == tiling.segment:
         return Team.SEGMENT
@@ -265,8 +270,8 @@ def _team(program: RowProgram, tiling: RowTiling) -> Team:
 
 def _shared_bytes(config: RowConfig, tiling: RowTiling) -> int:
     """An exchange for each stage, and then the slots of `merge_groups`."""
-    program = config.program
-    exchanges: int = sum(exchange_bytes(config, each, tiling.lanes, tiling.across) for each in exchanged(program))
+    program, shape = config.program, (tiling.lanes, tiling.across, tiling.chunks)
+    exchanges: int = sum(exchange_bytes(config, each, *shape) for each in exchanged(program))
     sums = [store.item for store in program.stores if store.kind is Kind.COLUMN and tiling.across > 1]
     slots = ceil_div(max(sums, default=0) * tiling.depth * tiling.width, VECTOR_BYTES)
     return exchanges + slots * VECTOR_BYTES * tiling.lanes * tiling.across

@@ -195,6 +195,16 @@ class ProgramTuning:
     prefetching_blocks: int = 2  # with 1, and no prefetch: up to 1.26; with 4, and a prefetch: 1.02
     # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
+    # What a slice of neighbouring rows spans of each column, where a cluster holds it.
+    slice_bytes: int = 128
+    # It is narrower if it only fits so.
+    least_slice_bytes: int = 64
+    # The most blocks that hold one.
+    slice_blocks: int = 16
+    # The registers in which a thread holds its part of one.
+    slice_words: int = 32
+    # And those for the values of each of its rows.
+    row_registers: int = 7
     # The registers in which a thread that loops over columns holds its inputs.
     looped_words: int = 32
     # The most elements of each input in those.

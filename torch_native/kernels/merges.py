@@ -77,17 +77,6 @@ class BlockMerge:
     def over_block(self, finish: Finish) -> None:
         self._merge_table(self.by_lane, self.lanes_log2, self.gather, finish, received=False)
 
-    def over_block_to_all(self, across: Register, count: int) -> list[Accumulator]:
-        """Every thread gets the results of the `count` outputs that it deposited."""
-
-        def publish(place: Register, words: Words) -> None:
-            memory.store("shared", place, words, self.size)
-
-        self._over_block_to_line(self.by_block, publish)
-        ptx.block_barrier()
-        words = memory.load("shared", self.by_block + across * (count * self.size), count * self.size)
-        return list(map(self.algebra.unpack, memory.split(words, self.size, count)))
-
     def over_cluster(self, rank: Register, cluster_log2: Register, finish: Finish) -> None:
         """The cluster's first block gets the results. Every thread must have called `open_cluster`."""
 
@@ -95,10 +84,12 @@ class BlockMerge:
             memory.send(Int32(0), place, words, self.mbarrier)
 
         ptx.cluster_wait()  # for the first block to have started, and opened its mbarrier
-        self._over_block_to_line(self.by_block + rank * self.pitch, send)
+        self.over_block_to_line(self.by_block + rank * self.pitch, send)
         control.when(rank == 0, lambda: self._merge_table(self.by_block, cluster_log2, GATHER, finish, received=True))
 
-    def _over_block_to_line(self, line: Register, write: Callable[[Register, Words], None]) -> None:
+    def over_block_to_line(self, line: Register, write: Callable[[Register, Words], None]) -> None:
+        """Calls `write` with each output's place in the line, and its result."""
+
         def finish(merged: Accumulator) -> None:
             seat, words = Seat.of(self.thread, self.lanes_log2, self.gather), self.algebra.pack(merged)
             has_result = (seat.member == 0) & (seat.output < self.outputs)

@@ -37,14 +37,14 @@ class RowThread:
             block = ptx.larger(block, arguments.mirror) * 2 - arguments.mirror - block
         self.tile, self.chunk = divide(block, arguments.chunks) if config.chunked else (block, index(0))
         in_block, self.member = split_bits(self.lane, log2(config.segment))
-        if config.team is Team.CLUSTER:  # the tree merges the segments that are furthest apart first
+        if config.team is Team.CLUSTER and config.rows:  # the tree merges the segments that are furthest apart first
             self.segment = self.chunk + arguments.chunks.value * in_block
         else:
             self.segment = self.chunk * (self.lanes >> log2(config.segment)) + in_block
 
         # A row is cut into pieces, which are whole segments unless rows are joined.
         self.piece, self.in_piece, self.joined_row = self.segment, self.member, index(0)
-        if config.joined:
+        if config.joined and config.rows:
             in_segment, self.in_piece = split_bits(self.member, log2(config.piece))
             number = self.segment * (config.segment // config.piece) + in_segment
             self.joined_row, self.piece = divide(number, arguments.pieces)
@@ -52,7 +52,8 @@ class RowThread:
         vectors = range(0, config.depth * config.piece * config.width, config.piece * config.width)
         self.columns = [first + at for first in vectors for at in range(config.width)]  # counted from `first`
 
-        sizes = (exchange_bytes(config, merge, self.lanes, self.across) for merge in exchanged(self.program))
+        shape = self.lanes, self.across, Int32(arguments.chunks.value)
+        sizes = (exchange_bytes(config, merge, *shape) for merge in exchanged(self.program))
         *self.exchanges, self.spare_shared = accumulate(sizes, initial=memory.shared_base())
 
     def open_cluster(self) -> None:
@@ -66,10 +67,11 @@ class RowThread:
         """In each of its rows of a tile, so many columns further on than it starts."""
         config, arguments, first = self.config, self.arguments, self.first + skipped
         found: list[Place] = []
+        are_neighbours = config.adjacent or not config.rows
         for copy in range(config.repeat):
             row = tile * self.across * config.repeat
-            row += self.group * config.repeat + copy if config.adjacent else copy * self.across + self.group
-            if config.joined:
+            row += self.group * config.repeat + copy if are_neighbours else copy * self.across + self.group
+            if config.joined and config.rows:
                 is_padding = self.joined_row >= arguments.joined.value
                 row = ptx.select(is_padding, arguments.row_count, row * arguments.joined.value + self.joined_row)
             exists = found[0].exists if found and config.adjacent else row < arguments.row_count

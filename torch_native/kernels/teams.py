@@ -1,12 +1,15 @@
-"""Merges whose result every thread gets: over the warps that share a row, and over the groups that share columns."""
+"""Merges whose result every thread gets: over the team that shares a row, and over the groups that share columns."""
+
+from typing import Any
 
 from cutlass import Int32
 
 from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.algebra import Accumulator, Algebra
 from torch_native.kernels.arithmetic import registers
-from torch_native.kernels.merges import warp_merge
-from torch_native.kernels.ptx import Register
+from torch_native.kernels.indexing import divide, split_bits
+from torch_native.kernels.merges import BlockMerge, warp_merge
+from torch_native.kernels.ptx import Register, Words
 from torch_native.plans.configs import MBARRIER_BYTES, TEAM_LINES, VECTOR_BYTES, WARP, log2
 
 
@@ -56,6 +59,55 @@ class TeamMerge:
             for own in memory.split(words, self.size, self.count)
         ]
         return warp_merge(self.algebra, items, levels)
+
+
+class ColumnTeamMerge(BlockMerge):
+    """For a team that lies along columns: an output is a row of the tile, and a thread has `count` neighbouring ones.
+
+    After a deposit, each block's results go to a line of `by_block`. Where a team has several blocks, or rows are
+    joined, `over_lines` merges those.
+    """
+
+    def within_block(self) -> None:
+        self.over_block_to_line(self.by_block, lambda place, words: memory.store("shared", place, words, self.size))
+        ptx.block_barrier()
+
+    def to_all_blocks(self, rank: Register, blocks: Register) -> None:
+        """The mbarrier must be open in each."""
+
+        def send(place: Register, words: Words) -> None:
+            control.for_each(Int32(0), blocks, Int32(1), lambda block: memory.send(block, place, words, self.mbarrier))
+
+        self.over_block_to_line(self.by_block + rank * self.pitch, send)
+        control.branch(self.thread == 0, lambda: ptx.expect_bytes(self.mbarrier, blocks * self.outputs * self.size))
+        control.wait_until(lambda: ptx.mbarrier_is_complete(self.mbarrier))
+
+    def of_own_rows(self, first: Register, count: int) -> list[Accumulator]:
+        words = memory.load("shared", self.by_block + first * self.size, count * self.size)
+        return list(map(self.algebra.unpack, memory.split(words, self.size, count)))
+
+    def over_lines(self, lines: Register, joined: Any, members_log2: Register, rows: list[Register]) -> Any:
+        """The results for these rows. Neighbouring threads, its members, take each set of joined rows."""
+        algebra, (own_set, member) = self.algebra, split_bits(self.thread, members_log2)
+        first, items = own_set * Int32(joined.value), lines * Int32(joined.value)
+        results = self.by_block + lines * self.pitch
+
+        def add_item(trip: Register, total: Accumulator) -> Accumulator:
+            item = member + (trip << members_log2)
+            line, row = map(Int32, divide(type(joined.value)(item), joined))
+            exists = (item < items) & (first < self.outputs)
+            words = memory.load(
+                "shared", self.by_block + line * self.pitch + (first + row) * self.size, self.size, exists
+            )
+            return registers(algebra.combine(total, algebra.mask(exists, algebra.unpack(words))))
+
+        total = control.loop(((items - 1) >> members_log2) + 1, registers(algebra.identity), add_item)
+        (total,) = warp_merge(algebra, [total], members_log2)
+        has_result = (member == 0) & (first < self.outputs)
+        memory.store("shared", results + own_set * self.size, algebra.pack(total), self.size, has_result)
+        ptx.block_barrier()
+        sets = (Int32(divide(type(joined.value)(row), joined)[0]) for row in rows)
+        return [algebra.unpack(memory.load("shared", results + each * self.size, self.size)) for each in sets]
 
 
 def merge_groups(

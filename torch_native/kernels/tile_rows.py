@@ -12,7 +12,8 @@ If the program sums over rows, its blocks are persistent: each takes many tiles 
 and stores them as one line of partials.
 
 Joined rows share their reductions. A team then takes them all, and each of its segments has pieces of several if they
-are short. A streamed launch along columns loops over its columns, so that what it computes for a row serves many.
+are short. Along columns they are neighbours in one tile. A streamed launch along columns loops over its columns, so
+that what it computes for a row serves many.
 """
 
 from collections.abc import Callable
@@ -28,12 +29,12 @@ from torch_native.kernels.algebra import Accumulator, Algebra
 from torch_native.kernels.arithmetic import Ramp, Scalar, register, registers
 from torch_native.kernels.entry import Kernel, ParameterBlock
 from torch_native.kernels.indexing import divide
-from torch_native.kernels.merges import BlockMerge, warp_merge
+from torch_native.kernels.merges import warp_merge
 from torch_native.kernels.ptx import Register, Words
 from torch_native.kernels.row_threads import RowThread
 from torch_native.kernels.row_tiles import Place
 from torch_native.kernels.row_values import Values
-from torch_native.kernels.teams import TeamMerge, merge_groups
+from torch_native.kernels.teams import ColumnTeamMerge, TeamMerge, merge_groups
 from torch_native.plans.blocks import schema_of
 from torch_native.plans.configs import GATHER, WARP, RowConfig, Team, log2
 from torch_native.plans.row_programs import Accumulation, Kind, RowProgram, Stage, Store
@@ -242,17 +243,39 @@ class _Rows:
         if config.team is Team.SEGMENT:
             return items
         if not config.rows:
-            outputs, lanes_log2 = thread.across * config.repeat, Int32(self.arguments.lanes.shift)
-            block = BlockMerge(algebra, exchange, thread.thread, outputs, lanes_log2, GATHER)
-            block.deposit(items, thread.lane, thread.group)
-            return block.over_block_to_all(thread.group, config.repeat)
+            return self.merge_along_columns(algebra, items, exchange, is_whole=not config.streamed)
         team, warps = TeamMerge(algebra, exchange, thread.thread, config.repeat, self.trip), thread.lanes >> log2(WARP)
         items = team.over_warps(items, thread.group * warps, warps)
         if config.team is Team.BLOCK:
             return items
-        if exchange is thread.exchanges[0]:  # for every block to have started, and opened its mbarriers
-            control.when(self.trip == 0, ptx.cluster_wait)
+        self.wait_for_cluster(exchange)
         return team.over_cluster(items, Int32(thread.chunk), Int32(self.arguments.chunks.value))
+
+    def merge_along_columns(
+        self, algebra: Algebra, items: list[Accumulator], exchange: Register, is_whole: bool
+    ) -> Any:
+        """Unless it `is_whole`, the merge ends at the block, and leaves joined rows apart."""
+        config, thread, arguments = self.config, self.thread, self.arguments
+        if config.team is Team.SEGMENT:
+            return items
+        outputs, first = thread.across * config.repeat, thread.group * config.repeat
+        team = ColumnTeamMerge(algebra, exchange, thread.thread, outputs, Int32(arguments.lanes.shift), GATHER)
+        team.deposit(items, thread.lane, thread.group)
+        is_cluster, blocks = is_whole and config.team is Team.CLUSTER, Int32(arguments.chunks.value)
+        if is_cluster:
+            self.wait_for_cluster(exchange)
+            team.to_all_blocks(Int32(thread.chunk), blocks)
+        else:
+            team.within_block()
+        if not (is_cluster or (is_whole and config.joined)):
+            return team.of_own_rows(first, config.repeat)
+        rows = [first + row for row in range(config.repeat)]
+        return team.over_lines(blocks, arguments.joined, Int32(arguments.members_log2), rows)
+
+    def wait_for_cluster(self, exchange: Register) -> None:
+        """For every block to have started, and opened its mbarriers."""
+        if exchange is self.thread.exchanges[0]:
+            control.when(self.trip == 0, ptx.cluster_wait)
 
     def store_elements(self, column_sums: Sums) -> list[list[Accumulator]]:
         """Stores the full outputs and adds to the sums over rows. Returns each row's sums for per-channel outputs."""
@@ -289,7 +312,8 @@ class _Rows:
         if config.rows:
             items, line, is_writer = warp_merge(algebra, items, log2(config.piece)), thread.piece, thread.in_piece == 0
         else:
-            items, line, is_writer = self.merge(algebra, items, exchange), thread.chunk, thread.lane == 0
+            items = self.merge_along_columns(algebra, items, exchange, is_whole=False)
+            line, is_writer = thread.chunk, thread.lane == 0
         self.store_line(number, list(map(algebra.pack_partial, items)), line, [is_writer] * len(items))
 
     def store_per_row(self, number: int, store: Store) -> None:
@@ -301,7 +325,8 @@ class _Rows:
                 (thread.segment, thread.member) if config.team is Team.SEGMENT else (thread.chunk, thread.lane)
             )
             writers = [member == 0] * len(words)
-        elif config.streamed:  # of joined rows only the first, since the output may be an input that they all read
+        elif config.streamed or not config.rows:
+            # Of joined rows only the first writes, since the output may be an input that they all read.
             writers = [writers[0] & (divide(place.row, self.arguments.joined)[1] == 0) for place in self.places]
         self.store_line(
             number, list(map(Algebra(store.merge, []).pack_partial, words)) if store.merge else words, line, writers

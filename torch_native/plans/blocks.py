@@ -170,6 +170,7 @@ def _rows(config: RowConfig, index: Integer) -> Schema:
         count=index,  # the elements behind each reduction
         joined=Divisor(index),
         pieces=Divisor(index),  # in each of the joined rows
+        members_log2=index,  # along columns: the threads that finish the merge of each set of joined rows
         columns=_axes(config.column_rank, index, targets=each),
         spans=each,  # from a tensor's first byte to the end of its last element
         lines=each,  # from one line of a tensor of partials to the next: a segment's, a chunk's or a block's

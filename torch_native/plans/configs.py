@@ -9,6 +9,7 @@ from torch_native.plans.programs import Cast, Program
 from torch_native.plans.row_programs import Kind, RowProgram
 
 WARP = 32
+MOST_SHARED_BYTES = 48 << 10  # which needs no opting in, and keeps a place in a packed tile within 16 bits
 VECTOR_BYTES = 16  # the widest load or store
 SECTOR_BYTES = 32  # the least that L2 fetches or writes back
 LINE_BYTES = 128  # of L2
@@ -175,10 +176,11 @@ def exchanged(program: RowProgram) -> list[Program]:
     return [stage.merge.program for stage in program.stages[program.known :]] + sums
 
 
-def exchange_bytes(config: RowConfig, merge: Program, lanes: Any, across: Any) -> Any:
+def exchange_bytes(config: RowConfig, merge: Program, lanes: Any, across: Any, chunks: Any) -> Any:
     """The shared memory in which the team of a row program merges one stage: see `kernels/teams.py`."""
     if config.team is Team.SEGMENT:
         return 0
     if config.rows:
         return MBARRIER_BYTES + 4 * TEAM_LINES * config.repeat * merge.partial_bytes
-    return MBARRIER_BYTES + (lanes + 1) * shared_pitch(across * config.repeat, merge.field_words)
+    lines = lanes + (1 if config.streamed else chunks + 1)
+    return MBARRIER_BYTES + lines * shared_pitch(across * config.repeat, merge.field_words)
