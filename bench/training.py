@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import timm
@@ -95,6 +96,9 @@ def main() -> None:
     options = parser.parse_args()
     record.require_gpu()
     rows, steps = [], {name: steps_of(name) for name in options.models}
+    with torch_native.enabled(), torch_native.precompiling():
+        for work in chain.from_iterable(steps.values()):
+            work()
     for name, works in steps.items():  # all timing comes first: once the profiler has run, it slows every launch
         usual, small = (in_turns({"stock": work, "ours": work}, 5) for work in works)
         speeds = (each["stock"][0] / each["ours"][0] for each in (usual, small))

@@ -136,8 +136,9 @@ else:
 
     def test_demo(self):
         output = run_python("-m", "torch_native").stdout
-        self.assertEqual(output.count("matches torch"), 5)
-        self.assertEqual(("GB/s" in output, "interpreted" in output), (HAS_GPU, not HAS_GPU))
+        self.assertEqual(output.count("matches torch"), 2)
+        self.assertRegex(output, "served in one step: .*batch_norm_backward")
+        self.assertEqual(("ms stock" in output, "interpreted" in output), (HAS_GPU, not HAS_GPU))
 
     def test_cpu_tensors_go_to_torch_outside_the_interpreter(self):
         x = torch.ones(3)

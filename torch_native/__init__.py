@@ -4,6 +4,7 @@ from torch_native import math
 from torch_native.calls.cards import interpret
 from torch_native.calls.explaining import explain
 from torch_native.calls.override import disable, enable, enabled
+from torch_native.calls.precompiling import precompiling
 from torch_native.calls.tally import report
 from torch_native.errors import KernelFault, ReductionError, StrictError
 from torch_native.expressions.reduction import Reduction
@@ -36,6 +37,6 @@ __all__ = [
     "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous",
     "copy_", "count_nonzero", "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip",
     "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "log_softmax", "logsumexp", "math",
-    "max", "mean", "min", "nanmean", "nansum", "pad", "prod", "reduce", "report", "rms_norm", "roll", "softmax",
-    "stack", "std", "std_mean", "sum", "to", "var", "var_mean", "vector_norm", "zero_",
+    "max", "mean", "min", "nanmean", "nansum", "pad", "precompiling", "prod", "reduce", "report", "rms_norm", "roll",
+    "softmax", "stack", "std", "std_mean", "sum", "to", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""With no command, sums a few shapes from real models and checks them against torch."""
+"""With no command, shows a small model stock and enabled, and a fused function."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import os
 
 from torch_native.calls.declaration import OPS
 from torch_native.commands.demo import demo
-from torch_native.commands.precompile import DTYPES, precompile_ops
+from torch_native.commands.precompile import DTYPES, precompile_ops, precompile_script
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m torch_native", description=__doc__)
-    command = parser.add_subparsers(dest="command").add_parser("precompile", help="fill the disk cache; needs no GPU")
+    command = parser.add_subparsers(dest="command").add_parser("precompile", help="fill the disk cache")
     command.add_argument(
         "--ops", nargs="+", choices=OPS, default=["sum", "mean", "cat"], metavar="OP", help=f"out of {', '.join(OPS)}"
     )
@@ -26,9 +26,19 @@ def main() -> None:
     )
     command.add_argument("--arch", help="such as sm_100a (default: that of the GPU, or sm_90a if there is none)")
     command.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
+    command.add_argument(
+        "--script",
+        nargs=argparse.REMAINDER,
+        help="in place of ops: run this file and its arguments, and compile its needs",
+    )
     options = parser.parse_args()
     if options.command is None:
         demo()
+        return
+    if options.script is not None:
+        if not options.script or not os.path.isfile(options.script[0]):
+            parser.error("--script needs a Python file")
+        precompile_script(options.script, options.jobs)
         return
     try:
         precompile_ops(options.ops, options.dtypes, options.arch, options.jobs)

@@ -15,6 +15,7 @@ from torch_native.calls import native
 from torch_native.calls.declaration import OPS, Args, Kwargs, Op, Overload, find_op, with_parts
 from torch_native.calls.gradients import decide_unwatched, with_gradients
 from torch_native.calls.library import as_kernel, prepare_dispatched
+from torch_native.calls.precompiling import put_off_if_new
 from torch_native.calls.replay import Entry, NotOurs
 from torch_native.errors import Declined, Unfused
 from torch_native.locks import fork_safe_lock
@@ -101,7 +102,9 @@ class _Override:
         if self.key.endswith("CPU") and (wants_the_cpu.get() or not devices.interpreting):
             raise NotOurs
         if not self.op.composite:
-            return prepare_dispatched(self.op, self.overload, args, kwargs, is_override=True)
+            call = prepare_dispatched(self.op, self.overload, args, kwargs, is_override=True)
+            put_off_if_new(call.executable)
+            return call
         if is_watched():
             raise NotOurs
         try:

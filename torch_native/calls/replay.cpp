@@ -341,6 +341,7 @@ class Records {
 // For an op whose bits are torch's: planning a small call costs more than it saves, unless the call keeps recurring.
 // The first few that repeat at all are planned, and after those only one that has come back many times.
 struct Patience {
+  static inline std::atomic<int> hurried = 0;  // while this is positive, every call is planned at once
   size_t small_bytes, free_plans, repeats;
   RecordPointer refusal;
   struct Seen {
@@ -353,7 +354,8 @@ struct Patience {
   bool waits(const Call& call) {
     size_t bytes = 0;
     for (const auto* tensor : call.tensors) bytes += tensor->nbytes();
-    return bytes <= small_bytes && !has_earned_a_plan(hash_of(call.key)) && !is_strict() && !is_captured(call);
+    return bytes <= small_bytes && !hurried && !has_earned_a_plan(hash_of(call.key)) && !is_strict() &&
+           !is_captured(call);
   }
 
   bool has_earned_a_plan(size_t hash) {
@@ -600,6 +602,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                setup = new Setup{decltype(Setup::current_stream)(stream), decltype(Setup::capture_status)(capture),
                                  interpreter, lenient, bytes};
              });
+  module.def("hurry", [](int change) { Patience::hurried += change; });
   module.def("forget", [] { records.forget(); });
   module.def("record_bytes", [] { return records.bytes(); });
   module.def(

@@ -1,12 +1,15 @@
-"""Finds the kernels that ops commonly need, by planning a spread of calls on meta tensors, and compiles them."""
+"""Fills the disk cache: with what a script needs, or with what ops need for a spread of calls on meta tensors."""
 
 from __future__ import annotations
 
 import re
+import runpy
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import torch
 
@@ -14,6 +17,7 @@ from torch_native.calls import native
 from torch_native.calls.cards import planning_for, present_caps
 from torch_native.calls.declaration import find_op, with_parts
 from torch_native.calls.explaining import explain_op
+from torch_native.calls.precompiling import precompiling
 from torch_native.hw_caps import H100, PRESETS, HWCaps
 from torch_native.plans.configs import Config
 from torch_native.runtime import store
@@ -56,12 +60,30 @@ def configs_for(ops: Sequence[str], dtypes: Sequence[str], architecture: str) ->
         planning_for.reset(token)
 
 
+def _check_cache() -> None:
+    """Fails now if the folder is read-only."""
+    store.directory().mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=store.directory()).close()
+
+
+def precompile_script(arguments: list[str], jobs: int | None) -> None:
+    """Runs it as `python` would."""
+    _check_cache()
+    sys.argv, sys.path[0] = arguments, str(Path(arguments[0]).resolve().parent)
+    with precompiling(jobs):
+        try:
+            runpy.run_path(arguments[0], run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    print(f"The kernels of {arguments[0]} are in {store.directory()}")
+
+
 def precompile_ops(ops: Sequence[str], dtypes: Sequence[str], architecture: str | None, jobs: int | None) -> None:
     architecture = (architecture or (present_caps() or H100).architecture).removesuffix("a") + "a"
     if architecture not in ARCHITECTURES:
         raise ValueError(f"expected one of the architectures {', '.join(ARCHITECTURES)}, not {architecture}")
-    store.directory().mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=store.directory()).close()  # fails now if the folder is read-only
+    _check_cache()
     native.module()
     configs = configs_for(ops, dtypes, architecture)
     compiled = precompile(configs, architecture, jobs)
