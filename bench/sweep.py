@@ -54,7 +54,7 @@ def is_launchable(launch: Launch) -> bool:
     fits = fits and 0 < launch.grid <= MAX_GRID and launch.grid % launch.cluster == 0
     if isinstance(config, RowConfig):
         return fits
-    if not isinstance(config, ReduceConfig) or config.gather == 1:
+    if not isinstance(config, ReduceConfig) or config.gather == 1 or config.capacity:
         return fits and config.depth > 0 and launch.cluster == 1
     # Each merge needs a thread for every `gather` accumulators.
     arguments = schema_of(config).unpack(launch.parameter)

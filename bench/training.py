@@ -21,7 +21,7 @@ from bench.fusion import in_turns
 from examples.transformer import build
 
 ATEN_REDUCTIONS = re.compile(
-    r"reduce_kernel|LpNorm|lpnorm|oftMax|softmax_warp|_norm_|Moments|GammaBeta|bn_[fb]w|batchnorm"
+    r"::reduce_kernel|LpNorm|lpnorm|oftMax|softmax_warp|_norm_|Moments|GammaBeta|bn_[fb]w|batchnorm"
 )
 SMALL_SHARE = 4  # at a quarter of the batch, the host is the bottleneck of some models
 
@@ -64,7 +64,7 @@ def step(model: Any, optimizer: torch.optim.Optimizer, loss: Loss) -> None:
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16, enabled=next(model.parameters()).dtype != torch.bfloat16):
         value = loss()
-    value.backward()  # type: ignore[no-untyped-call]
+    value.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
 

@@ -189,7 +189,7 @@ def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
     if may_span_blocks and (resident := _slices(problem, adjacent, card)):
         return resident
     if not fits or not program.stages:
-        lanes = min(lanes, tuning.chunk_threads // min(WARP, ceil_power_of_two(rows // repeat)))
+        lanes = min(lanes, max(GATHER, tuning.chunk_threads // min(WARP, ceil_power_of_two(rows // repeat))))
     depth = min(room, ceil_power_of_two(ceil_div(vectors, lanes)))
     across, chunks = max(least_across, tuning.chunk_threads // lanes), ceil_div(vectors, lanes * depth)
     tiling = RowTiling(False, width, depth, 1, repeat, lanes, across, chunks, bool(program.stages) and not fits)
