@@ -38,7 +38,14 @@ NOTHING_IS_SMALL = replace(
         folded_length=64,
     ),
     staged_elements=2048,
-    copy=replace(HOPPER.copy, small_bytes=0, small_single_bytes=0, tiles_per_sm=1, spare_vector_bytes=0),
+    copy=replace(
+        HOPPER.copy,
+        small_bytes=0,
+        small_single_bytes=0,
+        small_near_bytes=0,
+        tiles_per_sm=1,
+        spare_vector_bytes=0,
+    ),
 )
 NO_COMPILER = {"CXX": "no-such-compiler"}  # spares a process with a cache of its own the C++ build
 

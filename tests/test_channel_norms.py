@@ -13,6 +13,8 @@ import torch_native
 from tests.row_support import RowTest
 from tests.support import NOTHING_IS_SMALL, TINY_CARD, GpuTest, also_as_if_large, also_on_gpu
 from torch_native.calls.cards import planning_with
+from torch_native.drivers.tuning import HOPPER
+from torch_native.hw_caps import H100
 
 half = torch.bfloat16
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -91,16 +93,22 @@ class Shapes(ChannelTest):
                 self.check(norm, x)
 
     def test_a_slice_of_channels_is_read_once_where_it_fits_and_streamed_elsewhere(self):
-        streaming = replace(NOTHING_IS_SMALL, programs=replace(NOTHING_IS_SMALL.programs, slice_blocks=0))
-        for shape, home in (((3, 20, 5, 5), "a block"), ((2, 20, 37, 31), "a cluster"), ((2, 20, 37, 31), "streamed")):
-            x = layouts(self.random(*shape, dtype=half))[1]
-            with self.subTest(home), planning_with(tuning=streaming if home == "streamed" else None):
+        streaming = replace(H100, sm_count=1), replace(HOPPER, programs=replace(HOPPER.programs, slice_blocks=1))
+        for side, card, home in ((5, [H100], "a block"), (31, [H100], "a cluster"), (31, streaming, "streamed")):
+            x = layouts(self.random(3, 20, side, side, dtype=half))[1]
+            with self.subTest(home), planning_with(*card):
                 for name, args in (("group_norm", (2,)), ("batch_norm", (None, None, None, None, True))):
                     launches = torch_native.explain(name, x, *args).plan.launches
                     self.assertIn(home, launches[0].kernel)
                     self.assertEqual(len(launches) == 1, home != "streamed")
                 for norm in NORMS[:2]:
                     self.check(norm, x)
+
+    def test_a_long_streamed_mean_has_no_bias(self):
+        x = self.random(9000, 64, dtype=half)
+        with planning_with(replace(TINY_CARD, sm_count=1), NOTHING_IS_SMALL), torch_native.enabled():
+            mean = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[1]
+        self.assertLess((mean - x.double().mean(0)).mean().abs(), 1e-9)
 
     def test_a_sample_has_the_same_bits_in_any_batch(self):
         for x in layouts(self.random(7, 24, 20, 28, dtype=half)):

@@ -74,6 +74,7 @@ class Joining(OpTest):
                 1,
             ),
             (["transposed 16"], [half(9000, 9).T, half(20000, 3).T[:, :9000], half(9000, 3).T], 0),
+            (["transposed 16"] * 2 + ["aligned 16"], [half(512, 264).T, half(8, 512), half(512, 320).T], 0),
             (["unaligned 16", "unaligned 16"], [half(size % 7) for size in range(600)], 0),
         ]
         for number, (patterns, tensors, dim) in enumerate(cases):

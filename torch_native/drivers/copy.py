@@ -84,7 +84,7 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
     (pattern, copies, tiles), tuning = group, card.tuning.copy
     if tiles:  # unused axes cost a tile little, so ranks are rounded up to make fewer kernels
         item = problem.source_item(copies[0]) if copies[0].cast else pattern.unit
-        threads, depth = 0, tile_depth(pattern.width * item, tuning)
+        threads, depth = 0, tile_depth(pattern.width * item, max(tile.vectors for tile in tiles), tuning)
         rank = ceil_power_of_two(max(4, *(len(tile.axes) for tile in tiles)))
         tile_rank = ceil_power_of_two(max(2, *(len(axes) for tile in tiles for axes in (tile.run, tile.runs))))
     else:
@@ -100,10 +100,11 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
         rank=rank,
         tile_rank=tile_rank,
         capacity=1,
+        overlapping=len(problem.copies) > 1,
         index64=max(map(_reach, copies)) >= card.tuning.index32_limit,
-        registers=tuning.tile_registers if tiles else MAX_REGISTERS,
+        registers=tuning.tile_registers if len(tiles) == 1 else MAX_REGISTERS,
     )
-    for capacity in tuning.capacities if len(problem.copies) > 1 else ():
+    for capacity in tuning.capacities if config.overlapping and len(tiles) != 1 else ():
         if config.capacity >= max(2, len(copies)):
             break
         if schema_of(larger := config._replace(capacity=capacity)).size <= MAX_PARAMETER_BYTES:

@@ -24,8 +24,9 @@ from torch_native.plans.configs import MAX_THREADS, MOST_SHARED_BYTES, SECTOR_BY
 from torch_native.plans.problems import Copy
 
 
-def tile_depth(load_bytes: int, tuning: CopyTuning) -> int:
-    return min(tuning.most_depth, tuning.tile_thread_bytes // load_bytes)
+def tile_depth(load_bytes: int, vectors: int, tuning: CopyTuning) -> int:
+    thread_bytes = tuning.tile_thread_bytes // (2 if vectors * load_bytes <= tuning.shallow_tile_bytes else 1)
+    return min(tuning.most_depth, thread_bytes // load_bytes)
 
 
 class Packing:
@@ -37,7 +38,6 @@ class Packing:
         step = abs(self.axes[self.source_chain[0]].source)
         self.width = VECTOR_BYTES // source_item if step == source_item else 1
         self.sides = Sides(copy, source_item, step, self.width, unit, target_misalignment)
-        self.most_vectors = MAX_THREADS * tile_depth(self.width * source_item, tuning)
 
     def chain(self, stride: Stride) -> list[int]:
         """A layout's axes from its fastest on, for as long as each continues the one before."""
@@ -54,7 +54,8 @@ class Packing:
     def tile(self, most_bytes: int) -> Tile | None:
         """None if gaps in both layouts leave a tile too small."""
         tuning, is_dense = self.tuning, self.axes[0].target == self.sides.unit
-        tile = self.grown(min(most_bytes, tuning.tile_bytes), tuning.line_over_run, may_overlap=False)
+        size = tuning.byte_tile_bytes if self.sides.unit == 1 else tuning.tile_bytes
+        tile = self.grown(min(most_bytes, size), tuning.line_over_run, may_overlap=False)
         if tile and is_dense and not tile.has_whole_sectors and tile.line_bytes < tuning.long_line_bytes:
             size = min(most_bytes, tuning.ragged_tile_bytes)
             tile = self.grown(size, tuning.ragged_line_over_run, tuning.overlaps_tiles) or tile
@@ -85,7 +86,8 @@ class Packing:
 
     def fits(self, tile: Tile) -> bool:
         is_small = tile.shared_bytes <= MOST_SHARED_BYTES and tile.period * tile.width <= self.tuning.most_places
-        return is_small and tile.vectors <= self.most_vectors
+        depth = tile_depth(self.width * self.sides.source_item, tile.vectors, self.tuning)
+        return is_small and tile.vectors <= MAX_THREADS * depth
 
     def shape(self, extents: Sequence[int], overlaps: dict[int, int]) -> Shape:
         """A run may end early if lines share the rest of its stretch. That gives a shorter table, but more ends."""

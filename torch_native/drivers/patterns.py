@@ -46,14 +46,17 @@ class Grouping:
         self.full = VECTOR_BYTES // max(self.item, self.source_item if self.source is Source.STRIDED else 1)
 
     def groups(self) -> Iterator[Group]:
-        if self.size(self.copies) <= (self.tuning.small_bytes if self.copies[1:] else self.tuning.small_single_bytes):
+        if self.is_small():
             yield self.aligned(self.copies)
             return
         tiled: dict[Pattern, list[tuple[Copy, Tile]]] = {}
         vectors, elements = [], []
         for copy in self.copies:
             is_long = copy.axes[0].extent * self.item >= self.tuning.unaligned_run_bytes or len(copy.axes) == 1
-            if tile := self.tile(copy):
+            tile = self.tile(copy)
+            if tile and self.size([copy]) >= self.tuning.own_launch_bytes:
+                yield Group(Pattern(self.source, tile.unit, tile.width, tile.unaligned), [copy], [tile])
+            elif tile:
                 tiled.setdefault(Pattern(self.source, tile.unit, tile.width), []).append((copy, tile))
             elif self.aligned_elements(copy) >= self.full or (is_long and self.takes_unaligned_vectors(copy)):
                 vectors.append(copy)
@@ -62,6 +65,13 @@ class Grouping:
         for pattern, pairs in tiled.items():
             yield Group(pattern._replace(unaligned=any(tile.unaligned for _, tile in pairs)), *zip(*pairs, strict=True))
         yield from self.in_order(vectors, elements)
+
+    def is_small(self) -> bool:
+        """Whether latency decides, so that one launch of plain accesses is best."""
+        (first, *others), tuning = self.copies, self.tuning
+        is_near = not self.has_runs(first) and 0 < abs(first.axes[0].source) <= tuning.near_bytes
+        most = tuning.small_bytes if others else tuning.small_near_bytes if is_near else tuning.small_single_bytes
+        return self.size(self.copies) <= most
 
     def in_order(self, vectors: list[Copy], elements: list[Copy]) -> Iterator[Group]:
         """Groups for the copies that go straight from the source to the target."""
@@ -132,7 +142,9 @@ class Grouping:
             inner = Axis(inner.extent // elements, inner.source * elements, (inner.target * elements,))
             copy = copy._replace(axes=(inner, *outer) if inner.extent > 1 else tuple(outer))
         packing = Packing(copy, self.source_item * elements, self.item * elements, self.problem.misalignment, tuning)
-        share = self.size(self.copies) // (tuning.tiles_per_sm * self.card.caps.sm_count)
+        share = self.size([copy] if self.size([copy]) >= tuning.own_launch_bytes else self.copies) // (
+            tuning.tiles_per_sm * self.card.caps.sm_count
+        )
         return packing.tile(max(share, tuning.least_tile_bytes))
 
     def interleaved(self, copies: list[Copy]) -> Pattern | None:

@@ -6,7 +6,6 @@ follow from the row's length and the program alone. All else may follow the batc
 
 from __future__ import annotations
 
-from itertools import product
 from math import gcd, lcm
 
 from torch_native.drivers.tiling import RowTiling
@@ -32,12 +31,17 @@ REGISTER_STEPS = (64, 80)
 
 
 def tile_program(problem: RowProblem, card: Card) -> RowTiling:
-    """Threads lie along the rows, unless the first input is contiguous across them."""
+    """Threads lie along the rows, unless the first input is contiguous across them.
+
+    Even then they do if an output is contiguous along long rows: staging the input beats streaming it.
+    """
     item, rows, columns = problem.program.inputs[0].item, problem.rows[0], problem.columns[0]
     is_across = rows.extent > 1 and columns.extent > 1 and 0 < rows.source < columns.source and columns.source > item
-    return (
-        _along_columns(problem, card) if is_across and not problem.program.column_words else _along_rows(problem, card)
-    )
+    if is_across and not problem.program.column_words:
+        tiling = _along_columns(problem, card)
+        if not tiling.streamed or tiling.width == 1 or problem.joined:
+            return tiling
+    return _along_rows(problem, card)
 
 
 def _words(program: RowProgram, kind: Kind, width: int) -> int:
@@ -199,27 +203,28 @@ def _along_columns(problem: RowProblem, card: Card) -> RowTiling:
 def _slices(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | None:
     """A block or a cluster holds a slice of neighbouring rows: whole sets of joined rows, and whole sectors.
 
-    None if even the narrowest slice outgrows the largest cluster.
+    None if it outgrows a cluster. The largest clusters wait long for room, so they take only what is one wave.
     """
-    program, tuning, length = problem.program, card.tuning.programs, volume(problem.columns)
+    program, caps, tuning = problem.program, card.caps, card.tuning.programs
     item, repeat = program.inputs[0].item, gcd(adjacent, tuning.most_repeat, VECTOR_BYTES // program.widest)
     unit = lcm(problem.joined or 1, gcd(adjacent, SECTOR_BYTES // item), repeat * WARP // GATHER)
-    words, merges = _words(program, Kind.FULL, repeat) or 1, exchanged(program)
-    most_words = card.tuning.segments.most_words
-    blocks = (tuning.chunk_threads, tuning.slice_words), (tuning.chunk_threads, most_words), (MAX_THREADS, most_words)
-    for (threads, thread_words), size in product(blocks, (tuning.slice_bytes, tuning.least_slice_bytes)):
-        room = floor_power_of_two(thread_words // max(words, 2))
-        across = ceil_div(size, unit * item) * unit // repeat
-        lanes = max(GATHER, min(floor_power_of_two(threads // across), ceil_power_of_two(ceil_div(length, room))))
-        depth = min(room, ceil_power_of_two(ceil_div(length, lanes)))
-        chunks = ceil_div(length, lanes * depth)
-        shared_bytes = (lanes + chunks + 1) * sum(shared_pitch(across * repeat, each.field_words) for each in merges)
-        is_launchable = lanes * across <= MAX_THREADS and shared_bytes < MOST_SHARED_BYTES
-        if is_launchable and chunks <= min(card.caps.max_cluster, tuning.slice_blocks):
-            needed = depth * words + tuning.spare_registers + tuning.row_registers * repeat
-            registers = _registers(needed) if lanes * across <= tuning.chunk_threads else MAX_REGISTERS
-            return RowTiling(False, 1, depth, 1, repeat, lanes, across, chunks, registers=registers)
-    return None
+    across, length = ceil_div(tuning.slice_bytes, unit * item) * unit // repeat, volume(problem.columns)
+    words = max(2, _words(program, Kind.FULL, repeat))
+    room = max(tuning.slice_words // words, min(tuning.slice_depth, card.tuning.segments.most_words // words))
+    lanes = min(floor_power_of_two(tuning.chunk_threads // across), ceil_power_of_two(ceil_div(length, room)))
+    lanes = max(GATHER, lanes)
+    depth = min(floor_power_of_two(room), ceil_power_of_two(ceil_div(length, lanes)))
+    chunks, threads = ceil_div(length, lanes * depth), lanes * across
+    needed = depth * words + tuning.spare_registers + tuning.row_registers * repeat
+    registers = _registers(needed) if threads <= tuning.chunk_threads else MAX_REGISTERS
+
+    line_bytes = sum(shared_pitch(across * repeat, each.field_words) for each in exchanged(program))
+    if threads > MAX_THREADS or (lanes + chunks + 1) * line_bytes >= MOST_SHARED_BYTES:
+        return None
+    grid = chunks * ceil_div(volume(problem.rows), across * repeat)
+    is_one_wave = not problem.joined and caps.waves(grid, threads, registers) <= card.tuning.columns.cluster_room
+    fits = chunks <= (caps.max_cluster if is_one_wave else min(caps.max_cluster, tuning.slice_blocks))
+    return RowTiling(False, 1, depth, 1, repeat, lanes, across, chunks, registers=registers) if fits else None
 
 
 def _registers(needed: int) -> int:

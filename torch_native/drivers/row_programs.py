@@ -86,11 +86,17 @@ class _Planner:
         return self.draft.plan(batch_invariant=self.length <= 1 or is_contiguous or problem.joined > 0)
 
     def staged(self, role: Input | Store, tensor: _Tensor) -> _Tensor:
-        """The tensor, or scratch for it if each thread would touch a sector for one element."""
+        """The tensor, or scratch for it if each thread would touch a sector for one element.
+
+        L1 makes up for that where a block loads enough neighbouring rows.
+        """
         tiling, strides = self.tiling, tensor.columns + tensor.rows
         is_scattered = (tensor.columns if tiling.rows else tensor.rows)[0] >= SECTOR_BYTES and min(strides) == role.item
         is_large = role.kind is Kind.FULL and self.rows * self.length >= self.card.tuning.staged_elements
-        if not (is_large and is_scattered and self.access(role, tensor, tiling) is Access.STRIDED):
+        is_cached = (
+            isinstance(role, Input) and tiling.rows and tiling.across * tiling.repeat * role.item >= SECTOR_BYTES
+        )
+        if is_cached or not (is_large and is_scattered and self.access(role, tensor, tiling) is Access.STRIDED):
             return tensor
         row_stride, column_stride = (self.length, 1) if tiling.rows else (1, self.rows)
         return self.scratch(self.rows * self.length * role.item, row_stride * role.item, column_stride * role.item)

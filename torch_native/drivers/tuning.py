@@ -53,7 +53,7 @@ class RowTuning:
     # Up to this chunk, a small problem has half the depth.
     shallow_chunk: int = 32  # /2: 1.02 (5), x2: 1.01 (6)
     # The same for unaligned rows, whose loads cost more.
-    shallow_unaligned_chunk: int = 128  # /2: 1.04 (3), x2: 0.99 (1)
+    shallow_unaligned_chunk: int = 128  # /2: 1.04 (3), x4: 0.97 (2), but one more kernel
     # An unaligned row that fills at most 5/8 or 3/4 of its chunk gets 5 or 3 loads a thread, in place of 8 or 4.
     skips_padding: bool = True  # off: 1.15 (12)
     # Where a row is one thread's, the thread takes more rows until it has so many loads of whole vectors.
@@ -67,7 +67,7 @@ class RowTuning:
     # Up to so many words in an accumulator, masking every vector costs less than a branch around the masks.
     masked_words: int = 1  # /2: 1.01 (12), x2: 1.00 (12)
     # It does too from this vector width on, where the branch would double a long body.
-    masked_width: int = 16  # /2: 0.98 (12), x2: 1.04 (4)
+    masked_width: int = 8  # x2: 1.02 (13)
     # Up to this depth most warps hold the end of an unaligned row, so all mask each element.
     masked_depth: int = 2  # /2: 1.01 (12), x2: 1.00 (12)
 
@@ -106,7 +106,7 @@ class ColumnTuning:
     # The same for medium ones.
     unshared_medium_waves: float = 0.5  # /2: 0.99 (2), x2: 1.03 (2)
     # Beyond so many waves of single elements, a thread takes several columns.
-    many_waves: int = 4  # /2: 0.99 (2), x2: 0.92 (4)
+    many_waves: int = 8  # /2: 1.07 (3)
     # The most that it takes.
     most_repeat: int = 4  # /2: 1.01 (4)
 
@@ -134,7 +134,7 @@ class ColumnTuning:
     # The cluster to aim for. Larger ones load the GPU's groups of SMs unevenly.
     even_cluster: int = 8  # /2: 1.03 (12), x2: 1.03 (5)
     # One SM reads about this much in the time that a second launch costs.
-    block_bytes: int = 32 << 10  # /2: 0.90 (1), x2: 1.56 (1)
+    block_bytes: int = 16 << 10  # x2: 1.13 (1)
     # A row that fills this share of one tile is not cut in two, since both tiles would fetch the line where they meet.
     uncut_row_share: float = 0.75  # /2: 0.99 (5), x2: 1.01 (3)
 
@@ -196,13 +196,13 @@ class ProgramTuning:
     # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
     # What a slice of neighbouring rows spans of each column, where a cluster holds it.
-    slice_bytes: int = 128
-    # It is narrower if it only fits so.
-    least_slice_bytes: int = 64
-    # The most blocks that hold one.
-    slice_blocks: int = 16
+    slice_bytes: int = 64
+    # The most blocks that hold one, in a grid of several waves.
+    slice_blocks: int = 8
     # The registers in which a thread holds its part of one.
     slice_words: int = 32
+    # It takes more to hold so many columns, which spreads the cost of the merge.
+    slice_depth: int = 8
     # And those for the values of each of its rows.
     row_registers: int = 7
     # The registers in which a thread that loops over columns holds its inputs.
@@ -229,7 +229,7 @@ class CopyTuning:
     # The most loads in flight in a thread, which bounds its registers.
     most_depth: int = 16  # /2: 1.02 (12), x2: 1.01 (7)
     # The same in a copy of under two vectors for each thread that the card holds.
-    small_depth: int = 4  # /2: 0.98 (12), x2: 1.13 (12)
+    small_depth: int = 2  # x2: 1.02 (18)
     # The sizes of the table. Each is a kernel, and a larger table launches more slowly.
     capacities: tuple[int, ...] = (4, 32, 128, 256, 512)  # first and last: 1.16 (5)
     # Several entries of up to so many vectors each get a block of one warp.
@@ -247,6 +247,10 @@ class CopyTuning:
     thin_share: float = 0.5
     # Up to this size a single copy has aligned accesses, however narrow or scattered.
     small_single_bytes: int = 512 << 10
+    # So has one of up to this size, if neighbours in the target are near in the source, so that L1 has them.
+    small_near_bytes: int = 4 << 20
+    # The stride up to which they are.
+    near_bytes: int = 512
 
     # A copy whose layouts share aligned runs of so many bytes needs no packed tile.
     straight_run_bytes: int = 128
@@ -254,6 +258,8 @@ class CopyTuning:
     straight_unaligned_run_bytes: int = 1024
     # The size to aim for in a tile.
     tile_bytes: int = 8192
+    # The same where the target's elements are bytes.
+    byte_tile_bytes: int = 16384
     # The same for a ragged tile: one whose lines are short, and start or end inside sectors.
     ragged_tile_bytes: int = 16384
     # A longer line has too few such sectors to matter.
@@ -267,7 +273,11 @@ class CopyTuning:
     # Where gaps in both layouts leave a tile fewer elements, a block has too little to do.
     least_tile: int = 128
     # What a thread loads of a tile.
-    tile_thread_bytes: int = 32
+    tile_thread_bytes: int = 64
+    # Up to this size of tile it loads half as much, so that there are more threads.
+    shallow_tile_bytes: int = 6144
+    # From this size on, a tiled copy has a launch of its own. In a table, a tile's many fields take registers.
+    own_launch_bytes: int = 256 << 10
     # Its registers, which decide how many tiles an SM holds.
     tile_registers: int = 64
     # How much longer a tile's lines are to be than its runs.

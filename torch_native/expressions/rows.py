@@ -33,11 +33,16 @@ def _rescaled(a: Fields, b: Fields) -> Fields:
 
 
 def _pooled(a: Fields, b: Fields) -> Fields:
-    """Two counts, means and sums of squared deviations as one of each: Chan's formula, from the lower mean up."""
-    count, gap = a[0] + b[0], abs(a[1] - b[1])
-    below, above = where(a[1] > b[1], b[0], a[0]), where(a[1] > b[1], a[0], b[0])
-    rise = gap * fraction(above, maximum(count, 1))
-    return count, minimum(a[1], b[1]) + rise, a[2] + b[2] + rise * below * gap
+    """Two counts, means and sums of squared deviations as one of each: Chan's formula.
+
+    It starts from the larger count, or else the lower mean. So the order of `a` and `b` changes no bit, and the
+    rounding of the weight favours neither direction.
+    """
+    a_leads = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    count, start = a[0] + b[0], where(a_leads, a[1], b[1])
+    gap = where(a_leads, b[1], a[1]) - start
+    step = gap * fraction(minimum(a[0], b[0]), maximum(count, 1))
+    return count, start + step, a[2] + b[2] + step * maximum(a[0], b[0]) * gap
 
 
 def _extreme(dtype: torch.dtype, sign: int) -> list[float]:

@@ -32,15 +32,14 @@ class TileCopy(Kernel):
     def run(self, block: ParameterBlock) -> None:
         # The launches of one call write different bytes, so they may overlap. Each ends only after the one
         # before it, so that whatever follows the last has waited for them all.
-        several = self.config.capacity > 1
-        if several:
+        if self.config.overlapping:
             ptx.allow_next_launch()
         thread = _Thread(self.config, block, self.schema.read(block.fetch, 0))
         if self.config.tile_rank:
             thread.move_tile()
         else:
             thread.move_vectors()
-        if several:
+        if self.config.overlapping:
             ptx.wait_for_previous_launch()
 
 

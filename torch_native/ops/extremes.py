@@ -65,10 +65,9 @@ class MinMax(Reduction):
 
 @dataclass
 class ArgExtreme(Reduction):
-    """The first NaN, or else the first extreme, and its index."""
+    """The extreme so far, and the first index that has its bits."""
 
     largest: bool
-    with_value: bool = False
 
     @property
     def fields(self) -> tuple[torch.dtype, ...]:
@@ -76,10 +75,31 @@ class ArgExtreme(Reduction):
 
     @property
     def outputs(self) -> tuple[torch.dtype, ...]:
-        return (self.dtype, torch.int64)[not self.with_value :]
+        return (torch.int64,)
 
     def identity(self) -> Any:
         return _range_of(self.compute_dtype)[not self.largest], _range_of(self.index_dtype)[1]
+
+    def load(self, x: Value, index: Value) -> Any:
+        # Equal values must have equal bits. Adding turns -0.0 into 0.0, and in float32 every NaN into one.
+        return where(isnan(x), math.nan, x + 0) if x.dtype == torch.float64 else x + 0, index
+
+    def combine(self, a: Any, b: Any) -> Any:
+        best = (maximum if self.largest else minimum)(a[0], b[0])
+        bits = torch.int64 if best.dtype.itemsize == 8 else torch.int32
+        a_has_it, b_has_it = (value.view(bits) == best.view(bits) for value in (a[0], b[0]))
+        return best, where(a_has_it & (~b_has_it | (a[1] < b[1])), a[1], b[1])
+
+    def project(self, best: Any) -> Any:
+        return best[1]
+
+
+class ExtremeElement(ArgExtreme):
+    """The element at that index too. Keeping the sign of a zero takes more comparisons."""
+
+    @property
+    def outputs(self) -> tuple[torch.dtype, ...]:
+        return self.dtype, torch.int64
 
     def load(self, x: Value, index: Value) -> Any:
         return x, index
@@ -93,15 +113,14 @@ class ArgExtreme(Reduction):
         return where(keeps_a, a[0], b[0]), where(keeps_a, a[1], b[1])
 
     def project(self, best: Any) -> Any:
-        return best[not self.with_value :]
+        return best
 
 
 def _extreme(elements: Elements, kind: type[Reduction], *options: bool) -> Recipe:
     reduction = kind(*options)
     if not elements.count:
         raise Declined("an empty dim has no extreme")
-    is_index = isinstance(reduction, ArgExtreme) and not reduction.with_value
-    if elements.dtype not in _ORDERED or (elements.dtype == torch.bool and is_index):
+    if elements.dtype not in _ORDERED or (elements.dtype == torch.bool and kind is ArgExtreme):
         raise Declined(f"{elements.dtype} has no order here")
     return Recipe(reduction, elements.dtype)
 
@@ -153,7 +172,7 @@ def _whole_or_along(input: Tensor, dim: Any = None, keepdim: bool = False, other
 
 def _call(largest: bool, input: Tensor, dim: Any, keepdim: bool, other: Any, out: Any) -> Call:
     _whole_or_along(input, dim, keepdim, other)
-    options: Any = (Max if largest else Min,) if dim is None else (ArgExtreme, largest, True)
+    options: Any = (Max if largest else Min,) if dim is None else (ExtremeElement, largest)
     return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, *options)
 
 

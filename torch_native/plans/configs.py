@@ -69,6 +69,7 @@ class CopyConfig(NamedTuple):
     rank: int  # axes in an entry
     tile_rank: int  # axes on each side of a packed tile, or 0 if vectors go straight from the source to the target
     capacity: int  # entries in the table
+    overlapping: bool  # the call has several copies, whose launches may run at once
     index64: bool
     registers: int
 
