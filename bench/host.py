@@ -29,7 +29,9 @@ def _calls() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     for count in (1, 2, 3, 30, 1000):
         yield f"cat of {count}", "cat", ([x[0].clone() for _ in range(count)],)
     yield "fill_(x, 1.5)", "fill_", (x.clone(), 1.5)
-    yield "vector_norm(x, 3, 1), which is declined", "vector_norm", (x, 3, 1)
+    yield "contiguous(x.T)", "contiguous", (x.T,)
+    yield "to(x, float32)", "to", (x, torch.float32)
+    yield "clone(x), which enable() leaves to ATen", "clone", (x,)
 
 
 def first_call_time(calls: Sequence[Callable[[], object]]) -> float:

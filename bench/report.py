@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -18,7 +19,8 @@ from bench.suites import SUITES
 from bench.summary import LOSS, NAMES, Result, error_over_aten, mean_of, over_limit, speedup, suite_table
 from bench.targets import CASE_FILES
 
-TABLES = {"host": "host time", "models": "whole models"}  # the section behind each name in the page
+TABLES = {"host": "host time", "training": "training steps"}  # the section behind each name in the page
+TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
 TABLES |= {"fused_examples": "fused examples", "fused_model": "fused model", "fused_host": "fused host time"}
 
 Sections = dict[str, dict[str, Any]]
@@ -81,13 +83,16 @@ def _losses(results: Sequence[Result]) -> str:
     return _table(rows, ["case", "MB", "our µs", "faster peer", "its µs", "our speed over it", "over limit"])
 
 
-def _row_programs(results: Sequence[Result]) -> str:
-    names = "ours", "aten", "compile", "quack", "liger"
+def _cases(results: Sequence[Result]) -> str:
+    """Every contestant's time on each."""
+    names = [name for name in NAMES if any(name in each["graph"] for each in results)]
+    figures: dict[str, Any] = {"over limit": over_limit, "vs best peer": partial(speedup, peer="best")}
+    figures |= {"error": error_over_aten} if "errors" in results[0] else {}
     rows = [
-        [each["name"], *map(each["graph"].get, names), over_limit(each), speedup(each, "best"), error_over_aten(each)]
+        [each["name"], *map(each["graph"].get, names), *(figure(each) for figure in figures.values())]
         for each in results
     ]
-    return _table(rows, ["case", *(NAMES[name] for name in names), "over limit", "vs best peer", "error"])
+    return _table(rows, ["case", *(NAMES[name] for name in names), *figures])
 
 
 def page(sections: Sections) -> str:
@@ -95,9 +100,12 @@ def page(sections: Sections) -> str:
     return Template(Path(__file__).with_name("report.md").read_text()).substitute(
         versions=_versions(sections),
         suites=suite_table(results, "github"),
-        rows=_row_programs(_results(sections, "fused_rows")),
+        **{suite: _cases(_results(sections, suite)) for suite in ("fused_rows", "channel_norms", "more_reductions")},
         variants=_variants(sections),
-        **{key: _table(sections[name]["rows"], sections[name]["headers"]) for key, name in TABLES.items()},
+        **{
+            key: _table(sections[name]["rows"], sections[name]["headers"], 4 if key == "convergence" else 2)
+            for key, name in TABLES.items()
+        },
         other_cards=_other_cards(sections),
         losses=_losses(results),
     )

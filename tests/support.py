@@ -43,6 +43,7 @@ NOTHING_IS_SMALL = replace(
         small_bytes=0,
         small_single_bytes=0,
         small_near_bytes=0,
+        own_launch_bytes=256 << 10,
         tiles_per_sm=1,
         spare_vector_bytes=0,
     ),

@@ -11,7 +11,6 @@ import torch
 from bench import record
 from bench.case import Case, Input
 from bench.contestants import aten, check
-from bench.models import busy_time
 from bench.report import page
 from bench.summary import Standing, contested
 from tests.support import ROOT
@@ -37,12 +36,6 @@ class ResultCheck(unittest.TestCase):
 
     def test_a_fill_must_write_its_input(self):
         self.assert_refused(FILL, lambda x: x, "wrong result")
-
-
-class BusyTime(unittest.TestCase):
-    def test_overlaps_count_once_and_gaps_not_at_all(self):
-        self.assertEqual(busy_time([(50, 60), (0, 10), (2, 4), (5, 12)]), 22)
-        self.assertEqual(busy_time([]), 0)
 
 
 class Peers(unittest.TestCase):

@@ -87,9 +87,11 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
         threads, depth = 0, tile_depth(pattern.width * item, max(tile.vectors for tile in tiles), tuning)
         rank = ceil_power_of_two(max(4, *(len(tile.axes) for tile in tiles)))
         tile_rank = ceil_power_of_two(max(2, *(len(axes) for tile in tiles for axes in (tile.run, tile.runs))))
+        is_heavy = pattern.unaligned and (rank, tile_rank) != (4, 2)
+        registers = MAX_REGISTERS if tiles[1:] else tuning.heavy_tile_registers if is_heavy else tuning.tile_registers
     else:
         threads, depth = _geometry(problem, group, card)
-        rank, tile_rank = max(len(copy.axes) for copy in copies), 0
+        rank, tile_rank, registers = max(len(copy.axes) for copy in copies), 0, MAX_REGISTERS
     config = CopyConfig(
         **pattern._asdict(),
         cast=copies[0].cast,
@@ -102,7 +104,7 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
         capacity=1,
         overlapping=len(problem.copies) > 1,
         index64=max(map(_reach, copies)) >= card.tuning.index32_limit,
-        registers=tuning.tile_registers if len(tiles) == 1 else MAX_REGISTERS,
+        registers=registers,
     )
     for capacity in tuning.capacities if config.overlapping and len(tiles) != 1 else ():
         if config.capacity >= max(2, len(copies)):

@@ -36,7 +36,6 @@ class Shape(NamedTuple):
     run: list[int]
     runs: list[int]  # the axes that tell one run of the tile from another
     period: int  # the elements of a run that need a table of places
-    overlap: int  # with the next tile along the line's outermost axis, in steps of that
 
 
 class TileAxis(NamedTuple):
@@ -86,7 +85,6 @@ class Tile:
     line_ends: int
     ends: int
     least_head: int
-    overlaps: bool
     element_step: int
     start: int = 0
 
@@ -153,7 +151,6 @@ def tile_entry(sides: Sides, shape: Shape, source_weight: float) -> Tile:
         line_ends=line_ends or 1,
         ends=line_ends * line_count,
         least_head=0 if has_chunks else line_bytes,
-        overlaps=shape.overlap > 0,
         element_step=axes[0].target,
     )
 
@@ -162,11 +159,9 @@ def _grid(copy: Copy, shape: Shape, source_weight: float) -> list[TileAxis]:
     """Tiles that are neighbours in either layout run at about the same time, so that they meet in L2."""
     found = {}
     for number, (axis, extent) in enumerate(zip(copy.axes, shape.extents, strict=True)):
-        overlap, last = shape.overlap if number == shape.line[-1] else 0, axis.extent - extent
-        if last:
-            nearness = -1 if overlap else extent * min(axis.target, source_weight * abs(axis.source))
-            step = extent - overlap
-            found[nearness, number] = TileAxis(1 + ceil_div(last, step), axis.source, axis.target, tile=step, last=last)
+        if last := axis.extent - extent:
+            nearness, count = extent * min(axis.target, source_weight * abs(axis.source)), ceil_div(axis.extent, extent)
+            found[nearness, number] = TileAxis(count, axis.source, axis.target, tile=extent, last=last)
     return [found[key] for key in sorted(found)]
 
 

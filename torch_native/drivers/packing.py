@@ -6,8 +6,8 @@ its position in its run alone, and one short table serves all runs.
 
 All tiles of a copy have one shape: the last along an axis starts early, and writes some elements again.
 
-A sector that two blocks each write a part of is slow. So where lines do not start and end at sectors they are longer,
-and overlap the next tile's by a sector if they can. Each block then stores only the sectors that it has whole.
+A sector that two blocks each write a part of is slow. So where lines do not start and end at sectors they are longer.
+Letting neighbouring tiles overlap, so that each stores only whole sectors, was no faster.
 """
 
 from __future__ import annotations
@@ -55,33 +55,28 @@ class Packing:
         """None if gaps in both layouts leave a tile too small."""
         tuning, is_dense = self.tuning, self.axes[0].target == self.sides.unit
         size = tuning.byte_tile_bytes if self.sides.unit == 1 else tuning.tile_bytes
-        tile = self.grown(min(most_bytes, size), tuning.line_over_run, may_overlap=False)
+        tile = self.grown(min(most_bytes, size), 1)
         if tile and is_dense and not tile.has_whole_sectors and tile.line_bytes < tuning.long_line_bytes:
             size = min(most_bytes, tuning.ragged_tile_bytes)
-            tile = self.grown(size, tuning.ragged_line_over_run, tuning.overlaps_tiles) or tile
+            tile = self.grown(size, tuning.ragged_line_over_run) or tile
         return tile and self.spread(tile)
 
-    def grown(self, size: int, line_over_run: float, may_overlap: bool) -> Tile | None:
+    def grown(self, size: int, line_over_run: float) -> Tile | None:
         """Doubles whichever of the run and the line is shorter, until the tile has about so many bytes."""
         extents, limits, (_, source_item, _, _, unit, _) = [1] * len(self.axes), [1] * len(self.axes), self.sides
         growing = [(self.target_chain, unit), (self.source_chain, source_item * line_over_run)]
-        found, overlaps = None, dict[int, int]()
+        found = None
         while growing and prod(extents) * max(unit, source_item) < 0.7 * size:
             side = min(growing, key=lambda side: side[1] * prod(extents[at] for at in self.stretch(side[0], extents)))
             number, larger = self.stretch(side[0], extents)[-1], extents.copy()
             axis, limit = self.axes[number], 2 * limits[number]
-            overlap = ceil_div(SECTOR_BYTES, axis.target)
-            if not may_overlap or 4 * overlap > limit or number != self.stretch(self.target_chain, extents)[-1]:
-                overlap = 0
-            larger[number], tile = _even_share(axis, limit, overlap), None
+            larger[number], tile = _even_share(axis, limit), None
             if prod(larger) >= self.tuning.least_tile:
-                tile = tile_entry(
-                    self.sides, self.shape(larger, overlaps | {number: overlap}), self.tuning.grid_source_weight
-                )
+                tile = tile_entry(self.sides, self.shape(larger), self.tuning.grid_source_weight)
             if extents[number] == axis.extent or (tile and not self.fits(tile)):
                 growing.remove(side)
             else:
-                found, extents, limits[number], overlaps[number] = tile, larger, limit, overlap
+                found, extents, limits[number] = tile, larger, limit
         return found
 
     def fits(self, tile: Tile) -> bool:
@@ -89,7 +84,7 @@ class Packing:
         depth = tile_depth(self.width * self.sides.source_item, tile.vectors, self.tuning)
         return is_small and tile.vectors <= MAX_THREADS * depth
 
-    def shape(self, extents: Sequence[int], overlaps: dict[int, int]) -> Shape:
+    def shape(self, extents: Sequence[int]) -> Shape:
         """A run may end early if lines share the rest of its stretch. That gives a shorter table, but more ends."""
         stretch, line = (
             [number for number in self.stretch(chain, extents) if extents[number] > 1 or number == chain[0]]
@@ -107,8 +102,7 @@ class Packing:
 
         run = min((stretch[:end] for end in range(len(stretch), 0, -1) if set(stretch[end:]) <= set(line)), key=work)
         runs = dict.fromkeys(number for number in (*stretch, *line) if number not in run and extents[number] > 1)
-        is_cut = extents[line[-1]] < self.axes[line[-1]].extent
-        return Shape(extents, line, run, list(runs), period(run), overlaps.get(line[-1], 0) * is_cut)
+        return Shape(extents, line, run, list(runs), period(run))
 
     def spread(self, tile: Tile) -> Tile:
         """Puts fewer of a warp's lanes along each run, if that saves more in bank conflicts than it costs in loads."""
@@ -129,10 +123,9 @@ class Packing:
         return min([tile, *filter(self.fits, options)], key=cycles)
 
 
-def _even_share(axis: Axis, limit: int, overlap: int) -> int:
+def _even_share(axis: Axis, limit: int) -> int:
     """A tile's extent near a power of two, at which the tiles along an axis repeat least and keep its alignment."""
     if 3 * limit >= 2 * axis.extent:
         return axis.extent
-    multiple = gcd(axis.extent, limit, overlap, SECTOR_BYTES // gcd(SECTOR_BYTES, axis.source, axis.target))
-    count = ceil_div(axis.extent - overlap, limit - overlap)
-    return ceil_div(axis.extent - overlap, count * multiple) * multiple + overlap
+    multiple = gcd(axis.extent, limit, SECTOR_BYTES // gcd(SECTOR_BYTES, axis.source, axis.target))
+    return ceil_div(axis.extent, ceil_div(axis.extent, limit) * multiple) * multiple

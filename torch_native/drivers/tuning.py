@@ -2,7 +2,7 @@
 
 Beside each is its evidence, from `python -m bench.sweep constants` on an H100: the device time with another value over
 the time with this one, as a geometric mean over the benchmark cases whose plans that changes. Their count is in
-brackets, and is at most 12. A value that is not listed changes no case's plan.
+brackets. A value that is not listed changes no case's plan.
 """
 
 from __future__ import annotations
@@ -148,7 +148,7 @@ class ColumnTuning:
 class SegmentTree:
     """These fix the segments of a row program, and so the bits of a contiguous row. They are the same on every card.
 
-    Here and in `ProgramTuning`, the evidence is from `bench.sweep tilings`: another tiling's time over this one's.
+    Here and in `ProgramTuning`, evidence with no count is from `bench.sweep tilings`: another tiling's time over ours.
     """
 
     # A shorter row that would end inside a vector gets narrower vectors, which divide it. Not swept.
@@ -164,9 +164,9 @@ class SegmentTree:
     # The most for its inputs and its sums over rows together.
     summing_words: int = 96  # on 12,288 of bfloat16, with 112: 1.44; with 56: 1.05
     # The most depth in joined rows, unless they need more to stay resident.
-    joined_depth: int = 8
+    joined_depth: int = 8  # /2: 1.21 (12)
     # In cutting those into pieces, a thread counts as so many vectors.
-    thread_cost: int = 2
+    thread_cost: int = 2  # 0: 1.19 (2), x4: 1.00 (1)
     # The least that the threads of a segment load side by side.
     run_bytes: int = 128  # on 128 of bfloat16, /2: 1.02
 
@@ -196,25 +196,25 @@ class ProgramTuning:
     # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
     # What a slice of neighbouring rows spans of each column, where a cluster holds it.
-    slice_bytes: int = 64
+    slice_bytes: int = 32  # x2: 1.09 (12)
     # The most blocks that hold one, in a grid of several waves.
-    slice_blocks: int = 8
+    slice_blocks: int = 8  # /2: 1.20 (5), x2: 1.11 (18)
     # The registers in which a thread holds its part of one.
-    slice_words: int = 32
+    slice_words: int = 32  # /2: 1.16 (8), x2: 1.12 (11)
     # It takes more to hold so many columns, which spreads the cost of the merge.
-    slice_depth: int = 8
+    slice_depth: int = 8  # /2: 1.22 (5)
     # And those for the values of each of its rows.
-    row_registers: int = 7
+    row_registers: int = 7  # 3: 1.26 (11)
     # The registers in which a thread that loops over columns holds its inputs.
-    looped_words: int = 32
+    looped_words: int = 32  # /2: 1.01 (29)
     # The most elements of each input in those.
-    looped_elements: int = 64
+    looped_elements: int = 64  # /2: 1.01 (16)
     # All its registers.
-    looped_registers: int = 128
+    looped_registers: int = 128  # with half the words, 80: 1.02 (6), 64: 1.21 (6)
     # The waves of such blocks.
-    looped_waves: int = 1
+    looped_waves: int = 1  # x2: 1.01 (5)
     # The least trips of that loop in joined rows, whose plan may not count on a batch to fill the card.
-    joined_trips: int = 2
+    joined_trips: int = 2  # x2: 1.02 (6)
 
 
 @dataclass(frozen=True)
@@ -244,55 +244,53 @@ class CopyTuning:
     # In shorter unaligned runs, the two ends cost more than vectors save.
     unaligned_run_bytes: int = 128  # /2: 1.06 (2), x2: 1.17 (3)
     # Elements join a launch of unaligned vectors, each as a vector, if that adds no more than this share to those.
-    thin_share: float = 0.5
+    thin_share: float = 0.5  # 0: 1.45 (10)
     # Up to this size a single copy has aligned accesses, however narrow or scattered.
-    small_single_bytes: int = 512 << 10
+    small_single_bytes: int = 512 << 10  # x8: 1.02 (30), from 0.62 to 2.66
     # So has one of up to this size, if neighbours in the target are near in the source, so that L1 has them.
-    small_near_bytes: int = 4 << 20
+    small_near_bytes: int = 4 << 20  # on flips and transposes of 2 MB, without: 1.01 to 1.23
     # The stride up to which they are.
-    near_bytes: int = 512
+    near_bytes: int = 128  # x4: 1.39 (4)
 
     # A copy whose layouts share aligned runs of so many bytes needs no packed tile.
-    straight_run_bytes: int = 128
+    straight_run_bytes: int = 128  # /4: 1.02 (4), x4: 0.99 (9)
     # The same for unaligned runs.
-    straight_unaligned_run_bytes: int = 1024
+    straight_unaligned_run_bytes: int = 1024  # /8: 1.04 (2)
     # The size to aim for in a tile.
-    tile_bytes: int = 8192
+    tile_bytes: int = 8192  # /2: 1.01 (127), x2: 1.00 (132)
     # The same where the target's elements are bytes.
-    byte_tile_bytes: int = 16384
+    byte_tile_bytes: int = 16384  # /2: 1.01 (34)
     # The same for a ragged tile: one whose lines are short, and start or end inside sectors.
-    ragged_tile_bytes: int = 16384
+    ragged_tile_bytes: int = 16384  # /2: 1.03 (70), x2: 1.03 (51)
+    # How much longer its lines are to be than its runs. In any other tile they are about equal.
+    ragged_line_over_run: float = 4.0  # /4: 1.02 (59), /2: 0.99 (33)
     # A longer line has too few such sectors to matter.
-    long_line_bytes: int = 1024
-    # Ragged tiles overlap along their lines.
-    overlaps_tiles: bool = True
+    long_line_bytes: int = 1024  # x4: 1.06 (3)
     # A small copy gets smaller tiles, so that each SM has so many.
-    tiles_per_sm: int = 4
+    tiles_per_sm: int = 2  # /2: 1.05 (18), x2: 1.02 (8)
     # But no smaller than this.
-    least_tile_bytes: int = 4096
-    # Where gaps in both layouts leave a tile fewer elements, a block has too little to do.
+    least_tile_bytes: int = 4096  # /2: 1.00 (4)
+    # Where gaps in both layouts leave a tile fewer elements, a block has too little to do. Not swept.
     least_tile: int = 128
     # What a thread loads of a tile.
-    tile_thread_bytes: int = 64
+    tile_thread_bytes: int = 64  # /2: 1.02 (107), x2: 1.86 (242)
     # Up to this size of tile it loads half as much, so that there are more threads.
-    shallow_tile_bytes: int = 6144
-    # From this size on, a tiled copy has a launch of its own. In a table, a tile's many fields take registers.
-    own_launch_bytes: int = 256 << 10
+    shallow_tile_bytes: int = 6144  # 0: 1.01 (39), x2: 1.01 (126)
     # Its registers, which decide how many tiles an SM holds.
-    tile_registers: int = 64
-    # How much longer a tile's lines are to be than its runs.
-    line_over_run: float = 1.0
-    # The same in a ragged tile.
-    ragged_line_over_run: float = 4.0
-    # The same weight in the order of the tiles: more puts the target's neighbours first.
-    grid_source_weight: float = 4.0
+    tile_registers: int = 64  # 48: 1.15 (242), 80: 1.02 (242)
+    # The same where unaligned loads and many axes would make it spill.
+    heavy_tile_registers: int = 80  # 64: 0.98 to 1.32 (4)
+    # From this size on, a tiled copy has a launch of its own. In a table, a tile's many fields take registers.
+    own_launch_bytes: int = 4 << 20  # /16: 1.07 (9); on a cat of 77 MB, without: 1.9
+    # In the order of the tiles, more of this puts the target's neighbours first.
+    grid_source_weight: float = 4.0  # /16: 1.02 (93), endless: 1.00 (41)
     # The longest table of places.
-    most_places: int = 2048
-    # Listing so many places takes as long as moving a vector.
+    most_places: int = 2048  # /4: 0.99 (3)
+    # Listing so many places takes as long as moving a vector. Not swept.
     places_per_vector: int = 4
     # Up to so many cycles of shared memory, scattering a warp's vectors hides behind their loads.
-    free_scatter_cycles: int = 24
-    # What each cache line of a load costs in those.
+    free_scatter_cycles: int = 24  # x2: 1.00 (13), endless: 1.21 (10)
+    # What each cache line of a load costs in those. Not swept.
     cache_line_cycles: int = 2
 
     # A target that fills less of L2 stays there until it is whole, so the order of writing does not matter.
@@ -316,8 +314,8 @@ class Tuning:
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.
     accumulator_words: int = 32  # /2: 1.03 (9)
     # From so many elements on, a tensor that a kernel would touch one sector at a time is staged through a packed tile.
-    staged_elements: int = 1 << 19
-    # Not the output of a reduction that reads more than this for each element, which hides the stores.
+    staged_elements: int = 1 << 19  # never: 3.07 (13) on row programs, 1.12 (1) on a reduction
+    # Not the output of a reduction that reads more than this for each element, which hides the stores. Not swept.
     staged_input_bytes: int = 128
     # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.
     index32_limit: int = 1 << 30

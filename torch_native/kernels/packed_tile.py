@@ -20,7 +20,7 @@ from torch_native.kernels import control, memory, ptx
 from torch_native.kernels.indexing import coordinates_of, divide, offset_of
 from torch_native.kernels.loads import TileLoad
 from torch_native.kernels.ptx import Register, Words
-from torch_native.plans.configs import PLACE_BYTES, SECTOR_BYTES, VECTOR_BYTES, CopyConfig, line_start
+from torch_native.plans.configs import PLACE_BYTES, VECTOR_BYTES, CopyConfig, line_start
 
 
 class _Held(NamedTuple):
@@ -34,8 +34,7 @@ class _Held(NamedTuple):
 class _Line(NamedTuple):
     target: Register  # the address of its first element
     shared: Register
-    head: Register  # the bytes before the first aligned vector that the block stores
-    stop: Register  # and before the end of all that it stores
+    head: Register  # the bytes before its first aligned vector
 
 
 class PackedTile:
@@ -50,9 +49,6 @@ class PackedTile:
         corner = [ptx.smaller(tile * axis.tile, axis.last) for tile, axis in tiles]
         self.source_offset = entry.source_offset + offset_of(corner, (axis.source for axis in entry.axes))
         self.target_offset = entry.target_offset + offset_of(corner, (axis.target for axis in entry.axes))
-        # Where tiles overlap, the sector in which a line ends is left to the neighbour, which has it whole.
-        self.has_heads = (entry.overlaps == 0) | (corner[0] == 0)
-        self.has_tails = (entry.overlaps == 0) | (corner[0] == entry.axes[0].last)
 
     def move(self, load: TileLoad, cast: Callable[[Words], Words]) -> None:
         entry, each = self.entry, partial(control.for_each, self.thread)
@@ -64,7 +60,7 @@ class PackedTile:
             self.scatter(where, list(map(cast, memory.split(vector, load.item, load.width))))
         ptx.block_barrier()
         each(entry.chunks, self.threads, self.store_chunk)
-        each(ptx.select(self.has_heads | self.has_tails, entry.ends, 0), self.threads, self.store_ends)
+        each(entry.ends, self.threads, self.store_ends)
 
     def locate(self, load: int) -> tuple[_Held, Register]:
         """One of the thread's vectors, and its offset in the source."""
@@ -111,27 +107,23 @@ class PackedTile:
         entry, size = self.entry, self.index.width // 8
         words = memory.load("shared", self.shared + Int32(entry.lines_table + number * size), size)
         target = self.target + sum(ptx.unsigned64(word) << 32 * at for at, word in enumerate(words))
-        head = self.index(-target) & ptx.select(self.has_heads, self.index(VECTOR_BYTES - 1), SECTOR_BYTES - 1)
-        head = ptx.smaller(ptx.larger(head, entry.least_head), entry.line_bytes)
-        spare = self.index(target) + entry.line_bytes & ptx.select(self.has_tails, self.index(0), SECTOR_BYTES - 1)
-        return _Line(target, self.shared + self.start_of(number, target), head, entry.line_bytes - spare)
+        head = ptx.smaller(ptx.larger(self.index(-target) & VECTOR_BYTES - 1, entry.least_head), entry.line_bytes)
+        return _Line(target, self.shared + self.start_of(number, target), head)
 
     def store_chunk(self, position: Register) -> None:
         number, chunk = divide(position, self.entry.line_chunks)
         line = self.line(number)
         place = line.head + chunk * VECTOR_BYTES
-        self.store(line, place, place, VECTOR_BYTES, place + VECTOR_BYTES <= line.stop)
+        self.store(line, place, place, VECTOR_BYTES, place + VECTOR_BYTES <= self.entry.line_bytes)
 
     def store_ends(self, position: Register) -> None:
         """One element of a line's head, and one of its tail."""
         entry, unit = self.entry, self.config.unit
         number, element = divide(position, entry.line_ends)
         line = self.line(number)
-        self.store(
-            line, element * unit, element * entry.element_step, unit, self.has_heads & (element * unit < line.head)
-        )
-        place = line.head + ((line.stop - line.head) & -VECTOR_BYTES) + element * unit
-        self.store(line, place, place, unit, place < line.stop)
+        self.store(line, element * unit, element * entry.element_step, unit, element * unit < line.head)
+        place = line.head + ((entry.line_bytes - line.head) & -VECTOR_BYTES) + element * unit
+        self.store(line, place, place, unit, place < entry.line_bytes)
 
     def store(self, line: _Line, place: Register, offset: Register, size: int, exists: Register) -> None:
         words = memory.load("shared", line.shared + Int32(place), size, exists)

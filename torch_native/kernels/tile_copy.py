@@ -90,7 +90,8 @@ class _Thread:
                 run_start = self.index(base) + offset_of([0, *outer], target_strides)
                 first -= (run_start & (size - 1)) >> log2(config.unit)
             firsts.append(first)
-            sources.append(entry.source_offset + offset_of([first, *outer], source_strides))
+            # Added last: a multiply-add of two fields would take the whole entry off the warp's uniform unit.
+            sources.append(entry.source_offset + ptx.computed_now(offset_of([first, *outer], source_strides)))
             target = offset_of([first, *outer], target_strides)
             targets.append(base + (Int64(target) if config.unaligned else ptx.unsigned64(target)))
 
@@ -100,6 +101,9 @@ class _Thread:
             is_loaded = entry.is_constant == 0 if config.has_constants else True
             vectors = control.update_if(is_loaded, vectors, lambda constants: self.load(sources, exists))
         for vector, wanted, target, first in zip(vectors, exists, targets, firsts, strict=True):
+            if config.unaligned and config.source is Source.CONSTANT:
+                # A sector that stays partly written is slow to leave L2, unless L2 has the rest of it.
+                ptx.prefetch(target, wanted & ((first < 2 * config.width) | (first + 3 * config.width > entry.run)))
             if config.unaligned:
                 store_in_run(target, vector, config.unit, config.width, first, entry.run, wanted)
             else:

@@ -228,7 +228,8 @@ class _Rows:
             vectors = ((in_vector(rows, row, first, masked) for first in firsts) for row in range(len(rows)))
             return [registers(reduce(algebra.combine, own)) for own in vectors]
 
-        if self.config.ragged or not (self.config.rows or self.config.team is Team.SEGMENT) or self.config.looped:
+        is_slice = not self.config.rows and (self.config.joined or self.config.team is Team.CLUSTER)
+        if self.config.ragged or self.config.looped or is_slice:
             whole = ptx.whole_warp(self.places[-1].left > columns[-1])
             nothing = [registers(algebra.identity) for _ in self.rows]
             folded = control.usually(whole, nothing, partial(in_thread, 0), partial(in_thread, 1))

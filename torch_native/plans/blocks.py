@@ -126,7 +126,6 @@ def _packed_tile(config: CopyConfig, index: Integer) -> dict[str, Type]:
         "line_ends": Divisor(index),  # the elements that a line can have before those
         "ends": index,  # in all lines
         "least_head": index,  # the bytes at the start of a line that are stored by element, wherever it starts
-        "overlaps": index,  # whether tiles share a sector of each line with their neighbours along the first axis
         "element_step": index,  # in the target
     }
 
