@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_native
+from bench.contestants import plan_of
+from bench.suites import SUITES
 from tests import strategies
 from tests.support import DTYPES, FLOAT8, GpuTest, OpTest, also_as_if_large, also_on_gpu, bits, meta, seeded
 from torch_native import explain
@@ -248,6 +250,10 @@ class OnDevice(CopyTest, GpuTest):
 
 
 class Planning(unittest.TestCase):
+    def test_the_copies_of_models_and_the_transposes_share_forty_kernels(self):
+        plans = (plan_of(case) for suite in ("copies", "transposes") for case in SUITES[suite]())
+        self.assertLessEqual(len({launch.config for plan in plans for launch in plan.launches}), 40)
+
     def test_runs_that_both_layouts_share_need_no_tile(self):
         self.assertFalse(is_tiled("contiguous", meta(64, 512, 16, 128).transpose(1, 2)))
         self.assertTrue(is_tiled("contiguous", meta(64, 512, 16, 8).transpose(1, 2)))

@@ -9,13 +9,28 @@ from unittest import mock
 import torch
 
 import torch_native
-from bench.models import conv_net, profile, train_conv_net
 from tests.support import OpTest, also_on_gpu, run_python
 from torch_native.calls.declaration import OPS
 
 
 def served():
     return dict(torch_native.report(reset=True).served)
+
+
+def aten_kernels(work):
+    """How many of ATen's reductions and cats it launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        work()
+        torch.cuda.synchronize()
+    return sum("::reduce_kernel" in event.name or "CatArrayBatchedCopy" in event.name for event in profiler.events())
+
+
+class ExcitedBlock(torch.nn.Conv2d):
+    """A convolution with a bias, squeeze-and-excitation, and a dense connection."""
+
+    def forward(self, x):
+        y = super().forward(x).relu()
+        return torch.cat([x, y * y.mean((2, 3), keepdim=True).sigmoid()], 1)
 
 
 @also_on_gpu
@@ -136,16 +151,20 @@ class Override(OpTest):
         self.assertFalse(report.declined)
         self.assertLessEqual({"sum", "mean", "cat"}, set(report.served))
         if self.device == "cuda":
-            self.assertGreater(profile(step)[1], 0)
+            self.assertGreater(aten_kernels(step), 0)
             with torch_native.enabled():
-                self.assertEqual(profile(step)[1], 0)
+                self.assertEqual(aten_kernels(step), 0)
 
     def test_a_channels_last_conv_net_trains(self):
-        model, images = (
-            conv_net(8, 2).double().to(self.device),
-            self.random(2, 12, 12, 3, dtype=torch.float64).permute(0, 3, 1, 2),
-        )
-        self.check_training(model, lambda: train_conv_net(model, images))
+        model = torch.nn.Sequential(ExcitedBlock(3, 5, 3, padding=1), ExcitedBlock(8, 8, 3, padding=1))
+        model.to(self.device, torch.float64, memory_format=torch.channels_last)
+        images = self.random(2, 12, 12, 3, dtype=torch.float64).permute(0, 3, 1, 2)
+
+        def step():
+            model.zero_grad()
+            model(images).square().mean().backward()
+
+        self.check_training(model, step)
 
     def test_qwen3_trains_and_decodes(self):
         from examples.transformer import build, decode, train

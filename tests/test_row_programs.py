@@ -64,7 +64,8 @@ class Ways(RowTest):
             ("lanes", (2, 5, 1100)),
             ("a block", (3, 100, 520)),
             ("a block", (70, 3)),
-            ("streamed", (3000, 20)),
+            ("a cluster", (3000, 20)),
+            ("streamed", (40000, 4)),
         ):
             x = self.random(*shape, dtype=half)
             with self.subTest(shape=shape):

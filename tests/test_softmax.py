@@ -30,7 +30,8 @@ class Softmax(RowTest):
         expected = torch.ops.aten._safe_softmax(x, 1)
         torch_native.report(reset=True)
         with torch_native.enabled():
-            torch.testing.assert_close(torch.ops.aten._safe_softmax(x, 1), expected, equal_nan=True)
+            actual = torch.ops.aten._safe_softmax(x, 1)
+        torch.testing.assert_close(actual, expected, equal_nan=True)
         self.assertEqual(torch_native.report().served, {"safe_softmax": 1})
 
     def test_equal_large_logits(self):

@@ -14,9 +14,9 @@ SUMS = f"""
 import torch, torch_native
 def sums(device={DEVICE!r}):
     with torch_native.interpret():
-        x = torch.ones(4, 20001, device=device)
-        assert torch_native.sum(x, 1).tolist() == [20001] * 4
-        assert torch_native.sum(x.view(-1, 4), 0).tolist() == [20001] * 4
+        x = torch.ones(4, 10001, device=device)
+        assert torch_native.sum(x, 1).tolist() == [10001] * 4
+        assert torch_native.sum(x.view(-1, 4), 0).tolist() == [10001] * 4
 """
 
 

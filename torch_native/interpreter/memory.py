@@ -93,6 +93,9 @@ class GlobalMemory:
             region.data[places] = data[chosen]
             region.defined[places] = True
 
+    def check_prefetch(self, threads: Array, addresses: Array) -> None:
+        list(_locate(self.readable + self.outputs, threads, addresses, 1, "prefetch outside the call's tensors"))
+
     def check_outputs_written(self) -> None:
         for number, region in enumerate(self.outputs):
             missing = np.flatnonzero(region.writable != region.defined)

@@ -172,7 +172,7 @@ class _Machine:
 
     def prefetch(self, instruction: Instruction, active: Array) -> None:
         threads, addresses = self._access(instruction.operands[0], active, 1)
-        self.memory.load(threads, addresses, 1, self.may_overlap[threads])
+        self.memory.check_prefetch(threads, addresses)
 
     def _outgoing(self, instruction: Instruction, active: Array) -> tuple[Array, Array, Array]:
         """The threads, addresses and bytes of a store."""

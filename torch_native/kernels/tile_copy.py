@@ -103,7 +103,9 @@ class _Thread:
         for vector, wanted, target, first in zip(vectors, exists, targets, firsts, strict=True):
             if config.unaligned and config.source is Source.CONSTANT:
                 # A sector that stays partly written is slow to leave L2, unless L2 has the rest of it.
-                ptx.prefetch(target, wanted & ((first < 2 * config.width) | (first + 3 * config.width > entry.run)))
+                is_near_an_end = (first < 2 * config.width) | (first + 3 * config.width > entry.run)
+                in_run = target + ptx.unsigned64(ptx.larger(-first, 0) * config.unit)
+                ptx.prefetch(in_run, wanted & is_near_an_end & (first < entry.run))
             if config.unaligned:
                 store_in_run(target, vector, config.unit, config.width, first, entry.run, wanted)
             else:
