@@ -56,7 +56,10 @@ class OpInfo(OpTest):
         samples = []
         for info in (*op_db, *foreach_reduce_op_db):
             if info.name == OPINFO_NAMES.get(name, name):
-                samples += info.reference_inputs(self.device, torch.float32)
+                for sample in info.reference_inputs(self.device, torch.float32):
+                    if isinstance(sample.input, torch.Tensor):  # one of logsumexp's is always on the CPU
+                        sample.input = sample.input.to(self.device)
+                    samples.append(sample)
                 samples += (
                     [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
                 )
