@@ -42,7 +42,11 @@ class Docs(unittest.TestCase):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
     def test_the_readme_repeats_the_results(self):
-        for suite in ("models", "cliffs", "published", "random", "fused_rows"):
+        for model, _, _, usual, small, stock_memory, memory, _ in SECTIONS["training steps"]["rows"]:
+            self.assertIn(f"| {model} | {usual:.2f}x | {small:.2f}x | {memory / stock_memory:.0%} |", README)
+        for _, _, memory, training, eager, _ in SECTIONS["fused model"]["rows"]:
+            self.assertIn(f"| {training:.2f}x | {memory:.1f} GiB | {f'{eager:.2f}x' if eager else 'not run'} |", README)
+        for suite in ("models", "cliffs", "fused_rows", "channel_norms", "copies", "transposes", "more_reductions"):
             results = SECTIONS[suite]["results"]
             best = Standing.against("best", contested(results))
             best = f"{best} of {len(contested(results))}" if best else "not run"

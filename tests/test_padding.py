@@ -22,10 +22,11 @@ MODES = ("constant", "reflect", "replicate", "circular")
 class Rearranging(OpTest):
     def check(self, name, x, *args):
         """Only CUDA's strides count: its rolls and mirrored pads are contiguous, where the CPU's follow the input."""
-        if self.device == "cuda" or name == "flip" or args[1:2] == ("constant",):
+        is_circular = args[1:2] == ("circular",)  # torch's reads corners that it has yet to write, which initcheck sees
+        if (self.device == "cuda" and not is_circular) or name == "flip" or args[1:2] == ("constant",):
             return self.compare_with_torch(name, x, *args)
         try:
-            expected = (functional.pad if name == "pad" else torch.roll)(x, *args)
+            expected = (functional.pad if name == "pad" else torch.roll)(x.cpu(), *args).to(self.device)
         except TORCH_ERRORS:
             return self.assert_refused_like_torch(name, x, *args)
         actual = getattr(torch_native, name)(x, *args)
@@ -121,8 +122,8 @@ class Enabled(OpTest):
         )
 
     def test_autocasts_casts_are_taken_over(self):
-        x = self.random(8, 8)
-        self.assertEqual(self.served(torch.autocast(self.device, half)(lambda: x @ x.T)), {"copy_": 2})
+        x = self.random(8, 8)  # not a matrix product, whose stores initcheck does not see
+        self.assertEqual(self.served(torch.autocast(self.device, half)(lambda: x.prelu(x[0]))), {"copy_": 2})
 
     def test_what_stays_with_aten_is_no_error(self):
         x = self.random(4, 6, 8)
