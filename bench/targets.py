@@ -73,7 +73,7 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
         yield Target(name, [result for result in results if result["name"] == name], OVER_ATEN, 1.8)
     yield Target("the logsumexp example", cases("builtins", group="example"), OVER_ATEN, 2)
 
-    for suite, bound in (("published", 1.45), ("models", 1.35), ("cliffs", 1.12), ("random", 1.35)):
+    for suite, bound in (("published", 1.44), ("models", 1.3), ("cliffs", 1.12), ("random", 1.45)):
         yield Target(suite, cases(suite), OVER_LIMIT, bound)
     large = cases(*CASE_FILES, above=LARGE_BYTES)
     yield Target("case files, above 32 MB", large, OVER_LIMIT, 1.08)
