@@ -113,9 +113,15 @@ def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, 
     return {name: (statistics.median(time for time, _ in own[2:]), own[-1][1]) for name, own in runs.items()}
 
 
-def training_step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor) -> None:
+def _next_token_loss(model: Any, tokens: Tensor) -> Any:
+    return model(tokens, labels=tokens, use_cache=False).loss
+
+
+def training_step(model: Any, optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> None:
     optimizer.zero_grad()
-    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    with torch.autocast("cuda", torch.bfloat16, enabled=next(model.parameters()).dtype != torch.bfloat16):
+        value = loss()
+    value.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
 
@@ -124,8 +130,9 @@ def model_rows(peers: list[str]) -> Iterator[Row]:
     models = contestants(build(8, 2048, "cuda", vocabulary=151936), peers)
     tokens = torch.randint(models["stock"].config.vocab_size, (2, 4096), device="cuda")
     optimizers = {name: torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for name, model in models.items()}
+    losses = {name: partial(_next_token_loss, model, tokens) for name, model in models.items()}
     training = in_turns(
-        {name: partial(training_step, model, optimizers[name], tokens) for name, model in models.items()}, 7
+        {name: partial(training_step, models[name], optimizers[name], losses[name]) for name in models}, 7
     )
     models.pop("compile", None)  # it would compile again for each length of the cache
     prompt, graphs = tokens[:1, :512], {name: torch.cuda.CUDAGraph() for name in models}

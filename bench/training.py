@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import torch_native
 from bench import record
-from bench.fusion import in_turns
+from bench.fusion import in_turns, training_step
 from examples.transformer import build
 
 ATEN_REDUCTIONS = re.compile(
@@ -60,15 +60,6 @@ MODELS = {
 }
 
 
-def step(model: Any, optimizer: torch.optim.Optimizer, loss: Loss) -> None:
-    optimizer.zero_grad()
-    with torch.autocast("cuda", torch.bfloat16, enabled=next(model.parameters()).dtype != torch.bfloat16):
-        value = loss()
-    value.backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-
-
 def steps_of(name: str) -> list[Callable[[], None]]:
     """At the model's batch, and at a small one."""
     setup = MODELS[name]
@@ -78,7 +69,7 @@ def steps_of(name: str) -> list[Callable[[], None]]:
         model.config.use_cache = False
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     batches = setup.batch, max(1, setup.batch // SMALL_SHARE)
-    return [partial(step, model, optimizer, setup.loss(model, batch)) for batch in batches]
+    return [partial(training_step, model, optimizer, setup.loss(model, batch)) for batch in batches]
 
 
 def reductions_left(work: Callable[[], None]) -> Counter[str]:

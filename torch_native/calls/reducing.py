@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_native.calls.declaration import Args, Call, Kwargs
 from torch_native.calls.examples import batches, matrices
 from torch_native.calls.outputs import Overlapping, allocation_for, overlaps, overlaps_any
-from torch_native.calls.tensors import DimOutOfRange, Layout, as_index, card_for, dense_strides, describe
+from torch_native.calls.tensors import DimOutOfRange, Layout, as_index, as_indices, card_for, dense_strides, describe
 from torch_native.drivers.cache import planned
 from torch_native.drivers.lists import Member, plan_list
 from torch_native.drivers.reduce import plan_reduction
@@ -72,7 +72,12 @@ def as_dims(dim: Dims) -> tuple[int, ...]:
     """No dim at all means all."""
     if type(dim) is int:
         return (dim,)
-    return () if dim is None else tuple(map(as_index, dim if isinstance(dim, list | tuple) else (dim,)))
+    return () if dim is None else as_indices(dim)
+
+
+def as_one_dim(dim: int | None) -> int | None:
+    """For an op that takes no list of dims."""
+    return None if dim is None else as_index(dim)
 
 
 def reduction_call(rule: Rule, input: Tensor, dim: Dims, keepdim: bool, out: Any, *options: Hashable) -> Call:

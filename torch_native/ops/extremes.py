@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_native.calls.declaration import Args, Call, Kwargs
-from torch_native.calls.reducing import Dims, Elements, Recipe, reduction_call, reduction_examples
+from torch_native.calls.reducing import Dims, Elements, Recipe, as_one_dim, reduction_call, reduction_examples
 from torch_native.calls.routing import drop_in
-from torch_native.calls.tensors import as_index
 from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import FLOATS, SIGNED
 from torch_native.expressions.functions import isnan, maximum, minimum
@@ -125,10 +124,6 @@ def _extreme(elements: Elements, kind: type[Reduction], *options: bool) -> Recip
     return Recipe(reduction, elements.dtype)
 
 
-def _one_dim(dim: int | None) -> int | None:
-    return None if dim is None else as_index(dim)
-
-
 @drop_in(torch.amax, examples=reduction_examples)
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None) -> Call:
     """`torch.amax`."""
@@ -146,19 +141,19 @@ def aminmax(
     input: Tensor, *, dim: int | None = None, keepdim: bool = False, out: tuple[Tensor, Tensor] | None = None
 ) -> Call:
     """`torch.aminmax`, in one pass."""
-    return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, MinMax)
+    return reduction_call(_extreme, input, as_one_dim(dim), keepdim, out, MinMax)
 
 
 @drop_in(torch.argmax, examples=reduction_examples)
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Call:
     """`torch.argmax`: the index of the first NaN, or else of the first maximum."""
-    return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, ArgExtreme, True)
+    return reduction_call(_extreme, input, as_one_dim(dim), keepdim, out, ArgExtreme, True)
 
 
 @drop_in(torch.argmin, examples=reduction_examples)
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Call:
     """`torch.argmin`: the index of the first NaN, or else of the first minimum."""
-    return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, ArgExtreme, False)
+    return reduction_call(_extreme, input, as_one_dim(dim), keepdim, out, ArgExtreme, False)
 
 
 def _whole_or_along(input: Tensor, dim: Any = None, keepdim: bool = False, other: Any = None) -> tuple[Args, Kwargs]:
@@ -173,7 +168,7 @@ def _whole_or_along(input: Tensor, dim: Any = None, keepdim: bool = False, other
 def _call(largest: bool, input: Tensor, dim: Any, keepdim: bool, other: Any, out: Any) -> Call:
     _whole_or_along(input, dim, keepdim, other)
     options: Any = (Max if largest else Min,) if dim is None else (ExtremeElement, largest)
-    return reduction_call(_extreme, input, _one_dim(dim), keepdim, out, *options)
+    return reduction_call(_extreme, input, as_one_dim(dim), keepdim, out, *options)
 
 
 _TRAITS: dict[str, Any] = {"examples": reduction_examples, "to_schema": _whole_or_along}

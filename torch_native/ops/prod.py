@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_native.calls.declaration import Call
-from torch_native.calls.reducing import as_dtype, reduction_call, reduction_examples
+from torch_native.calls.reducing import as_dtype, as_one_dim, reduction_call, reduction_examples
 from torch_native.calls.routing import drop_in
-from torch_native.calls.tensors import as_index
 from torch_native.expressions.functions import Complex
 from torch_native.expressions.reduction import Reduction
 from torch_native.ops.sum_mean import like_a_sum
@@ -42,6 +41,4 @@ def prod(
     out: Tensor | None = None,
 ) -> Call:
     """`torch.prod`."""
-    return reduction_call(
-        like_a_sum, input, None if dim is None else as_index(dim), keepdim, out, as_dtype(dtype), Product
-    )
+    return reduction_call(like_a_sum, input, as_one_dim(dim), keepdim, out, as_dtype(dtype), Product)
