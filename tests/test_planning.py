@@ -13,6 +13,7 @@ from bench.sweep import is_launchable
 from tests.support import meta, seeded
 from torch_native import explain
 from torch_native.drivers.cache import PLAN_CACHE_BYTES, plans
+from torch_native.hw_caps import H100
 from torch_native.plans.axes import Axis, merge
 from torch_native.plans.blocks import schema_of
 from torch_native.plans.schema import Divisor, Integer, Operand, Schema, Struct, Table
@@ -142,6 +143,14 @@ class Policy(unittest.TestCase):
     def test_an_awkward_input_gets_a_launch_of_its_own(self):
         plan = explain("cat", [meta(4096, 1024), meta(4096, 2048)[:, ::2]], 1).plan
         self.assertEqual([launch.vector_bytes for launch in plan.launches], [16, 2])
+
+    def test_small_transposed_inputs_share_a_launch_with_several_tiles_on_each_sm(self):
+        for shape in ((701, 903), (11, 97, 601), (9, 75, 11, 91)):
+            turned = meta(*shape).permute(*reversed(range(len(shape))))
+            (launch,) = explain("stack", [turned, turned], 1).plan.launches
+            self.assertTrue(launch.config.tile_rank, shape)
+            resident = H100.blocks_per_sm(launch.block, launch.config.registers, launch.shared_bytes)
+            self.assertGreaterEqual(min(resident, launch.grid / H100.sm_count), 3, shape)
 
     def test_inputs_side_by_side_are_interleaved_once_they_outgrow_l2(self):
         for columns, unaligned in ((512, False), (513, True)):

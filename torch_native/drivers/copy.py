@@ -87,8 +87,8 @@ def _config(problem: CopyProblem, group: Group, card: Card) -> CopyConfig:
         threads, depth = 0, tile_depth(pattern.width * item, max(tile.vectors for tile in tiles), tuning)
         rank = ceil_power_of_two(max(4, *(len(tile.axes) for tile in tiles)))
         tile_rank = ceil_power_of_two(max(2, *(len(axes) for tile in tiles for axes in (tile.run, tile.runs))))
-        is_heavy = pattern.unaligned and (rank, tile_rank) != (4, 2)
-        registers = MAX_REGISTERS if tiles[1:] else tuning.heavy_tile_registers if is_heavy else tuning.tile_registers
+        is_heavy = len(tiles) > 1 or (pattern.unaligned and (rank, tile_rank) != (4, 2))
+        registers = tuning.heavy_tile_registers if is_heavy else tuning.tile_registers
     else:
         threads, depth = _geometry(problem, group, card)
         rank, tile_rank, registers = max(len(copy.axes) for copy in copies), 0, MAX_REGISTERS

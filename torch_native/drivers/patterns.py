@@ -142,10 +142,14 @@ class Grouping:
             inner = Axis(inner.extent // elements, inner.source * elements, (inner.target * elements,))
             copy = copy._replace(axes=(inner, *outer) if inner.extent > 1 else tuple(outer))
         packing = Packing(copy, self.source_item * elements, self.item * elements, self.problem.misalignment, tuning)
-        share = self.size([copy] if self.size([copy]) >= tuning.own_launch_bytes else self.copies) // (
-            tuning.tiles_per_sm * self.card.caps.sm_count
-        )
-        return packing.tile(max(share, tuning.least_tile_bytes))
+        return packing.tile(max(self.share_of_a_block(copy), tuning.least_tile_bytes))
+
+    def share_of_a_block(self, copy: Copy) -> int:
+        """The most bytes in a tile of this copy that still give every SM some."""
+        tuning, sms = self.tuning, self.card.caps.sm_count
+        if len(self.copies) == 1 or self.size([copy]) >= tuning.own_launch_bytes:
+            return self.size([copy]) // (tuning.tiles_per_sm * sms)
+        return self.size(self.copies) // (tuning.table_tiles_per_sm * sms)
 
     def interleaved(self, copies: list[Copy]) -> Pattern | None:
         """A pattern in which one thread after another writes the target in order, whichever copy each piece belongs to.

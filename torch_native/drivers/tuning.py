@@ -268,6 +268,8 @@ class CopyTuning:
     long_line_bytes: int = 1024  # x4: 1.06 (3)
     # A small copy gets smaller tiles, so that each SM has so many.
     tiles_per_sm: int = 2  # /2: 1.05 (18), x2: 1.02 (8)
+    # The same for copies that share a launch, which has more work before its loads.
+    table_tiles_per_sm: int = 4  # /2: 1.12 (4)
     # But no smaller than this.
     least_tile_bytes: int = 4096  # /2: 1.00 (4)
     # Where gaps in both layouts leave a tile fewer elements, a block has too little to do. Not swept.
@@ -278,10 +280,10 @@ class CopyTuning:
     shallow_tile_bytes: int = 6144  # 0: 1.01 (39), x2: 1.01 (126)
     # Its registers, which decide how many tiles an SM holds.
     tile_registers: int = 64  # 48: 1.15 (242), 80: 1.02 (242)
-    # The same where unaligned loads and many axes would make it spill.
+    # The same where a table, or unaligned loads and many axes, would make it spill.
     heavy_tile_registers: int = 80  # 64: 0.98 to 1.32 (4)
-    # From this size on, a tiled copy has a launch of its own. In a table, a tile's many fields take registers.
-    own_launch_bytes: int = 4 << 20  # /16: 1.07 (9); on a cat of 77 MB, without: 1.9
+    # From this size on, a tiled copy has a launch of its own. In a table, all blocks are as large as the largest.
+    own_launch_bytes: int = 4 << 20  # /64: 1.06 (8), from 0.94 to 1.27
     # In the order of the tiles, more of this puts the target's neighbours first.
     grid_source_weight: float = 4.0  # /16: 1.02 (93), endless: 1.00 (41)
     # The longest table of places.
@@ -314,7 +316,7 @@ class Tuning:
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.
     accumulator_words: int = 32  # /2: 1.03 (9)
     # From so many elements on, a tensor that a kernel would touch one sector at a time is staged through a packed tile.
-    staged_elements: int = 1 << 19  # never: 3.07 (13) on row programs, 1.12 (1) on a reduction
+    staged_elements: int = 1 << 18  # never: 3.07 (13) on row programs; on reductions, x2: 1.42 (1), /2: 1.13 (2)
     # Not the output of a reduction that reads more than this for each element, which hides the stores. Not swept.
     staged_input_bytes: int = 128
     # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.

@@ -38,12 +38,22 @@ class _Line(NamedTuple):
 
 
 class PackedTile:
-    """Tile `number` of an entry. `thread`, `threads` and `number` have the index type."""
+    """Tile `number` of an entry. `thread`, `threads` and `number` have the index type.
+
+    Each step reads the entry anew. In a table its many fields would otherwise hold registers from first to last.
+    """
 
     def __init__(
-        self, config: CopyConfig, entry: Any, target: Register, number: Register, thread: Register, threads: Register
+        self,
+        config: CopyConfig,
+        read_entry: Callable[[], Any],
+        target: Register,
+        number: Register,
+        thread: Register,
+        threads: Register,
     ) -> None:
-        self.config, self.entry, self.target, self.thread, self.threads = config, entry, target, thread, threads
+        self.config, self.target, self.thread, self.threads = config, target, thread, threads
+        self.read_entry, self.entry = read_entry, (entry := read_entry())
         self.index, self.shared = type(thread), memory.shared_base()
         tiles = zip(coordinates_of(number, entry.axes), entry.axes, strict=True)
         corner = [ptx.smaller(tile * axis.tile, axis.last) for tile, axis in tiles]
@@ -51,16 +61,19 @@ class PackedTile:
         self.target_offset = entry.target_offset + offset_of(corner, (axis.target for axis in entry.axes))
 
     def move(self, load: TileLoad, cast: Callable[[Words], Words]) -> None:
-        entry, each = self.entry, partial(control.for_each, self.thread)
+        each = partial(control.for_each, self.thread)
         held, offsets = zip(*map(self.locate, range(self.config.depth)), strict=True)
         vectors = load.vectors(offsets, [vector.exists for vector in held])
-        each(entry.period.value * self.config.width, self.threads, self.tabulate)
+        self.entry = self.read_entry()
+        each(self.entry.period.value * self.config.width, self.threads, self.tabulate)
         ptx.block_barrier()
+        self.entry = self.read_entry()
         for where, vector in zip(held, vectors, strict=True):
             self.scatter(where, list(map(cast, memory.split(vector, load.item, load.width))))
         ptx.block_barrier()
-        each(entry.chunks, self.threads, self.store_chunk)
-        each(entry.ends, self.threads, self.store_ends)
+        self.entry = self.read_entry()
+        each(self.entry.chunks, self.threads, self.store_chunk)
+        each(self.entry.ends, self.threads, self.store_ends)
 
     def locate(self, load: int) -> tuple[_Held, Register]:
         """One of the thread's vectors, and its offset in the source."""

@@ -53,7 +53,7 @@ class _Thread:
         if config.interleaved:
             band, key = divide(key * config.threads + self.thread, arguments.columns)
 
-        number = (
+        self.number = number = (
             self.index(ptx.grid_y()) if config.entry_by_grid_y else block.search(arguments.starts, config.capacity, key)
         )
         self.entry = entry = block.entry(arguments.entries, number)
@@ -65,6 +65,11 @@ class _Thread:
         else:
             self.first, self.step = self.tile * (config.threads * config.depth) + self.thread, config.threads
 
+    def read_entry(self) -> Any:
+        """By loads that the compiler cannot take for earlier ones."""
+        number = None if self.number is None else ptx.computed_now(self.number)
+        return self.block.entry(self.arguments.entries, number)
+
     def cast(self, element: Words) -> Words:
         return registers(evaluate(self.config.cast.convert, element=element)) if self.config.cast else element
 
@@ -73,7 +78,7 @@ class _Thread:
 
     def move_tile(self) -> None:
         config, arguments = self.config, self.arguments
-        tile = PackedTile(config, self.entry, arguments.target, self.tile, self.thread, arguments.threads)
+        tile = PackedTile(config, self.read_entry, arguments.target, self.tile, self.thread, arguments.threads)
         tile.move(self.tile_load(config.width, config.unaligned), self.cast)
 
     def move_vectors(self) -> None:
