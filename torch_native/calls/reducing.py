@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_native.calls.declaration import Args, Call, Kwargs
 from torch_native.calls.examples import batches, matrices
 from torch_native.calls.outputs import Overlapping, allocation_for, overlaps, overlaps_any
-from torch_native.calls.tensors import DimOutOfRange, Layout, as_index, as_indices, card_for, dense_strides, describe
+from torch_native.calls.tensors import Layout, as_index, as_indices, card_for, dense_strides, describe, wrap_dim
 from torch_native.drivers.cache import planned
 from torch_native.drivers.lists import Member, plan_list
 from torch_native.drivers.reduce import plan_reduction
@@ -105,12 +105,9 @@ def reduction_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
 @lru_cache(maxsize=1024)
 def _split_dims(dims: tuple[int, ...], rank: int) -> tuple[list[int], list[int]]:
     """The kept dims, and the reduced ones from the last. A 0-d tensor counts as having one."""
-    bound = rank or 1
     if rank > MAX_DIMS:
         raise Declined("there are too many dims")
-    if outside := [dim for dim in dims if not -bound <= dim < bound]:
-        raise DimOutOfRange(f"dim {outside[0]} is out of range for a tensor of {rank} dims")
-    wrapped = {dim % bound for dim in dims or range(rank)}
+    wrapped = {wrap_dim(dim, rank or 1) for dim in dims or range(rank)}
     if len(wrapped) < len(dims):
         raise Declined(f"a dim is repeated in {dims}")
     return [at for at in range(rank) if at not in wrapped], [at for at in reversed(range(rank)) if at in wrapped]

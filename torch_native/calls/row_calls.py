@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_native.calls.declaration import Call
-from torch_native.calls.tensors import DimOutOfRange, Layout, as_index, card_for, dense_strides, describe
+from torch_native.calls.tensors import Layout, as_index, card_for, dense_strides, describe, wrap_dim
 from torch_native.drivers.cache import planned
 from torch_native.drivers.row_programs import plan_rows
 from torch_native.errors import Declined
@@ -118,10 +118,9 @@ def autocast_dtype(input: Any) -> torch.dtype | None:
 
 def one_dim(input: Tensor, dim: Any) -> tuple[int, ...]:
     """A 0-d tensor is one row with no dims."""
-    rank, dim = len(describe(input).shape), as_index(dim)
-    if not -max(1, rank) <= dim < max(1, rank):
-        raise DimOutOfRange(f"dim {dim} is out of range for a tensor of {rank} dims")
-    return (dim % rank,) if rank else ()
+    rank = len(describe(input).shape)
+    wrapped = wrap_dim(as_index(dim), rank or 1)
+    return (wrapped,) if rank else ()
 
 
 def last_dims(input: Tensor, shape: Any, *per_column: Tensor | None) -> range:

@@ -64,7 +64,7 @@ def as_indices(dims: Any) -> tuple[int, ...]:
 
 def wrap_dim(dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
-        raise DimOutOfRange(f"dim {dim} is out of range")
+        raise DimOutOfRange(f"dim {dim} is out of range for a tensor of {rank} dims")
     return dim % rank
 
 

@@ -93,9 +93,8 @@ class _Planner:
         tiling, strides = self.tiling, tensor.columns + tensor.rows
         is_scattered = (tensor.columns if tiling.rows else tensor.rows)[0] >= SECTOR_BYTES and min(strides) == role.item
         is_large = role.kind is Kind.FULL and self.rows * self.length >= self.card.tuning.staged_elements
-        is_cached = (
-            isinstance(role, Input) and tiling.rows and tiling.across * tiling.repeat * role.item >= SECTOR_BYTES
-        )
+        loads_whole_sectors = tiling.rows and tiling.across * tiling.repeat * role.item >= SECTOR_BYTES
+        is_cached = isinstance(role, Input) and loads_whole_sectors
         if is_cached or not (is_large and is_scattered and self.access(role, tensor, tiling) is Access.STRIDED):
             return tensor
         row_stride, column_stride = (self.length, 1) if tiling.rows else (1, self.rows)
@@ -212,6 +211,7 @@ class _Planner:
         reach = max(*spans, *self.draft.scratch, self.rows, self.length * max(VECTOR_BYTES, self.joined))
 
         team = _team(program, tiling)
+        joins_across = self.joined > 1 and bool(program.stages) and not tiling.rows and not tiling.streamed
         config = RowConfig(
             program=program,
             accesses=tuple(self.access(*pair, tiling) for pair in zip(program.tensors, tensors, strict=True)),
@@ -221,8 +221,7 @@ class _Planner:
             depth=tiling.depth,
             segment=tiling.segment,
             piece=tiling.piece or tiling.segment,
-            joined=tiling.piece > 0
-            or (not tiling.rows and not tiling.streamed and self.joined > 1 and bool(program.stages)),
+            joined=tiling.piece > 0 or joins_across,
             looped=tiling.trips > 0,
             repeat=tiling.repeat,
             team=team,
@@ -237,7 +236,9 @@ class _Planner:
         is_backwards = program.known % 2  # a pass starts where the last one ended, which L2 still holds
         trip_step = tiling.chunks * tiling.lanes * tiling.depth * tiling.width if tiling.trips else tiles
         trips = tiling.trips or trips
-        is_reversed, items = is_backwards and config.looped, self.joined * tiling.chunks
+        is_reversed = is_backwards and config.looped
+        # The threads that merge one result of joined rows: no more than hold those, or than there are items to merge.
+        members = min(WARP, self.joined * tiling.lanes // tiling.repeat, 2 * self.joined * tiling.chunks - 1)
         parameter = schema_of(config).pack(
             tensors=[tensor.operand for tensor in tensors],
             parameters=self.parameters,
@@ -255,7 +256,7 @@ class _Planner:
             count=self.length * self.joined,
             joined=self.joined,
             pieces=pieces or 1,
-            members_log2=log2(max(1, min(WARP, self.joined * tiling.lanes // tiling.repeat, 2 * items - 1))),
+            members_log2=log2(max(1, members)),
             columns=columns,
             spans=spans,
             lines=[tensor.line for tensor in tensors],

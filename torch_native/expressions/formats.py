@@ -206,4 +206,4 @@ def cast_between(source: Format, target: Format) -> Cast | None:
         return None
     number = _apply_view(decode(element_words(source.dtype), source.dtype), source)
     words = write(_convert(number, source.dtype, target.dtype), target)
-    return Cast(source.dtype.itemsize, target.dtype.itemsize, record(words))
+    return Cast(source.dtype.itemsize, record(words))

@@ -57,7 +57,6 @@ class Cast:
     """A conversion of one element. Equal casts are one object."""
 
     source_bytes: int
-    target_bytes: int
     convert: Function  # element -> words
 
 
