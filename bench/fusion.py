@@ -76,19 +76,22 @@ def _with_norms(model: Any, forward: Callable[..., Tensor]) -> Any:
     return model
 
 
+def liger_loss(logits: Tensor, labels: Tensor, vocab_size: int, **unused: Any) -> Any:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    targets = functional.pad(labels[..., 1:], (0, 1), value=-100)
+    return liger_cross_entropy(logits.view(-1, vocab_size), targets.view(-1))
+
+
 def contestants(stock: Any, peers: list[str]) -> dict[str, Any]:
     """Copies of the model. The one named "ours" runs under `enable()`."""
     models = {name: copy.deepcopy(stock) for name in ("ours", "F.rms_norm", *peers)}
     torch_native.fuse_model(models["ours"])
     _with_norms(models["F.rms_norm"], lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps))
     if "liger" in peers:
-        from liger_kernel.transformers.functional import liger_cross_entropy, liger_rms_norm
+        from liger_kernel.transformers.functional import liger_rms_norm
 
-        def loss(logits: Tensor, labels: Tensor, vocab_size: int, **unused: Any) -> Any:
-            targets = functional.pad(labels[..., 1:], (0, 1), value=-100)
-            return liger_cross_entropy(logits.view(-1, vocab_size), targets.view(-1))
-
-        _with_norms(models["liger"], lambda x, weight, eps: liger_rms_norm(x, weight, eps)).loss_function = loss
+        _with_norms(models["liger"], lambda x, weight, eps: liger_rms_norm(x, weight, eps)).loss_function = liger_loss
     if "compile" in peers:
         for layer in models["compile"].model.layers:
             layer.compile(dynamic=False)

@@ -20,6 +20,7 @@ NAMES = {
     "quack": "quack",
     "liger": "Liger",
 }
+TRAINERS = NAMES | {"stock": "stock", "ours": "enable()", "liger, no logits": "Liger, no logits"}
 
 
 def speedup(result: Result, peer: str, clock: str = "graph") -> float | None:
@@ -115,3 +116,22 @@ def suite_table(results: Sequence[Result], style: str = "simple") -> str:
         "worst vs ATen",
     ]
     return tabulate(rows, headers, style, floatfmt=".3f")
+
+
+def training_table(models: dict[str, Result], style: str = "simple") -> str:
+    """A row for each contestant on each model."""
+    rows = [
+        [
+            name if who == "stock" else "",
+            TRAINERS[who],
+            result["ms"][who],
+            *(times["stock"] / times[who] if who in times else None for times in (result["ms"], result["small ms"])),
+            result["GiB"][who],
+            round(result["first s"][who]),
+            sum(result["left"].values()) if who == "ours" else None,
+        ]
+        for name, result in models.items()
+        for who in result["ms"]
+    ]
+    headers = ["model", "with", "ms", "speed", "at a small batch", "GiB", "first step, s", "ATen reductions left"]
+    return tabulate(rows, headers, style, floatfmt=".2f")

@@ -1,107 +1,147 @@
-"""A training step of each of some common models, stock and under `enable()`, and what is left to ATen in it."""
+"""A training step of each of some common models: stock, under `enable()`, and with our peers.
+
+Each model has a process of its own, whose caches start empty. Its first steps mostly compile, so they are taken side by
+side with other models', as far as the card's memory allows. All later steps are timed with the card to themselves.
+"""
 
 from __future__ import annotations
 
+import multiprocessing
+import os
 import re
+import sys
+import tempfile
+import time
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
+from typing import Any
 
-import timm
 import torch
-import transformers
-from tabulate import tabulate
-from torch import Tensor, nn
 
 import torch_native
 from bench import record
 from bench.fusion import in_turns, training_step
-from examples.transformer import build
+from bench.models import MODELS, versions_of
+from bench.summary import Result, training_table
+from torch_native.calls import native
 
 ATEN_REDUCTIONS = re.compile(
     r"::reduce_kernel|LpNorm|lpnorm|oftMax|softmax_warp|_norm_|Moments|GammaBeta|bn_[fb]w|batchnorm"
 )
 SMALL_SHARE = 4  # at a quarter of the batch, the host is the bottleneck of some models
-
-Loss = Callable[[], Tensor]
-
-
-class Model(NamedTuple):
-    build: Callable[[], Any]
-    batch: int
-    tokens: int = 0  # or it takes images
-    memory_format: torch.memory_format = torch.contiguous_format
-
-    def loss(self, model: Any, batch: int) -> Loss:
-        """On one random batch."""
-        if self.tokens:
-            tokens = torch.randint(model.config.vocab_size, (batch, self.tokens), device="cuda")
-            return lambda: model(tokens, labels=tokens).loss
-        images = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=self.memory_format)
-        labels = torch.randint(1000, (batch,), device="cuda")
-        return lambda: nn.functional.cross_entropy(model(images), labels)
+CARD_SHARE = 0.72  # of its memory, for the first steps; the rest is for the models that wait
 
 
-def _of_timm(name: str) -> Callable[[], Any]:
-    return partial(timm.create_model, name)
+class Trial:
+    """One model and its contestants."""
+
+    def __init__(self, name: str, peers: tuple[str, ...], folder: str) -> None:
+        for variable in ("TORCH_NATIVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[variable] = os.path.join(folder, variable)
+        self.name, setup, self.model = name, MODELS[name], MODELS[name].make()
+        step = partial(training_step, self.model, torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True))
+        usual, small = (setup.loss(self.model, batch) for batch in (setup.batch, max(1, setup.batch // SMALL_SHARE)))
+        self.steps = {who: partial(step, partial(usual, each)) for who, each in versions_of(self.model, peers).items()}
+        self.small_step = partial(step, partial(small, self.model))
+        self.first_seconds = dict.fromkeys(self.steps, 0.0) | {"ours": _seconds(native.module)}
+
+    def count_modules(self) -> int:
+        return len(list(self.model.modules()))
+
+    def take_first_steps(self) -> None:
+        for who, step in list(self.steps.items()):
+            try:
+                with torch_native.enabled() if who == "ours" else nullcontext():
+                    self.first_seconds[who] += _seconds(step)
+                print(f"{self.name}, {who}: the first step took {self.first_seconds[who]:.0f} s", flush=True)
+            except Exception as error:
+                if who in ("stock", "ours"):
+                    raise
+                print(f"{who} is left out of {self.name}: {str(error)[:200]}", file=sys.stderr)
+                del self.steps[who], self.first_seconds[who]
+            self.release_memory()
+        with torch_native.enabled(), torch_native.precompiling(2):
+            self.small_step()
+        self.release_memory()
+
+    def measure(self) -> Result:
+        usual, small = in_turns(dict(self.steps), 5), in_turns(dict.fromkeys(("stock", "ours"), self.small_step), 5)
+        left = self.reductions_left()  # last: once the profiler has run, it slows every launch
+        self.release_memory()
+        return {
+            "ms": {who: milliseconds for who, (milliseconds, _) in usual.items()},
+            "small ms": {who: milliseconds for who, (milliseconds, _) in small.items()},
+            "GiB": {who: peak for who, (_, peak) in usual.items()},
+            "first s": self.first_seconds,
+            "left": left,
+        }
+
+    def reductions_left(self) -> Counter[str]:
+        """The reduction kernels of ATen and cuDNN in one step under `enable()`."""
+        with torch_native.enabled(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+            _seconds(self.steps["ours"])
+        names = (event.name for event in run.events() if "torch_native" not in event.name)
+        return Counter(name[:120] for name in names if ATEN_REDUCTIONS.search(name))
+
+    def release_memory(self) -> None:
+        self.model.zero_grad()
+        torch.cuda.empty_cache()
 
 
-MODELS = {
-    "Qwen3": Model(lambda: build(8, 2048, "cuda", vocabulary=151936), 2, 4096),
-    "GPT-2": Model(lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()), 16, 1024),
-    "BERT": Model(lambda: transformers.BertForMaskedLM(transformers.BertConfig()), 32, 512),
-    "ViT-B": Model(_of_timm("vit_base_patch16_224"), 128),
-    "Swin-S": Model(_of_timm("swin_small_patch4_window7_224"), 256),
-    "ResNet-50": Model(_of_timm("resnet50"), 256, memory_format=torch.channels_last),
-    "ResNet-50, group norm": Model(_of_timm("resnet50_gn"), 128, memory_format=torch.channels_last),
-    "EfficientNet-B2": Model(_of_timm("tf_efficientnet_b2"), 256),
-}
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
-def steps_of(name: str) -> list[Callable[[], None]]:
-    """At the model's batch, and at a small one."""
-    setup = MODELS[name]
-    with torch.device("cuda"):
-        model = setup.build().to(memory_format=setup.memory_format).train()
-    if setup.tokens:
-        model.config.use_cache = False
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    batches = setup.batch, max(1, setup.batch // SMALL_SHARE)
-    return [partial(training_step, model, optimizer, setup.loss(model, batch)) for batch in batches]
+_trial = cache(Trial)
 
 
-def reductions_left(work: Callable[[], None]) -> Counter[str]:
-    """The reduction kernels of ATen and cuDNN in one step under `enable()`."""
-    with torch_native.enabled(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        work()
-        torch.cuda.synchronize()
-    names = (event.name for event in profiler.events() if "torch_native" not in event.name)
-    return Counter(name[:120] for name in names if ATEN_REDUCTIONS.search(name))
+def _call(method: Callable[[Trial], Any], *setup: Any) -> Any:
+    return method(_trial(*setup))
+
+
+def measure_all(names: list[str], peers: tuple[str, ...]) -> Iterator[tuple[str, Result]]:
+    with ExitStack() as stack:
+        folders = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in names}
+        processes = {
+            name: stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for name in names
+        }
+
+        def ask(name: str, method: Callable[[Trial], Any]) -> Future[Any]:
+            return processes[name].submit(_call, method, name, peers, folders[name])
+
+        modules = {name: ask(name, Trial.count_modules) for name in names}
+        room = CARD_SHARE * torch.cuda.get_device_properties().total_memory / 2**30
+        taken: dict[Future[None], int] = {}
+        for name in sorted(names, key=lambda name: -modules[name].result()):  # the slowest to compile go first
+            while running := {each: gib for each, gib in taken.items() if not each.done()}:
+                if MODELS[name].gib + sum(running.values()) <= room:
+                    break
+                wait(running, return_when=FIRST_COMPLETED)
+            taken[ask(name, Trial.take_first_steps)] = MODELS[name].gib
+        for each in taken:
+            each.result()
+        for name in names:
+            yield name, ask(name, Trial.measure).result()
 
 
 def main() -> None:
     parser = record.parser_for("python -m bench.training", __doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--peers", nargs="*", choices=("compile", "liger"), default=[])
     options = parser.parse_args()
     record.require_gpu()
-    rows, steps = [], {name: steps_of(name) for name in options.models}
-    with torch_native.enabled(), torch_native.precompiling():
-        for work in chain.from_iterable(steps.values()):
-            work()
-    for name, works in steps.items():  # all timing comes first: once the profiler has run, it slows every launch
-        usual, small = (in_turns({"stock": work, "ours": work}, 5) for work in works)
-        speeds = (each["stock"][0] / each["ours"][0] for each in (usual, small))
-        rows.append([name, usual["stock"][0], usual["ours"][0], *speeds, usual["stock"][1], usual["ours"][1]])
-    for row, works in zip(rows, steps.values(), strict=True):
-        left = reductions_left(works[0])
-        row.append(left.total())
-        print(*(f"{row[0]}: {count} of {kernel}\n" for kernel, count in left.items()), sep="", end="")
-    headers = ["model", "stock ms", "enabled ms", "speed-up", "at a small batch", "stock GiB", "enabled GiB"]
-    headers.append("ATen reductions left")
-    print(tabulate(rows, headers, floatfmt=".3f"))
-    record.save(options, "training steps", headers=headers, rows=rows)
+    models = {}
+    for name, result in measure_all(options.models, tuple(options.peers)):
+        models[name] = result
+        record.save(options, "training steps", models=models)
+        print(*(f"{name}: {count} of {kernel}\n" for kernel, count in result["left"].items()), sep="", end="")
+    print(training_table(models))
 
 
 if __name__ == "__main__":
