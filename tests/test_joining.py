@@ -99,6 +99,14 @@ class Joining(OpTest):
                     self.assertGreater(max(launch.grid_y for launch in launches), 2)
                 self.check(tensors, dim)
 
+    def test_each_tile_of_a_table_follows_its_own_entry(self):
+        shape, orders = (9, 23, 5, 13), [(3, 2, 1, 0), (0, 1, 3, 2), (3, 0, 2, 1), (2, 3, 0, 1), (1, 3, 2, 0)]
+        tensors = [self.half(*(shape[dim] for dim in order)).permute(*map(order.index, range(4))) for order in orders]
+        if self.as_if_large:
+            configs = [launch.config for launch in torch_native.explain("stack", tensors, 2).plan.launches]
+            self.assertTrue(any(config.tile_rank and config.capacity > 4 for config in configs))
+        self.assert_like_torch("stack", tensors, 2)
+
     def test_transposed_inputs_of_every_size_use_a_tile(self):
         for dtype in (torch.uint8, torch.float32, torch.float64, torch.complex128):
             tensors = [self.random(270, 300, dtype=dtype).T]
