@@ -16,12 +16,23 @@ from bench.clocks import Rates
 from bench.plots import plot_by_length, plot_by_size
 from bench.record import first_card
 from bench.suites import SUITES
-from bench.summary import LOSS, NAMES, Result, error_over_aten, mean_of, over_limit, speedup, suite_table
+from bench.summary import (
+    LOSS,
+    NAMES,
+    Result,
+    error_over_aten,
+    mean_of,
+    over_limit,
+    speedup,
+    suite_table,
+    training_table,
+)
 from bench.targets import CASE_FILES
 
-TABLES = {"host": "host time", "training": "training steps"}  # the section behind each name in the page
+TABLES = {"host": "host time"}  # the section behind each name in the page
 TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
 TABLES |= {"fused_examples": "fused examples", "fused_model": "fused model", "fused_host": "fused host time"}
+TRAINING = "training steps"
 
 Sections = dict[str, dict[str, Any]]
 
@@ -40,7 +51,7 @@ def _versions(sections: Sections) -> str:
     """Where and with what the sections were measured."""
     setups: dict[str, list[str]] = {}
     for name, run in sections.items():
-        versions = ", ".join(" ".join(each) for each in run["versions"].items() if each[0] != "FlagGems")
+        versions = ", ".join(" ".join(each) for each in run["versions"].items())
         setups.setdefault(f"{run['card']}, {versions}", []).append(name)
     return "\n".join(f"- {setup}: {', '.join(names)}." for setup, names in setups.items())
 
@@ -51,13 +62,11 @@ def _variants(sections: Sections) -> str:
     for name, section in sections.items():
         if name in SUITES or "results" not in section or section["card"] != first_card(sections):
             continue
-        usual = {result["name"]: result["graph"]["ours"] for result in _results(sections, name.split()[0])}
         for group in dict.fromkeys(result["group"] for result in section["results"]):
             own = [result for result in section["results"] if result["group"] == group]
-            ratio = mean_of(result["graph"]["ours"] / usual[result["name"]] for result in own)
             speedups = [mean_of(speedup(result, "aten", clock) for result in own) for clock in ("graph", "single")]
-            rows.append([name, group, *speedups, None if group == "cat" else ratio])
-    return _table(rows, ["run", "group", "vs ATen", "vs ATen, single", "time over bfloat16 sum's"], 3)
+            rows.append([name, group, mean_of(map(over_limit, own)), *speedups])
+    return _table(rows, ["run", "group", "over limit", "vs ATen", "vs ATen, single"], 3)
 
 
 def _other_cards(sections: Sections) -> str:
@@ -102,6 +111,7 @@ def page(sections: Sections) -> str:
         suites=suite_table(results, "github"),
         **{suite: _cases(_results(sections, suite)) for suite in ("fused_rows", "channel_norms", "more_reductions")},
         variants=_variants(sections),
+        training=training_table(sections[TRAINING]["models"], "github"),
         **{
             key: _table(sections[name]["rows"], sections[name]["headers"], 4 if key == "convergence" else 2)
             for key, name in TABLES.items()
@@ -116,7 +126,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="?", default=Path("docs/results.json"))
     path = parser.parse_args().results
     sections = json.loads(path.read_text())
-    if missing := {*SUITES, *TABLES.values()} - set(sections):
+    if missing := {*SUITES, *TABLES.values(), TRAINING} - set(sections):
         parser.error(f"{path} has no results for: {', '.join(sorted(missing))}")
     rates = Rates(*sections["models"]["rates"])
     plot_by_size(_results(sections, *CASE_FILES), rates, path.with_name("bandwidth.png"))

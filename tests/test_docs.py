@@ -42,8 +42,11 @@ class Docs(unittest.TestCase):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
     def test_the_readme_repeats_the_results(self):
-        for model, _, _, usual, small, stock_memory, memory, _ in SECTIONS["training steps"]["rows"]:
-            self.assertIn(f"| {model} | {usual:.2f}x | {small:.2f}x | {memory / stock_memory:.0%} |", README)
+        for model, result in SECTIONS["training steps"]["models"].items():
+            times, names = result["ms"], ("ours", "compile", "liger")
+            speeds = (f"{times['stock'] / times[name]:.2f}x" if name in times else "" for name in names)
+            firsts = " / ".join(f"{result['first s'][name]:.0f}" for name in names if name in times)
+            self.assertIn(f"| {' | '.join([model, *speeds, firsts])} |", README)
         for _, _, memory, training, eager, _ in SECTIONS["fused model"]["rows"]:
             self.assertIn(f"| {training:.2f}x | {memory:.1f} GiB | {f'{eager:.2f}x' if eager else 'not run'} |", README)
         for suite in ("models", "cliffs", "fused_rows", "channel_norms", "copies", "transposes", "more_reductions"):
