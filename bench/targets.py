@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from bench.case import JOINS
-from bench.summary import LOSS, Result, contested, error_over_aten, mean_of, over_limit, speedup
+from bench.summary import Result, Standing, contested, error_over_aten, mean_of, over_limit, speedup
 
 CASE_FILES = ("published", "models", "cliffs")
 LARGE_BYTES = 32e6
@@ -134,7 +134,7 @@ def target_table(results: Sequence[Result]) -> str:
         for target in targets(results)
         if (figure := target.figure)
     ]
-    if released := [result for result in results if result["suite"] in CASE_FILES]:
-        losses = sum((speedup(result, "best") or 1) < LOSS for result in released)
-        rows.append(["lost by more than 3%", "case files", "count", MOST_LOSSES, losses, losses <= MOST_LOSSES])
+    if standing := Standing.against("best", [result for result in results if result["suite"] in CASE_FILES]):
+        is_met = standing.losses <= MOST_LOSSES
+        rows.append(["lost by more than 3%", "case files", "count", MOST_LOSSES, standing.losses, is_met])
     return tabulate(rows, ["measure", "cases", "taken as", "target", "measured", "met"], floatfmt=".3f")
