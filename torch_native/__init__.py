@@ -1,6 +1,6 @@
 """CuTe DSL reduction and copy kernels for SM90+ GPUs, as drop-ins for torch's."""
 
-from torch_native import math
+from torch_native import math as math
 from torch_native.calls.cards import interpret
 from torch_native.calls.explaining import explain
 from torch_native.calls.override import disable, enable, enabled
@@ -15,7 +15,9 @@ from torch_native.ops.batch_norm import batch_norm
 from torch_native.ops.cat import cat, stack
 from torch_native.ops.copy import clone, contiguous, copy_, to
 from torch_native.ops.cross_entropy import cross_entropy
-from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin, max, min
+from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
+from torch_native.ops.extremes import max as max
+from torch_native.ops.extremes import min as min
 from torch_native.ops.fill import fill, fill_, zero_
 from torch_native.ops.group_norm import group_norm
 from torch_native.ops.layer_norm import layer_norm
@@ -27,16 +29,20 @@ from torch_native.ops.reduce import reduce
 from torch_native.ops.rms_norm import rms_norm
 from torch_native.ops.roll_flip import flip, roll
 from torch_native.ops.softmax import log_softmax, softmax
-from torch_native.ops.sum_mean import mean, sum
-from torch_native.ops.truth import all, any, count_nonzero
+from torch_native.ops.sum_mean import mean
+from torch_native.ops.sum_mean import sum as sum
+from torch_native.ops.truth import all as all
+from torch_native.ops.truth import any as any
+from torch_native.ops.truth import count_nonzero
 from torch_native.ops.variance import std, std_mean, var, var_mean
 from torch_native.ops.vector_norm import foreach_norm, vector_norm
 
+# `all`, `any`, `math`, `max`, `min` and `sum` are public too. A star import of them would hide Python's own.
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
-    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous",
-    "copy_", "count_nonzero", "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip",
-    "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "log_softmax", "logsumexp", "math",
-    "max", "mean", "min", "nanmean", "nansum", "pad", "precompiling", "prod", "reduce", "report", "rms_norm", "roll",
-    "softmax", "stack", "std", "std_mean", "sum", "to", "var", "var_mean", "vector_norm", "zero_",
+    "amax", "amin", "aminmax", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_",
+    "count_nonzero", "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip",
+    "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "log_softmax", "logsumexp", "mean",
+    "nanmean", "nansum", "pad", "precompiling", "prod", "reduce", "report", "rms_norm", "roll", "softmax", "stack",
+    "std", "std_mean", "to", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip
