@@ -220,6 +220,20 @@ class Float8(OpTest):
                     is_exact = self.device == "cuda" or target != torch.float32  # the CPU keeps a NaN's payload
                     self.assert_like_torch("to", x if is_exact else x[~x.float().isnan()], target)
 
+    def test_values_that_a_second_rounding_would_move(self):
+        """Torch's versions differ on these."""
+        ties = [sign * (1 + odd * 2.0**-bits) for bits in (1, 3, 4, 8, 11) for odd in (1, 3) for sign in (1, -1)]
+        values = [tie + nudge for tie in ties for nudge in (0, 2**-40, -(2**-40))] + [1e300, 1e-300, 65520 - 1e-9]
+        x = self.tensor(values, torch.float64)
+        for dtype in (torch.float16, half, *FLOAT8):
+            with self.subTest(dtype):
+                self.assert_like_torch("to", x, dtype)
+        self.assert_like_torch("to", torch.complex(x, -x), torch.complex32)
+        self.assert_like_torch("sum", x[:, None], 1, dtype=torch.float16)
+        self.assert_same_bits(torch_native.fuse(lambda x: x.half())(x), x.half())
+        denormals = self.tensor([each * 2.0**-127 for each in (0.5, 1, 1.25, 1.5, 1.75)])
+        self.assert_like_torch("to", denormals, torch.float8_e8m0fnu)
+
     def test_in_cat_and_fill(self):
         parts, out = [self.random(3, 40), self.random(3, 9, dtype=half)], self.random(3, 49, dtype=FLOAT8[0])
         self.assert_same_bits(torch_native.cat(parts, 1, out=out), torch.cat(parts, 1).to(out.dtype))

@@ -47,6 +47,16 @@ READABLE = WRITABLE | set(_FLOAT8) | {torch.float8_e5m2, torch.float8_e8m0fnu}
 _OVERFLOW_BYTES = {dtype: int(torch.tensor(1e6, device="cpu").to(dtype).view(torch.uint8)) for dtype in FLOAT8}
 
 
+def _cast_by_torch(number: float, source: torch.dtype, target: torch.dtype) -> float:
+    return float(torch.tensor(number, dtype=source, device="cpu").to(target))
+
+
+# Torch 2.16 changed both: whether float64 gets to a narrow float by way of the nearest float32, and whether a denormal
+# float32 goes to the nearest float8_e8m0fnu.
+_ROUNDS_TWICE = _cast_by_torch(1 + 2**-8 + 2**-30, torch.float64, torch.bfloat16) == 1
+_ROUNDS_DENORMALS_UP = _cast_by_torch(1.25 * 2**-127, torch.float32, torch.float8_e8m0fnu) > 2**-127
+
+
 def compute_type(dtype: torch.dtype) -> torch.dtype:
     """The type that elements of this dtype have in registers."""
     if dtype.is_complex:
@@ -131,8 +141,9 @@ def _round_to_float8(number: Value, dtype: torch.dtype) -> Value:
     """For the formats that the hardware lacks, which have NaN in place of anything too large."""
     bits = number.view(torch.int32)
     magnitude = bits & 0x7FFFFFFF
-    if dtype == torch.float8_e8m0fnu:  # a tie goes up, but for that of a denormal
-        return minimum((magnitude >> 23) + (magnitude & 0x7FFFFF >= (1 << 22) + (magnitude < 1 << 23)), 0xFF)
+    if dtype == torch.float8_e8m0fnu:  # a tie goes up
+        halfway = where(magnitude < 1 << 23, (1 << 22) + 1 if _ROUNDS_DENORMALS_UP else 3 << 21, 1 << 22)
+        return minimum((magnitude >> 23) + (magnitude & 0x7FFFFF >= halfway), 0xFF)
     dropped, bias = 23 - _FLOAT8[dtype].mantissa_bits, _FLOAT8[dtype].bias
     rounder = constant(2.0 ** (dropped + 1 - bias), torch.float32)  # its last place is that of a denormal
     denormal = (abs(number) + rounder).view(torch.int32) - rounder.view(torch.int32)
@@ -152,15 +163,29 @@ def coerce(number: Complex | Operand, dtype: torch.dtype) -> Number:
     return as_value(number, dtype)
 
 
-def _convert(number: Number, source: torch.dtype, target: torch.dtype) -> Number:
-    """`coerce`, with what the two storage dtypes add to it: unsigned ranges, and short cuts for small integers."""
+def _round_to_odd(number: Value) -> Value:
+    """A float64 as a float32 whose last bit is set if it is inexact. Rounding that further is like rounding once."""
+    nearest = number.to(torch.float32)
+    bits, error = nearest.view(torch.int32), abs(nearest).to(torch.float64) - abs(number)
+    return where(error > 0, bits - 1 | 1, where(error < 0, bits | 1, bits)).view(torch.float32)
+
+
+def convert(number: Number, source: torch.dtype, target: torch.dtype) -> Number:
+    """`coerce`, with what the two storage dtypes add to it: ranges, roundings, and short cuts for small integers."""
     if source == target or target == torch.bool:
         return coerce(number, target)
     if target.is_complex and not source.is_complex:
-        return coerce(_convert(number, source, target.to_real()), target)
+        return coerce(convert(number, source, target.to_real()), target)
     if isinstance(number, Complex):
-        return coerce(number, target) if target.is_complex else _convert(number.real, source.to_real(), target)
+        parts = (_convert_real(part, source.to_real(), target.to_real()) for part in (number.real, number.imag))
+        return Complex(*parts) if target.is_complex else next(parts)
+    return _convert_real(number, source, target)
+
+
+def _convert_real(number: Value, source: torch.dtype, target: torch.dtype) -> Value:
     wanted = compute_type(target)
+    if source == torch.float64 and target.is_floating_point and target.itemsize < 4 and not _ROUNDS_TWICE:
+        return _round_to_odd(number)
     if source.is_floating_point:
         if target in UNSIGNED - {torch.uint8}:
             return Value("to_unsigned", torch.int64 if target.itemsize == 8 else torch.int32, number).to(wanted)
@@ -188,7 +213,7 @@ def _apply_view(number: Number, view: Format) -> Number:
 def read(source: Format, dtype: torch.dtype, name: str | int = "element") -> Number:
     """The logical value of the input of this name, cast to `dtype`."""
     number = _apply_view(decode(element_words(source.dtype, name), source.dtype), source)
-    number = _convert(number, source.dtype, dtype)
+    number = convert(number, source.dtype, dtype)
     if dtype not in (source.dtype, compute_type(dtype)):
         return decode(encode(number, dtype), dtype)
     return number
@@ -205,5 +230,5 @@ def cast_between(source: Format, target: Format) -> Cast | None:
     if source == target:
         return None
     number = _apply_view(decode(element_words(source.dtype), source.dtype), source)
-    words = write(_convert(number, source.dtype, target.dtype), target)
+    words = write(convert(number, source.dtype, target.dtype), target)
     return Cast(source.dtype.itemsize, record(words))
