@@ -151,6 +151,17 @@ class Statistics(OpTest):
         self.assert_like_torch("vector_norm", self.random(4, 64, dtype=torch.bfloat16), dtype=torch.float32)
         self.assert_refused_like_torch("vector_norm", self.random(4, 64), dtype=torch.float16)
 
+    def test_derivatives_that_look_for_the_result_among_the_elements(self):
+        real, complex = self.random(60, 5), self.random(60, 5, dtype=torch.complex64)
+        complex[0] = self.tensor([0.1 + 0.2j, 0, 0, 0, 0])
+        functions = [lambda x, order=order: torch.linalg.vector_norm(x, order, 1) for order in (math.inf, -math.inf)]
+        functions.append(lambda x: torch._foreach_norm([x[0], x[1]], math.inf)[0])
+        of_real = [lambda x: x.amax(1), lambda x: x.amin(1), torch.max, torch.min, *functions]
+        for function, x in (*((each, real) for each in of_real), *((each, complex) for each in functions)):
+            expected = torch.autograd.grad(function(x.requires_grad_()).sum(), x)
+            with torch_native.enabled():
+                torch.testing.assert_close(torch.autograd.grad(function(x).sum(), x), expected)
+
     def test_two_outs_with_their_own_strides(self):
         x, low, high = self.random(5, 16), self.random(16), self.random(32)[::2]
         result = torch_native.aminmax(x, dim=0, out=(low, high))

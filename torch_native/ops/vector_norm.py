@@ -24,7 +24,7 @@ from torch_native.calls.reducing import (
 )
 from torch_native.calls.routing import drop_in
 from torch_native.calls.row_calls import as_real
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import FLOATS
 from torch_native.expressions.functions import Complex, abs_squared, exp, log, maximum, minimum, precise_log, sqrt
 from torch_native.expressions.reduction import Reduction
@@ -81,6 +81,8 @@ def _norm(elements: Elements, order: float, dtype: torch.dtype | None) -> Recipe
         raise Declined(f"there is no norm of {source} as {dtype}")
     if not elements.count and (order < 0 or order == math.inf):
         raise Declined("an empty dim has no norm of this order")
+    if source.is_complex and math.isinf(order):
+        raise Unfused("its derivative looks for the result among torch's own magnitudes, which round differently")
     if elements.count == 1 and order not in (0, 1, -math.inf):
         order = math.inf  # the norm of one element is its magnitude, even where a power would overflow or underflow
     return Recipe(Norm(_ORDERS[order]) if order in _ORDERS else AnyNorm("any", order), dtype)
