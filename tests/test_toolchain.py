@@ -38,9 +38,9 @@ class Toolchain(unittest.TestCase):
             self.assertRegex(failed.stderr.strip().splitlines()[-1], f"RuntimeError: .*{name}")
         self.assertEqual(list(self.folder.glob("sm_*")), [])
 
-    def test_a_space_in_the_temporary_folder(self):
-        (spaced := self.folder / "two words").mkdir()
-        run_python("-c", SUMS + "sums()", TMPDIR=str(spaced))
+    def test_any_name_for_the_temporary_folder(self):
+        (odd := self.folder / "it's \"a {b}, $c\\ é").mkdir()
+        run_python("-c", SUMS + "sums()", TMPDIR=str(odd))
 
     def test_ctrl_c_during_the_import(self):
         script = """

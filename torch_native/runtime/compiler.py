@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,22 @@ def settings() -> dict[str, object]:
     }
 
 
+@contextmanager
+def _plainly_named_folder() -> Iterator[str]:
+    """A temporary one, by its descriptor. The DSL pastes the name into its pass pipeline, where a quote ends it."""
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor = os.open(folder, os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
+
+
 def compile_kernel(config: Config, architecture: str) -> Artifact:
     if settings()["dryrun"]:
         raise RuntimeError("torch_native cannot compile its kernels while CUTE_DSL_DRYRUN is set")
     kernel = _BODIES[type(config)](config)
-    with tempfile.TemporaryDirectory() as folder:
+    with _plainly_named_folder() as folder:
         options = shlex.join(["--enable-tvm-ffi", "--gpu-arch", architecture, "--keep-ptx", "--dump-dir", folder])
         try:
             compiled = cute.compile(kernel, Int64(0), make_fake_stream(), options=options)
