@@ -20,6 +20,17 @@ class Norms(RowTest):
             ours, theirs = ((each.layer_norm(x, (2304,)) - exact).abs().max() for each in (torch_native, functional))
             self.assertLessEqual(ours, max(theirs, 1e-6))
 
+    def test_a_constant_row_normalises_to_zero_however_large(self):
+        for length, value in product((2, 77, 2304), (1000.1, -7e10, 1e30, 3e38)):
+            x = torch.full((3, length), value, device=self.device)
+            for function in (torch_native.layer_norm, torch_native.fuse(lambda *args: functional.layer_norm(*args))):
+                self.assertFalse(function(x, (length,)).any(), (length, value))
+
+    def test_an_infinity_spoils_its_whole_row(self):
+        x = self.tensor([[1, torch.inf, 2], [-torch.inf, 1, 2]])
+        self.assertTrue(torch_native.layer_norm(x, (3,)).isnan().all())
+        self.assertTrue(torch_native.group_norm(x, 1).isnan().all())
+
     def test_weights_may_be_absent_or_zero(self):
         x, weight = self.random(37, 49), self.random(49)
         for affine in ((), (weight * 0,), (None, weight)):

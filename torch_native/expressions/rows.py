@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 import torch
 
+from torch_native.errors import Declined
 from torch_native.expressions import formats
 from torch_native.expressions.formats import Format
 from torch_native.expressions.functions import decay, exp, fraction, maximum, minimum
-from torch_native.expressions.reduction import packing
+from torch_native.expressions.reduction import MAX_FIELD_BYTES, packing
 from torch_native.expressions.values import Value, argument, as_value, record, where
 from torch_native.plans.programs import Function, Program, Step, intern_program
 from torch_native.plans.row_programs import Accumulation, Input, Kind, RowProgram, Stage, Store, intern_row_program
 
 Fields = Sequence[Value]
+
+_SUM_ERROR = 64  # more than the mean of equal numbers can be off by, in units of the last place
 
 
 class _Monoid(NamedTuple):
@@ -86,18 +89,31 @@ def row_mean(x: Value) -> Value:
 
 
 def row_moments(x: Value) -> tuple[Value, Value, Value]:
-    """The mean as a rough value and its error, and the variance. The error shows where the mean exceeds the spread."""
-    rough = row_mean(x)
+    """The mean as a rough value and its error, and the variance. The error shows where the mean exceeds the spread.
+
+    The rough value is the first element if only rounding or overflow parts the two. A constant row then has no error.
+    """
+    mean, first = row_mean(x), first_element(x)
+    rough = where(abs(mean - first) <= abs(mean) * (_SUM_ERROR * torch.finfo(x.dtype).eps), first, mean)
     error, variance = row_mean(x - rough), row_mean((x - rough) ** 2)
-    error = where(rough**2 > variance, error, 0)
+    error = error * (rough**2 > variance)  # which keeps a NaN
     return rough, error, maximum(variance - error**2, 0)
 
 
 def row_mean_and_variance(x: Value) -> tuple[Value, Value]:
-    """They take one exchange, where `row_moments` takes two. So a streamed row is read once for them, not twice."""
+    """They take one exchange, where `row_moments` takes two. So a streamed row is read once for them, not twice.
+
+    A segment whose sampled elements are equal takes its deviations from those. A constant one then has none, even where
+    its sum rounds or overflows.
+    """
     count = _fold("sum", as_value(1, x.dtype))
     mean = _fold("sum", x) * fraction(1, maximum(count, 1))
-    _, mean, squares = _merged("moments", count, mean, _fold("sum", (x - mean) ** 2))
+    is_sampled = argument("sampled", 0, torch.bool)
+    lowest, highest = _fold("min", where(is_sampled, x, math.inf)), _fold("max", where(is_sampled, x, -math.inf))
+    centre = where(lowest == highest, lowest, mean)
+    squares = _fold("sum", (x - centre) ** 2)
+    mean = where(squares == 0, centre, mean)
+    _, mean, squares = _merged("moments", count, mean, maximum(squares - count * (centre - mean) ** 2, 0))
     return mean, squares * fraction(1, row_length().to(x.dtype))
 
 
@@ -118,6 +134,15 @@ def row_exponentials(x: Value) -> list[Value]:
     return _merged("exponentials", peak, _fold("sum", exp(x - peak, flush=True)))
 
 
+def is_column(index: Value) -> Value:
+    return (index >= 0) & (index < row_length())
+
+
+def asserted(value: Value, condition: Value, message: str) -> Value:
+    """A value that the whole row shares. Where it is used and the condition fails, the device stops with an error."""
+    return Value("asserted", value.dtype, value, condition, literal=message)
+
+
 def pick(x: Value, index: Value) -> Value:
     """The value that `x` has in one column. It is NaN, or 0 for an integer, if the row has no such column."""
     picked: dict[int, Value] = {}
@@ -129,18 +154,25 @@ def pick(x: Value, index: Value) -> Value:
                 picked[id(value)] = Value("pick", value.dtype, index.to(torch.int64), literal=value.literal)
             elif source == "column":
                 picked[id(value)] = index.to(torch.int64)
-            elif value.operation in ("merged", "pick"):
+            elif value.operation in ("merged", "pick", "asserted"):
                 picked[id(value)] = value
             else:
                 operands = map(at_index, value.operands)
                 picked[id(value)] = Value(value.operation, value.dtype, *operands, literal=value.literal)
         return picked[id(value)]
 
-    return where((index >= 0) & (index < row_length()), at_index(x), math.nan if x.dtype.is_floating_point else 0)
+    return where(is_column(index), at_index(x), as_value(math.nan if x.dtype.is_floating_point else 0, x.dtype))
+
+
+def first_element(x: Value) -> Value:
+    return pick(x, as_value(0, torch.int64))
 
 
 def sum_over_rows(x: Value) -> Value:
-    """For an output that is per column, per channel or scalar. It may be any function of such sums and constants."""
+    """For an output that is per column, per channel or scalar. It may be any function of such sums and constants.
+
+    A scalar one may also read what is the same in every row.
+    """
     return Value("total", x.dtype, x)
 
 
@@ -175,19 +207,46 @@ def _stores(outputs: Sequence[Output]) -> Iterator[tuple[Store, Fields]]:
         summed = [number for number, output in enumerate(outputs) if output.kind is kind]
         for first in range(0, len(summed), 2):  # the launch that merges them has two outputs at most
             pair = tuple(summed[first : first + 2])
-            totals: dict[int, Value] = {}
-
-            def as_field(value: Value, totals: dict[int, Value] = totals) -> Value:
-                if value.operation != "total":
-                    return value
-                totals[id(value)] = value
-                return argument("fields", list(totals).index(id(value)), value.dtype) + 0
-
-            project = record((word for number in pair for word in words[number]), as_field)
+            totals = _Totals()
+            project = record((word for number in pair for word in words[number]), totals.as_field)
             sizes = tuple(outputs[number].dtype.itemsize for number in pair)
-            merge = _program([("sum", total.dtype) for total in totals.values()], project, sizes)
-            store = Store(partial_kind, merge.partial_bytes, (), pair, merge)
-            yield store, [total.operands[0] for total in totals.values()]
+            terms = totals.terms or [("sum", as_value(0, torch.int32))]  # the output may be a constant
+            merge = _program([(monoid, term.dtype) for monoid, term in terms], project, sizes)
+            if merge.partial_bytes > MAX_FIELD_BYTES:
+                raise Declined("its results are made of too many sums over rows")
+            yield Store(partial_kind, merge.partial_bytes, (), pair, merge), [term for _, term in terms]
+
+
+class _Totals:
+    """The fields of the accumulator that takes sums over rows to the launch which finishes them.
+
+    That launch reads no input. So a value that it needs beside the sums travels as its own maximum over the rows.
+    """
+
+    def __init__(self) -> None:
+        self.terms: list[tuple[str, Value]] = []  # for each field: its monoid, and what a row adds
+        self._operations: dict[int, frozenset[str]] = {}
+
+    def as_field(self, value: Value) -> Value:
+        if value.operation == "total":
+            return self._field("sum", value.operands[0]) + 0
+        operations = self._operations_in(value)
+        if "total" in operations or "input" not in operations:
+            return value
+        return (
+            self._field("max", value.to(torch.int32)) != 0 if value.dtype == torch.bool else self._field("max", value)
+        )
+
+    def _field(self, monoid: str, term: Value) -> Value:
+        self.terms.append((monoid, term))
+        field = argument("fields", len(self.terms) - 1, term.dtype)
+        self._operations[id(field)] = frozenset(["total"])
+        return field
+
+    def _operations_in(self, value: Value) -> frozenset[str]:
+        if id(value) not in self._operations:
+            self._operations[id(value)] = frozenset([value.operation]).union(*map(self._operations_in, value.operands))
+        return self._operations[id(value)]
 
 
 def _stages(steps: Sequence[Step]) -> tuple[Stage, ...]:

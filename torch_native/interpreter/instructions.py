@@ -46,6 +46,11 @@ def _wide(values: Array) -> Array:
     return values.astype(f"{values.dtype.kind}{2 * values.itemsize}")
 
 
+def _exp2(values: Array) -> Array:
+    """It is exact for an integer, as the GPU's is. numpy's is not in float32."""
+    return np.exp2(_wide(values)).astype(values.dtype)
+
+
 def _lost(a: Array, b: Array) -> Array:
     """What rounding takes from the sum."""
     total = a + b
@@ -159,8 +164,8 @@ VALUES: dict[str, Callable[..., Array]] = {
     "div.rn": _rounded(np.divide),
     "sqrt.rn": _rounded(np.sqrt),
     "fma.rn": _rounded(_fused),
-    "ex2.approx": _rounded(np.exp2),  # the approximations are the only inexact entries
-    "ex2.approx.ftz": _rounded(lambda a: np.where(a < -126, np.float32(0), np.exp2(a))),
+    "ex2.approx": _rounded(_exp2),  # the approximations are the only inexact entries
+    "ex2.approx.ftz": _rounded(lambda a: np.where(a < -126, np.float32(0), _exp2(a))),
     "rsqrt.approx": _rounded(lambda a: (1 / np.sqrt(_wide(a))).astype(a.dtype)),
     "rcp.approx.ftz": _rounded(np.reciprocal),
     "lg2.approx": _rounded(np.log2),
@@ -225,5 +230,6 @@ CONTROL = {
     **dict.fromkeys(("shfl.sync.bfly", "shfl.sync.idx"), "shuffle"),
     "vote.sync.all": "vote",
     "mapa.shared::cluster": "map_address",
+    "assert": "fail_assertion",  # the parser's name for a call of CUDA's function
     "ret": "exit",
 }

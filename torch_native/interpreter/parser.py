@@ -10,6 +10,7 @@ from torch_native.interpreter.instructions import CONTROL, TYPES, VALUES
 
 _STATEMENT = re.compile(r"(?:@(?P<guard>!?%\w+)\s+)?(?P<opcode>[a-z][\w.:]*)\s*(?P<operands>.*?)\s*;")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s]+")
+_ASSERTION = re.compile(r"\{ .* message_text\[\] = \{(?P<message>[^}]*), 0\};.* @(?P<guard>%\w+) call __assertfail.*")
 _DECLARATION = re.compile(r"\.reg\s+\.(\w+)\s+(%[a-z]+)<\d+>;")
 
 
@@ -43,6 +44,9 @@ def parse(ptx: str) -> Code:
             code.labels[text[:-1]] = len(code.instructions)
         elif declaration := _DECLARATION.fullmatch(text):
             code.registers[declaration[2]] = declaration[1]
+        elif assertion := _ASSERTION.fullmatch(text):
+            message = bytes(map(int, assertion["message"].split(","))).decode()
+            code.instructions.append(Instruction("assert", (), (message,), assertion["guard"], number, "assert"))
         elif statement := _STATEMENT.fullmatch(text):
             code.instructions.append(_instruction(statement, number, " ".join(text.split())))
         else:

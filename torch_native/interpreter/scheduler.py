@@ -144,6 +144,9 @@ class _Machine:
         self.progressed = True
         return active
 
+    def fail_assertion(self, instruction: Instruction, active: Array) -> None:
+        require(~active, self.threads, f"device-side assert triggered: {instruction.operands[0]}")
+
     def _access(self, operand: str, active: Array, size: int) -> tuple[Array, Array]:
         threads, addresses = self.threads[active], self.registers.address(operand)[active]
         require(addresses % size == 0, threads, f"misaligned access of {size} bytes", addresses)

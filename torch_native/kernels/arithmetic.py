@@ -53,6 +53,7 @@ _INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
     "shift_left": arith.shli,
     "shift_right": arith.shrsi,
 }
+_IDENTITIES = {"maximum": -np.inf, "minimum": np.inf}
 _COMPARISONS: dict[str, Callable[..., Any]] = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
 _FOLDS: dict[str, Callable[..., Any]] = _COMPARISONS | {
     "add": np.add,
@@ -154,6 +155,8 @@ def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
         return operands[1] if operands[0] else operands[2]
     if step.operation == "maximum" and all(known) and min(operands) > 0:
         return np.maximum(*operands)
+    if step.operation in _IDENTITIES and known[1] and operands[1] == _IDENTITIES[step.operation]:
+        return operands[0]
     if step.operation in _FOLDS and all(known):
         with np.errstate(all="ignore"):
             return _FOLDS[step.operation](*operands)

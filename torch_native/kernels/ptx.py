@@ -119,6 +119,18 @@ def prefetch(address: Register, only_if: Register) -> None:
     emit("@$1 prefetch.global.L2 [$0];", [], address, only_if)
 
 
+def fail_assertion(only_if: Register, message: str) -> None:
+    """Stops the device as CUDA's `assert` does. The DSL's own ends in a trap, which torch reports with no cause."""
+    texts = {"message": message, "file": "torch_native", "function": "kernel"}
+    parameters = ".param .b64 message, .param .b64 file, .param .b32 line, .param .b64 function, .param .b64 width"
+    lines = [f".extern .func __assertfail({parameters}) .noreturn;", ".reg .b64 message, file, function;"]
+    for name, text in texts.items():
+        lines.append(f".global .b8 {name}_text[] = {{{', '.join(map(str, text.encode()))}, 0}};")
+        lines.append(f"@$0 cvta.global.u64 {name}, {name}_text;")
+    lines.append("@$0 call __assertfail, (message, file, 0, function, 1);")
+    emit(f"{{ {' '.join(lines)} }}", [], only_if)
+
+
 def allow_next_launch() -> None:
     emit("griddepcontrol.launch_dependents;", [])
 

@@ -1,7 +1,7 @@
 """The values of a row program, as a thread computes them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_native.kernels.algebra import Accumulator
 from torch_native.kernels.arithmetic import Scalar, apply, register
@@ -9,13 +9,20 @@ from torch_native.kernels.ptx import Register
 from torch_native.plans.row_programs import RowProgram, Stage
 
 
+class RowEffects(NamedTuple):
+    """The steps of a row that are more than arithmetic."""
+
+    pick: Callable[[int, int, Register], Register]  # a word of an input, in one column
+    check: Callable[[Register, str], None]  # stops the device with a message, unless the condition holds
+
+
 class Values:
     """The program's values for one row, or for one element of a `row`. Each is computed when it is first asked for."""
 
     def __init__(
-        self, program: RowProgram, inputs: dict[Any, Any], pick: Callable[..., Register] | None, row: "Values | None"
+        self, program: RowProgram, inputs: dict[Any, Any], effects: RowEffects | None, row: "Values | None"
     ) -> None:
-        self.program, self.inputs, self.pick, self.row = program, inputs, pick, row
+        self.program, self.inputs, self.effects, self.row = program, inputs, effects, row
         self.known: dict[int, Scalar] = {}
 
     def __getitem__(self, position: int) -> Scalar:
@@ -25,15 +32,20 @@ class Values:
             step = self.program.steps[position]
             if step.operation == "input":
                 self.known[position] = self.inputs[step.literal[0]][step.literal[1]]
-            elif step.operation == "pick" and self.pick:
-                self.known[position] = self.pick(*step.literal, register(self[step.operands[0]]))
+            elif step.operation == "pick" and self.effects:
+                number, word = step.literal
+                self.known[position] = self.effects.pick(number, word, register(self[step.operands[0]]))
+            elif step.operation == "asserted" and self.effects:
+                value, condition = step.operands
+                self.effects.check(register(self[condition]), step.literal)
+                self.known[position] = self[value]
             else:
                 self.known[position] = apply(step, [self[operand] for operand in step.operands])
         return self.known[position]
 
     def copy(self) -> "Values":
         """For use inside a branch, whose values do not exist after it."""
-        copy = Values(self.program, self.inputs, self.pick, self.row)
+        copy = Values(self.program, self.inputs, self.effects, self.row)
         copy.known = dict(self.known)
         return copy
 

@@ -33,11 +33,11 @@ from torch_native.kernels.merges import warp_merge
 from torch_native.kernels.ptx import Register, Words
 from torch_native.kernels.row_threads import RowThread
 from torch_native.kernels.row_tiles import Place
-from torch_native.kernels.row_values import Values
+from torch_native.kernels.row_values import RowEffects, Values
 from torch_native.kernels.teams import ColumnTeamMerge, TeamMerge, merge_groups
 from torch_native.plans.blocks import schema_of
 from torch_native.plans.configs import GATHER, WARP, RowConfig, Team, log2
-from torch_native.plans.row_programs import Accumulation, Kind, RowProgram, Stage, Store
+from torch_native.plans.row_programs import SAMPLED, Accumulation, Kind, RowProgram, Stage, Store
 
 Sums = dict[int, list[Accumulator]]  # for each store that sums: one for each of a thread's columns, or of its rows
 
@@ -122,11 +122,15 @@ class _Rows:
             address = tile.address(row, self.thread.index(column)) + 4 * word
             return memory.load(memory.READ_ONLY, address, min(4, tile.item), exists)[0]
 
+        def check(condition: Register, message: str) -> None:
+            ptx.fail_assertion(~condition & reports, message)
+
+        reports = self.places[row].exists & (self.thread.first == 0)  # one of the row's threads
         inputs: dict[Any, Any] = {"length": [Int64(arguments.count)]}
         inputs["parameters"] = [half for parameter in arguments.parameters for half in parameter]
         for number in self.thread.loaded(Kind.ROW, Kind.SCALAR):
             inputs[number] = memory.load("global", self.tiles[number].address(row), self.tiles[number].item)
-        return Values(self.program, inputs, pick, None)
+        return Values(self.program, inputs, RowEffects(pick, check), None)
 
     def prefetch(self, places: list[Place]) -> None:
         for number in self.thread.loaded(Kind.FULL):
@@ -199,6 +203,7 @@ class _Rows:
         }
         offset = self.thread.columns[position]
         inputs["column"] = [Ramp(self.places[row].first, 1, np.int32(offset), (offset, offset))]
+        inputs["sampled"] = [np.bool_(position < SAMPLED)]
         return Values(self.program, inputs, None, rows[row])
 
     def fold_stage(self, stage: Stage) -> list[list[Accumulator]]:

@@ -2,7 +2,9 @@
 
 All of its values are steps of one list. Beside those of a `Function`, there are these:
 
-    input    a word of tensor n, with the literal (n, word); or one of "parameters", the row's "length" or the "column"
+    input    a word of tensor n, with the literal (n, word); or one of "parameters", the row's "length", the "column",
+             or whether an element is "sampled": one of the first few that its thread holds
+    asserted its first operand, which has one value for the row; the device stops unless the second is true
     pick     a word of the one element of a tensor's row that its operand selects; undefined if there is none
     fold     its operand, reduced over a segment: the part of a row that one group of neighbouring threads holds
     merged   its first operand, which has one value for each segment, reduced over all segments of the row
@@ -16,6 +18,8 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from torch_native.plans.programs import Program, Step
+
+SAMPLED = 3  # of a thread's elements. Where they are all that a segment has, two would be equal too often by chance.
 
 
 class Kind(Enum):
@@ -88,7 +92,8 @@ class RowProgram:
         for operation, _, operands, literal in self.steps:
             if operation == "input":
                 source = literal[0]
-                found.append(self.inputs[source].kind.has_columns if isinstance(source, int) else source == "column")
+                is_tensor = isinstance(source, int)
+                found.append(self.inputs[source].kind.has_columns if is_tensor else source in ("column", "sampled"))
             else:
                 found.append(operation != "fold" and any(found[operand] for operand in operands))
         return found
