@@ -18,7 +18,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(PYTHON) -c "from clang_format import clang_format; clang_format()" --dry-run --Werror torch_native/calls/replay.cpp
+	$(PYTHON) -c "from clang_format import clang_format; clang_format()" --dry-run --Werror torch_native/calls/*.cpp torch_native/calls/*.h
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 bench: $(SETUP)

@@ -110,6 +110,16 @@ class Shapes(ChannelTest):
             mean = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[1]
         self.assertLess((mean - x.double().mean(0)).mean().abs(), 1e-9)
 
+    def test_constant_data_normalises_to_zero_however_large(self):
+        for shape, value in product(((3, 4, 77), (3, 4, 7, 11), (2, 2, 1031), (2, 2)), (1000.1, -7e10, 3e38)):
+            x = torch.full(shape, value, device=self.device)
+            for each in (x, x.movedim(1, -1).contiguous().movedim(-1, 1)):
+                with self.subTest(shape=shape, value=value, strides=each.stride()):
+                    self.assertFalse(torch_native.group_norm(each, 1).any())
+                    mean, variance = x.new_zeros(2, shape[1])
+                    self.assertFalse(torch_native.batch_norm(each, mean, variance, training=True, momentum=1).any())
+                    self.assertEqual((mean.unique().item(), variance.unique().item()), (x.unique().item(), 0))
+
     def test_a_sample_has_the_same_bits_in_any_batch(self):
         for x in layouts(self.random(7, 24, 20, 28, dtype=half)):
             vectors, gradient = self.vectors(x), x.flip(0)
@@ -150,6 +160,12 @@ class Semantics(ChannelTest):
             torch.testing.assert_close(
                 norm(torch_native)(x, *vectors).double(), norm(functional)(x.double(), *vectors), rtol=0, atol=4e-3
             )
+
+    def test_a_spread_of_a_few_units_in_the_last_place_keeps_its_variance(self):
+        for x in layouts(self.random(4, 16, 24, 32) + 1e6):
+            mean, variance = x.new_zeros(2, 16)
+            torch_native.batch_norm(x, mean, variance, training=True, momentum=1)
+            torch.testing.assert_close(variance.double(), x.double().var((0, 2, 3)), rtol=0.03, atol=0)
 
     def test_running_statistics_change_in_place_in_a_replay_too(self):
         x, (_, _, *running) = self.random(3, 6, 4, 8), self.vectors(self.random(1, 6))
@@ -201,19 +217,19 @@ class Semantics(ChannelTest):
                 results = (run(each, x, [weight, bias, *running], x.detach()) for each in (compiled, norm(functional)))
                 torch.testing.assert_close(*results)
 
-    def test_enable_takes_them_over_and_keeps_channels_last(self):
+    def test_enable_takes_them_over(self):
         def instance_norm(library):
             return lambda x, weight, bias, *running: library.instance_norm(x, *running, weight, bias)
 
         for x, norm in product(layouts(self.random(3, 6, 4, 8)), (*NORMS, instance_norm)):
             with self.subTest(norm.__name__, strides=x.stride()):
                 torch_native.report(reset=True)
-                y = self.check(norm, x, library=functional)[0]
+                self.check(norm, x, library=functional)
                 served = torch_native.report().served
                 name = "group_norm" if norm is group_norm else "batch_norm"
                 self.assertEqual(served[name], 1)
-                if norm is not instance_norm:
-                    self.assertEqual((y.stride(), served["copy_"]), (x.stride(), 0))
+                if norm in NORMS[1:]:
+                    self.assertEqual(served["copy_"], 0)
 
 
 class OnDevice(ChannelTest, GpuTest):

@@ -29,6 +29,22 @@ print(hashlib.sha256(torch.hstack(results).cpu().numpy()).hexdigest(), dict(torc
 print(native.is_loaded())
 """
 LOAD = "from torch_native.calls import native; assert native.module()"
+INTERRUPTED_LOAD = """
+import os, signal
+from torch_native.calls import native
+os.setsid()
+os.environ["GROUP"] = str(os.getpid())
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    native.module()
+except KeyboardInterrupt:
+    print("interrupted")
+native.module()
+"""
+INTERRUPTS_ONCE = """
+if [ -e "$LOG" ]; then echo "error: the second attempt"; exit 1; fi
+touch "$LOG"; kill -INT -$GROUP; sleep 5
+"""
 
 
 class Extension(unittest.TestCase):
@@ -52,12 +68,22 @@ class Extension(unittest.TestCase):
                 paths.add(extension.path_for(native.SOURCE))
         self.assertEqual(len(paths), 3)
 
+    def test_after_ctrl_c_the_next_call_builds_again(self):
+        log, compiler = self.folder / "log", self.folder / "c++"
+        compiler.write_text(f'#!/bin/sh\ncase "$*" in *replay.cpp*) ;; *) exec c++ "$@";; esac\n{INTERRUPTS_ONCE}')
+        compiler.chmod(0o755)
+        done = run_python(
+            "-c", INTERRUPTED_LOAD, TORCH_NATIVE_CACHE_DIR=str(self.folder / "cache"), CXX=str(compiler), LOG=str(log)
+        )
+        self.assertEqual(done.stdout, "interrupted\n")
+        self.assertIn("the second attempt", done.stderr)
+
     def test_after_a_killed_build_three_processes_share_one_that_has_no_warnings(self):
         log, compiler = self.folder / "log", self.folder / "c++"
         real = shutil.which(os.environ.get("CXX", "c++"))
         compiler.write_text(f'#!/bin/sh\ncase "$*" in *replay.cpp*) echo >>{log};; esac\nexec {real} -Werror "$@"\n')
         compiler.chmod(0o755)
-        (scratch := self.folder / "two words").mkdir()
+        (scratch := self.folder / "it's two words").mkdir()
         environment = {
             "TORCH_NATIVE_CACHE_DIR": str(self.folder / "cache"),
             "CXX": str(compiler),

@@ -10,6 +10,7 @@ import torch
 
 import torch_native
 from tests.support import OpTest, also_on_gpu, run_python
+from torch_native.calls import native
 from torch_native.calls.declaration import OPS
 
 
@@ -128,6 +129,35 @@ class Override(OpTest):
             x.norm(2)
         self.assertEqual(served(), {"vector_norm": 1})
 
+    def test_another_librarys_override_may_go_over_ours_and_hand_calls_on(self):
+        """As torch's own DSL kernels do when they are switched off and on again."""
+
+        def register():
+            beneath = torch.library.get_kernel("aten::linalg_vector_norm", key)
+            library = torch.library.Library("aten", "IMPL")
+            library.impl("linalg_vector_norm", beneath.call_boxed, key, with_keyset=True, allow_override=True)
+            return library
+
+        key, x = self.device.upper(), self.random(8)
+        expected, table = x.norm(3), torch._C._dispatch_dump("aten::linalg_vector_norm")
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        for is_there_before in (False, True)[: 1 + native.is_loaded()]:
+            earlier = register() if is_there_before else None
+            with torch_native.enabled():
+                if earlier:
+                    earlier._destroy()
+                later = register()
+                self.assert_same_bits(x.norm(3), expected)
+                x.norm(2)
+            self.assert_same_bits(x.norm(3), expected)
+            x.norm(2)
+            self.assertEqual(served(), {"vector_norm": 1})
+            later._destroy()
+            with torch_native.enabled():
+                self.assert_same_bits(x.norm(3), expected)
+            self.assertEqual(torch._C._dispatch_dump("aten::linalg_vector_norm"), table)
+
     def test_an_error_in_a_backward_pass_keeps_its_type(self):
         class Declines(torch.autograd.Function):
             forward = staticmethod(lambda context, x: x * 1)
@@ -192,4 +222,4 @@ class WithoutACompiler(OpTest):
     def test_the_python_route_passes_the_overrides_tests(self):
         tests = "overloads or selections or version or declined or dynamo or another or backward"
         kind = f"tests/test_override.py::Override{'OnGpu' if self.device == 'cuda' else ''}"
-        self.assertIn("7 passed", run_python("-m", "pytest", "-q", kind, "-k", tests, "--python-route").stdout)
+        self.assertIn("8 passed", run_python("-m", "pytest", "-q", kind, "-k", tests, "--python-route").stdout)

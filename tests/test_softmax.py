@@ -105,14 +105,6 @@ class CrossEntropy(RowTest):
         loss = torch_native.cross_entropy(x, torch.zeros(40000, dtype=torch.int64, device=self.device))
         self.assertEqual(loss.item(), self.tensor(math.log(8), torch.float16).item())
 
-    def test_a_target_out_of_range_gives_nan(self):
-        target = self.tensor([49, -1, 2**40, 2**32 + 1, 5])
-        for weights in ((), (self.random(49).abs(),)):
-            arguments = self.random(5, 49), target, *weights
-            loss, gradient = with_gradients(torch_native.cross_entropy, arguments, {"reduction": "none"})
-            self.assertEqual([loss.isnan().tolist(), gradient.isnan().all(1).tolist()], [[True] * 4 + [False]] * 2)
-            self.assertTrue(torch_native.cross_entropy(*arguments).isnan())
-
     def test_enable_fuses_torchs_function_and_saves_no_log_probabilities(self):
         x, target, saved = self.random(9, 49).requires_grad_(), torch.arange(9, device=self.device), []
         expected = with_gradients(functional.cross_entropy, (x, target), {}, torch.ones(()))

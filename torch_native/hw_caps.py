@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torch_native import contexts
+
 # Allocation rules that the driver does not report. They are the same from SM80 on.
 REGISTER_GRANULE = 256  # registers go to a warp in multiples of this
 REGISTER_FILES = 4  # an SM's registers are in this many files, and a warp lives in one
@@ -17,8 +19,6 @@ SHARED_RESERVED = 1024  # bytes of shared memory that the system takes for each 
 
 # Resident blocks per SM, for the compute capabilities where it is not 32.
 _BLOCK_CAPS = {(7, 5): 16, (8, 6): 16, (8, 7): 16, (8, 9): 24, (11, 0): 24, (12, 0): 24, (12, 1): 24}
-
-_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
 def _round_up(value: int, granule: int) -> int:
@@ -42,7 +42,9 @@ class HWCaps:
     registers_per_sm: int = 65536
     shared_bytes_per_sm: int = 228 * 1024
     shared_bytes_per_block: int = 227 * 1024
-    cluster_limit: int = 16  # the largest cluster that the driver will launch here; a MIG slice may have less room
+    cluster_limit: int = (
+        16  # the largest cluster that the driver will launch; a MIG slice or a green context has less room
+    )
 
     def __hash__(self) -> int:
         return hash(self.name)  # planning looks caps up, and hashing every field takes a microsecond
@@ -117,13 +119,18 @@ def caps(device: torch.device | str | int | None = None) -> HWCaps:
     return device_caps(torch.cuda.current_device() if device is None else device)
 
 
-@cache
 def device_caps(index: int) -> HWCaps:
-    """The caps of the CUDA device with this index."""
+    """The caps of the CUDA device with this index, as its current stream finds it."""
     if torch.version.hip:
         raise RuntimeError("caps() describes NVIDIA devices, but this build of torch is for ROCm")
     if not 0 <= index < torch.cuda.device_count():
         raise ValueError(f"there is no CUDA device {index}: found {torch.cuda.device_count()}")
+    torch.cuda.init()
+    return _device_caps(index, contexts.cluster_limit(index, contexts.current_context(index)))
+
+
+@cache
+def _device_caps(index: int, cluster_limit: int) -> HWCaps:
     device: Any = torch.cuda.get_device_properties(index)
     return HWCaps(
         name=device.name,
@@ -139,32 +146,5 @@ def device_caps(index: int) -> HWCaps:
         registers_per_sm=device.regs_per_multiprocessor,
         shared_bytes_per_sm=device.shared_memory_per_multiprocessor,
         shared_bytes_per_block=device.shared_memory_per_block_optin,
-        cluster_limit=_cluster_limit(index, device.shared_memory_per_block_optin) if device.major >= 9 else 1,
+        cluster_limit=cluster_limit,
     )
-
-
-def _cluster_limit(index: int, shared_bytes: int) -> int:
-    """Asks the driver about an empty kernel whose blocks take an SM each, as the largest of ours do."""
-    from cuda.bindings import driver
-
-    def checked(status: Any, *results: Any) -> Any:
-        if status:
-            raise RuntimeError(f"the CUDA driver could not say how large a cluster may be: {status!r}")
-        return results[0] if results else None
-
-    device, attribute = checked(*driver.cuDeviceGet(index)), driver.CUfunction_attribute
-    checked(*driver.cuCtxPushCurrent(checked(*driver.cuDevicePrimaryCtxRetain(device))))
-    try:
-        # The module stays loaded: unloading it would synchronise, which a graph capture forbids.
-        kernel = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(_EMPTY_KERNEL)), b"empty"))
-        checked(*driver.cuFuncSetAttribute(kernel, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
-        checked(
-            *driver.cuFuncSetAttribute(kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-        )
-        launch = driver.CUlaunchConfig()
-        launch.gridDimX, launch.gridDimY, launch.gridDimZ = 1024, 1, 1
-        launch.blockDimX, launch.blockDimY, launch.blockDimZ, launch.sharedMemBytes = 512, 1, 1, shared_bytes
-        return max(1, int(checked(*driver.cuOccupancyMaxPotentialClusterSize(kernel, launch))))
-    finally:
-        driver.cuCtxPopCurrent()
-        driver.cuDevicePrimaryCtxRelease(device)

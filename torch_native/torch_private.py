@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +12,8 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _dispatch_modes
 from torch.utils._pytree import tree_map_only
 
 __all__ = ["FakeTensorMode", "suggest_memory_format", "tree_map_only"]
@@ -36,8 +39,10 @@ storage_address = _C._data_address
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_autocast = _C._DisableAutocast
 without_torch_function = _C.DisableTorchFunction
+without_dispatch_modes = _disable_current_modes
 parse_to = _C._nn._parse_to  # the device, dtype, non_blocking and memory format among the arguments of `Tensor.to`
 profiler_event = _C._profiler._RecordFunctionFast
+nvml_device_count: Callable[[], int] = torch.cuda._device_count_nvml  # negative if it cannot tell
 torch_home: Callable[[], str] = torch.hub._get_torch_home
 
 PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
@@ -59,6 +64,19 @@ def is_watched() -> bool:
     return is_traced() or is_transforming() or forward_ad._current_level >= 0
 
 
+def is_checkpointed() -> bool:
+    """Whether a checkpoint, torch's or another library's, takes the tensors that autograd saves now."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
+
+
+def has_only_plain_modes() -> bool:
+    """Whether all that watches is dispatch modes which build no graph, such as a counter of FLOPs."""
+    before_dispatch = _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    is_tracing = before_dispatch or _C._is_tracing() or any(mode.is_infra_mode() for mode in _dispatch_modes())
+    return not (is_tracing or is_transforming() or forward_ad._current_level >= 0)
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether a tensor is batched or carries a tangent."""
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor)) or forward_ad.unpack_dual(tensor).tangent is not None
@@ -70,6 +88,18 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+@contextmanager
+def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """It sees torch's functions even where `without_torch_function` holds, and the caller's modes do not."""
+    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _C._EnableTorchFunction(), mode:
+            yield
+    finally:
+        for other in reversed(others):
+            _C._push_on_torch_function_stack(other)
 
 
 class LocalDispatchMode(TorchDispatchMode):
@@ -116,6 +146,12 @@ def is_autocast(name: str) -> bool:
 
 def schema_of(overload: Any) -> Any:
     return overload._schema
+
+
+def register_torchs_own_overrides() -> None:
+    """Those in DSLs, which later versions have. Each then hands calls on to the kernel that is there now."""
+    if registry := sys.modules.get("torch._native.registry"):
+        registry._register_all_overrides()
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_native.calls import native
+from torch_native.contexts import current_context
 from torch_native.drivers.cache import plans
 from torch_native.drivers.tuning import Card, Tuning
 from torch_native.errors import Declined
@@ -27,8 +28,8 @@ _lock = fork_safe_lock()
 
 
 @cache
-def card_of(device: Device) -> Card:
-    """Declines a device that the kernels cannot run on."""
+def card_of(device: Device, context: int) -> Card:
+    """Declines a device that the kernels cannot run on. A CUDA device's context is the current one."""
     if torch.version.hip:
         raise Declined("this build of torch is for ROCm")
     caps = device if isinstance(device, HWCaps) else H100 if device == INTERPRETER else device_caps(device)
@@ -42,8 +43,11 @@ def card_of(device: Device) -> Card:
 
 def present_caps() -> HWCaps | None:
     """The caps of the current CUDA device, if there is one that the kernels run on."""
+    if not torch.cuda.is_available():
+        return None
+    index = torch.cuda.current_device()
     try:
-        return card_of(torch.cuda.current_device()).caps if torch.cuda.is_available() else None
+        return card_of(index, current_context(index)).caps
     except Declined:
         return None
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torch_native.calls.outputs import is_dense
 from torch_native.calls.override import wants_the_cpu
 from torch_native.calls.tensors import Layout, card_for, cast_for
 from torch_native.drivers.copy import plan_copy
@@ -84,11 +85,13 @@ def plan_boxes(target: Layout, inputs: Sequence[Layout], boxes: Iterable[Box]) -
 
 def new_layout(like: Layout, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype | None = None) -> Layout:
     """That of a tensor which the call allocates."""
-    return Layout(tuple(shape), tuple(strides), Format(dtype or like.format.dtype), like.device, 0)
+    return Layout(tuple(shape), tuple(strides), Format(dtype or like.format.dtype), like.device, 0, like.context)
 
 
 def layout_like(like: Layout, memory_format: Any = None, dtype: torch.dtype | None = None) -> Layout:
     """That of `torch.empty_like`."""
+    if (memory_format is None or memory_format is torch.preserve_format) and is_dense(like) and 0 not in like.shape:
+        return new_layout(like, like.shape, like.strides, dtype)  # the meta kernel would change a dim of size 1's
     try:
         made = torch.empty_like(
             torch.empty_strided(like.shape, like.strides, device="meta"), memory_format=memory_format

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,14 @@ Kwargs = dict[str, Any]
 Examples = Callable[[torch.dtype], Iterable[tuple[Args, Kwargs]]]
 
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
+
+
+class Level(Enum):
+    """Where `enable()` takes a call over. A value has the prefixes of the dispatch keys that this takes."""
+
+    KERNEL = ("",)
+    COMPOSITE = ("", "Autograd")  # above autograd, since ATen's op is made of others
+    AUTOCAST = ("Autocast",)  # above CUDA autocast, before it casts the arguments
 
 
 class Call(NamedTuple):
@@ -104,7 +113,9 @@ class Op:
     backward: Callable[..., Backward] | None = None
     parts: Sequence[Op] = ()  # the ops beneath it; a `front` calls the first
     lower: Callable[..., Lowered] | None = None  # from its arguments to that one's
-    composite: bool = False  # ATen's op is made of others, so its override goes above autograd
+    level: Level = Level.KERNEL
+    # From a call's arguments to those that its backward pass reads, although torch's own op would not save them.
+    unsaved: Callable[..., Iterable[Tensor | None]] = lambda *args: ()
 
     function: Callable[..., Any] = field(init=False)  # that calls it
     aten_name: str = field(init=False)

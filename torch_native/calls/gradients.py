@@ -10,8 +10,9 @@ from torch import Tensor
 
 from torch_native.calls.declaration import Args, Kwargs, Op
 from torch_native.calls.replay import DETOUR
+from torch_native.calls.snapshots import snapshot
 from torch_native.calls.tensors import tensors_of
-from torch_native.torch_private import hidden_from_dynamo
+from torch_native.torch_private import has_only_plain_modes, hidden_from_dynamo, is_checkpointed
 
 
 def needs_gradients(args: Args, kwargs: Kwargs) -> bool:
@@ -24,13 +25,25 @@ def decide_unwatched(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return DETOUR if needs_gradients(args, kwargs) else call
 
 
+def keeps_route_under_modes(args: Args, kwargs: Kwargs) -> bool:
+    """For a watched call. Both runs of a checkpoint have to save the same tensors, but a mode may watch only one."""
+    return needs_gradients(args, kwargs) and is_checkpointed() and has_only_plain_modes()
+
+
+@hidden_from_dynamo
+def differentiate(op: Op, *args: Any) -> Any:
+    """Calls an op that declares its `backward`."""
+    unsaved = {id(each) for each in op.unsaved(*args) if each is not None} if needs_gradients(args, {}) else ()
+    return Differentiated.apply(op, *[snapshot(each) if id(each) in unsaved else each for each in args])
+
+
 @hidden_from_dynamo
 def with_gradients(front: Any, args: Args, kwargs: Kwargs) -> Any:
     """The detour of a `front`."""
     arguments, warning = front.lower(*args, **kwargs)
     if warning:
         warnings.warn(warning, stacklevel=3)
-    results = Differentiated.apply(front.parts[0], *arguments)
+    results = differentiate(front.parts[0], *arguments)
     return results if isinstance(results, Tensor) else results[0]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torch_native.calls.declaration import Args, Call, Kwargs, Op, Overload
-from torch_native.calls.gradients import Differentiated, needs_gradients
+from torch_native.calls.gradients import differentiate, needs_gradients
 from torch_native.calls.replay import Entry
 from torch_native.calls.tensors import tensors_of
 from torch_native.errors import Declined, Unfused
@@ -67,7 +67,7 @@ def _under_autograd(op: Op, ours: Any, /, *args: Any) -> Any:
     if any(map(is_transformed, tensors_of(args, {}))) or (needs_gradients(args, {}) and not op.backward):
         return _with_rules_of(op.reference, *args)
     if needs_gradients(args, {}):
-        return Differentiated.apply(op, *args)
+        return differentiate(op, *args)
     with below_autograd():
         return ours(*args)
 

@@ -7,21 +7,26 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from torch_native.calls.strict import LENIENT
 from torch_native.runtime import extension, interpreted, toolchain
+from torch_native.runtime.devices import may_have_gpu
 
 SOURCE = Path(__file__).with_name("replay.cpp")
 RECORD_BYTES = 32 << 20
+_STREAM_FUNCTIONS = (  # in the order of `streams.h`
+    ("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"),
+    ("libcuda.so.1", "cuStreamIsCapturing"),
+    ("libcuda.so.1", "cuStreamGetCtx"),
+    ("libcuda.so.1", "cuCtxGetId"),
+)
 
 _module: Any = None
-_missing: list[str] | None = None  # after the one attempt to load it: why that failed, until the user has been told
+_missing: list[str] | None = None  # once loading has been tried: why that failed, until the user has been told
 
 
 def module() -> Any:
     """The extension, or None if it cannot be built."""
-    if _missing is None:
+    while _missing is None:
         toolchain.uninterrupted(_load)
     while _missing:
         consequence = "torch_native will make its calls from Python, which gives the same results in more host time"
@@ -44,14 +49,13 @@ def _load() -> None:
         return
     try:
         loaded = extension.load(SOURCE)
+    except InterruptedError:  # which says nothing about the next attempt
+        return
     except (extension.BuildError, ImportError) as error:
         _missing = [str(error)]
         return
-    stream = capture = 0
-    if torch.version.cuda and torch.cuda.device_count():
-        stream = _address("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream")
-        capture = _address("libcuda.so.1", "cuStreamIsCapturing")
-    loaded.set_up(stream, capture, interpreted.run, LENIENT, RECORD_BYTES)
+    for_streams = [_address(*each) if may_have_gpu() else 0 for each in _STREAM_FUNCTIONS]
+    loaded.set_up(for_streams, interpreted.run, LENIENT, RECORD_BYTES)
     _module, _missing = loaded, []
 
 

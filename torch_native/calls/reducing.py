@@ -175,7 +175,7 @@ def _plan_list(rule: Rule, options: tuple[Hashable, ...], *layouts: Layout) -> E
         raise Unfused("the tensors are on several devices")
     members, allocations, scalars, first_scalar = [], [], list[int](), 2 * len(layouts)
     known: dict[Hashable, tuple[Program, torch.dtype, range]] = {}
-    for position, (shape, strides, source, _, misalignment) in enumerate(layouts):
+    for position, (shape, strides, source, _, misalignment, _) in enumerate(layouts):
         count, item = prod(shape), source.dtype.itemsize
         if (key := (source, min(count, 2))) not in known:
             reduction, dtype, _ = rule(Elements(source.dtype, count, 1, None), *options)

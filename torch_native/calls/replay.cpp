@@ -1,10 +1,11 @@
 // Replays calls that Python has decided before.
 //
-// A call's key is all that the decision may depend on: the layouts of its tensors, its other arguments, and the
-// thread's dispatch state. Its record is the allocations and launches of a plan, or a refusal. On a miss, Python
+// A call's key is all that the decision may depend on: the layouts of its tensors, its other arguments, the thread's
+// dispatch state, and the CUDA context. Its record is the allocations and launches of a plan, or a refusal. On a miss,
+// Python
 // (`replay.py`) supplies the record, or serves the call itself. Nothing here knows an op, and no CUDA header is needed.
 //
-// No lock is held while Python runs, and the GIL is not held while a kernel is launched.
+// No lock is held while Python runs. A direct call lets go of the GIL while it launches, as torch's functions do.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
@@ -28,31 +29,27 @@
 
 #include <bit>
 
+#include "snapshot.h"
+#include "streams.h"
+
 namespace {
 
+using namespace torch_native;
 using c10::DispatchKey;
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 using Address = uintptr_t;
 
 // What Python sets once. It is never freed, like all else that a thread could still be using at exit.
 struct Setup {
-  int (*current_stream)(int32_t, void**);  // aoti_torch_get_current_cuda_stream
-  int (*capture_status)(void*, int*);      // cuStreamIsCapturing
-  py::object interpreter;                  // (inputs, outputs, scratch, launch): calls `launch` with a stream
-  std::vector<std::string> lenient;        // the values of TORCH_NATIVE_STRICT that mean off
-  size_t capacity;                         // bytes of records
+  py::object interpreter;            // (inputs, outputs, scratch, launch): calls `launch` with a stream
+  std::vector<std::string> lenient;  // the values of TORCH_NATIVE_STRICT that mean off
+  size_t capacity;                   // bytes of records
 }* setup;
 
 bool is_strict() {
   const char* value = std::getenv("TORCH_NATIVE_STRICT");
   auto matches = [&](const std::string& off) { return !strcasecmp(value, off.c_str()); };
   return value && std::none_of(setup->lenient.begin(), setup->lenient.end(), matches);
-}
-
-void* current_stream(int device) {
-  void* stream = nullptr;
-  TORCH_CHECK(!setup->current_stream(device, &stream), "torch_native found no current stream");
-  return stream;
 }
 
 // Unlike data_ptr(), this leaves a copy-on-write tensor as it is, and tells where an empty one would start.
@@ -157,6 +154,7 @@ class Call {
     key.push_back(traits);
     key.push_back(self.key_set().raw_repr());
     for (size_t dim = 0; dim < sizes.size(); ++dim) key.push_back(sizes[dim]), key.push_back(strides[dim]);
+    if (tensors.empty() && self.is_cuda()) key.push_back(current_context(self.device().index()));
     tensors.push_back(&tensor);
   }
 };
@@ -276,8 +274,6 @@ struct Record {
   }
 
   void launch(c10::ArrayRef<uint64_t> operands, Address stream) const {
-    std::optional<py::gil_scoped_release> no_gil;  // a launch waits if the GPU's queue is full
-    if (PyGILState_Check()) no_gil.emplace();
     for (const auto& step : steps) {
       c10::SmallVector<uint64_t, 512> words(step.words.begin(), step.words.end());
       for (auto at : step.operand_words) words[at] = operands[words[at]];
@@ -370,11 +366,7 @@ struct Patience {
 
   // A call in a CUDA graph is made once, and runs many times.
   static bool is_captured(const Call& call) {
-    int status = 0;
-    if (!call.tensors.empty() && call.tensors[0]->is_cuda()) {
-      setup->capture_status(current_stream(call.tensors[0]->get_device()), &status);
-    }
-    return status;
+    return !call.tensors.empty() && call.tensors[0]->is_cuda() && is_capturing(call.tensors[0]->get_device());
   }
 };
 
@@ -414,8 +406,8 @@ struct Entry {
       return py::isinstance<Record>(answer) ? answer.cast<RecordPointer>() : nullptr;
     });
     if (!record) return answer;
-    record->count();
     if (record->is_detour) return detour(args, kwargs);
+    record->count();
     if (record->refusal) {
       PyObject* keywords = PyDict_GET_SIZE(kwargs.ptr()) ? kwargs.ptr() : nullptr;  // torch searches an empty dict too
       answer = py::reinterpret_steal<py::object>(PyObject_Call(reference.ptr(), args.ptr(), keywords));
@@ -425,7 +417,11 @@ struct Entry {
     }
     at::RecordFunction profiled(at::RecordScope::FUNCTION);
     if (event && profiled.isActive()) profiled.before(*event);
-    Tensors results = record->replay(call, bumps_versions);
+    Tensors results;
+    {
+      py::gil_scoped_release no_gil;  // a launch waits if the GPU's queue is full
+      results = record->replay(call, bumps_versions);
+    }
     return results.size() == 1 && !returns_list ? py::cast(std::move(results[0])) : pair(at::TensorList(results).vec());
   }
 };
@@ -459,6 +455,9 @@ struct Quiet : c10::WarningHandler {
 
 // Our kernel in one slot of the dispatcher's table. Torch does not guard that table against running threads. Switching
 // is safe because the kernel is a bare function: a thread that reads the slot late or half changed finds nothing freed.
+//
+// A kernel that another library registers over ours may hand calls on to ours, and would fail if that were removed. So
+// one that is covered stays when it is switched off, and lets every call through.
 template <DispatchKey slot>
 class Override {
  public:
@@ -467,23 +466,27 @@ class Override {
     Override& self = all_[op];
     if (entry) self.entry_ = entry;
     lock.unlock();
-    self.install(op, entry != nullptr, false);
+    if (self.is_on_.exchange(entry != nullptr) != (entry != nullptr)) self.install(op);
   }
 
  private:
   using Beneath = std::shared_ptr<c10::SafeKernelFunction>;
   static inline auto& all_ = *new std::unordered_map<c10::OperatorHandle, Override>;  // under `records.mutex`
   std::atomic<Entry*> entry_ = nullptr;
+  std::atomic<bool> is_on_ = false;
   Beneath beneath_;  // the kernel that ours replaced; under `records.mutex`
   std::mutex switching_;
   std::optional<torch::Library> library_;
 
-  // With `again`, it stays on or off as it is, and only looks for the kernel beneath.
-  Beneath install(const c10::OperatorHandle& op, bool on, bool again) {
+  bool is_covered(const c10::OperatorHandle& op) const {
+    return library_ && op.getComputedKernelForDispatchKey(slot).debug().find(__FILE__) == std::string::npos;
+  }
+
+  // Finds the kernel beneath anew, and registers ours if it is on. It can do neither, and returns null, while covered.
+  Beneath install(const c10::OperatorHandle& op) {
     Beneath found, old;  // the old one may be Python's, so it is freed after the locks
     std::lock_guard switching(switching_);
-    if (!again && on == library_.has_value()) return nullptr;
-    if (again) on = library_.has_value();
+    if (is_covered(op)) return nullptr;
     library_.reset();
     if (op.hasComputedKernelForDispatchKey(slot)) {
       found = std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(slot));
@@ -492,7 +495,7 @@ class Override {
       std::lock_guard lock(records.mutex);
       old = std::exchange(beneath_, found);
     }
-    if (on) {
+    if (is_on_) {
       Quiet quiet;
       c10::WarningUtils::WarningHandlerGuard guard(&quiet);
       library_.emplace(torch::Library::IMPL, "aten", slot, __FILE__, __LINE__);
@@ -508,17 +511,20 @@ class Override {
     TORCH_CHECK_NOT_IMPLEMENTED(beneath, op.operator_name(), " has no kernel for ", slot);
     size_t size = stack->size();
     try {
-      beneath->callBoxed(op, keys, stack);
+      return beneath->callBoxed(op, keys, stack);
     } catch (const c10::Error& error) {  // torch has no other way to tell that its library has removed the kernel
       if (error.msg().find("SafeKernelFunction has been invalidated") != 0 || stack->size() != size) throw;
-      install(op, true, true)->callBoxed(op, keys, stack);
     }
+    if (Beneath found = install(op)) return found->callBoxed(op, keys, stack);
+    // Only the removed kernel still knows what lies beneath it. Its handle has a copy of it as its first member.
+    reinterpret_cast<const c10::KernelFunction*>(beneath.get())->callBoxed(op, keys, stack);
   }
 
   static void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     std::unique_lock lock(records.mutex);
     Override& self = all_.at(op);
     lock.unlock();
+    if (!self.is_on_) return self.call_beneath(op, keys, stack);
     Entry& entry = *self.entry_;
     const auto& schema = op.schema().arguments();
     auto arguments = torch::jit::last(*stack, schema.size());
@@ -542,8 +548,8 @@ class Override {
       return nullptr;
     };
     RecordPointer record = entry.record_for(call, [&] { return in_python(entry.on_miss, call.has_key); });
-    if (record) record->count();
     if (record && record->is_detour) record = in_python(entry.detour);
+    if (record) record->count();
     if (record && record->refusal) {
       self.call_beneath(op, keys, stack);
       return entry.object_if_strict(*record);
@@ -568,9 +574,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     record->tally = tally, record->refusal = reason, record->is_kept = is_kept;
     return record;
   });
-  module.def("detour", [](Address tally) {
+  module.def("detour", [] {
     auto record = std::make_shared<Record>();
-    record->tally = tally, record->is_detour = true;
+    record->is_detour = true;
     return record;
   });
   module.def("record", [](Address tally, int device, vector<size_t> inputs, vector<optional<size_t>> written,
@@ -598,10 +604,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       });
 
   module.def("set_up",
-             [](Address stream, Address capture, py::object interpreter, vector<string> lenient, size_t bytes) {
-               setup = new Setup{decltype(Setup::current_stream)(stream), decltype(Setup::capture_status)(capture),
-                                 interpreter, lenient, bytes};
+             [](std::array<Address, 4> for_streams, py::object interpreter, vector<string> lenient, size_t bytes) {
+               stream_functions = std::bit_cast<StreamFunctions>(for_streams);
+               setup = new Setup{interpreter, lenient, bytes};
              });
+  module.def("snapshot", snapshot);
   module.def("hurry", [](int change) { Patience::hurried += change; });
   module.def("forget", [] { records.forget(); });
   module.def("record_bytes", [] { return records.bytes(); });
@@ -613,6 +620,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         if (key == "CUDA") Override<DispatchKey::CUDA>::set(op, entry);
         if (key == "AutogradCPU") Override<DispatchKey::AutogradCPU>::set(op, entry);
         if (key == "AutogradCUDA") Override<DispatchKey::AutogradCUDA>::set(op, entry);
+        if (key == "AutocastCUDA") Override<DispatchKey::AutocastCUDA>::set(op, entry);
       },
       py::call_guard<py::gil_scoped_release>());
 }

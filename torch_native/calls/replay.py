@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,7 +27,7 @@ NOT_YET = "it is small, and has not repeated enough to be worth a plan"
 
 # Returns a `Call`, or DETOUR, or the result if it has served the call in another way. It may raise `Declined`.
 Decide = Callable[[Args, Kwargs], Any]
-DETOUR: Any = object()  # this call and all like it go to the entry's `detour`
+DETOUR: Any = object()  # this call and all like it go to the entry's `detour`, which in an override may raise `NotOurs`
 
 
 class NotOurs(Unfused):
@@ -65,8 +65,9 @@ class Entry:
         if self.override and self.op.exact:
             not_yet = self._refusal("" if self.op.quiet else NOT_YET, False)
             patience = module.Patience(SMALL_COPY_BYTES, FREE_PLANS, REPEATS, not_yet)
+        detour = self._on_detour if self.override else self.detour
         on_strict = partial(object_if_strict, self.op.name)
-        functions = self._on_miss, self.reference, self.detour, self.op.pair, on_strict
+        functions = self._on_miss, self.reference, detour, self.op.pair, on_strict
         return module.Entry(*functions, self.event, self.direct, self.op.returns_list, patience)
 
     @hidden_from_dynamo
@@ -83,9 +84,11 @@ class Entry:
                 return call
             if native.module():
                 return self.in_python(args, kwargs)
-            if call is DETOUR and self.override:
-                tally.count((self.op.name, None))
-            return self.detour(args, kwargs) if call is DETOUR else self._run(call)
+            if call is not DETOUR:
+                return self._run(call)
+            with suppress(NotOurs):
+                return self._take_detour(args, kwargs)
+            reason = ""
         if self.override and reason:
             tally.count((self.op.name, reason))
         result = self.reference(*args, **kwargs)
@@ -98,10 +101,24 @@ class Entry:
         try:
             call = self.decide(args, kwargs)
             if not isinstance(call, Call):
-                return native.module().detour(self._served) if call is DETOUR else call
+                return native.module().detour() if call is DETOUR else call
             return (has_key and self._record(call, args, kwargs)) or self._run(call)
         except Declined as refusal:
             return self._refusal(refusal.reported, not isinstance(refusal, Overlapping | NotOurs))
+
+    @hidden_from_dynamo
+    def _on_detour(self, args: Args, kwargs: Kwargs) -> Any:
+        """The result, or a refusal of this one call."""
+        try:
+            return self._take_detour(args, kwargs)
+        except NotOurs:
+            return self._refusal("", False)
+
+    def _take_detour(self, args: Args, kwargs: Kwargs) -> Any:
+        result = self.detour(args, kwargs)
+        if self.override:
+            tally.count((self.op.name, None))
+        return result
 
     def _run(self, call: Call) -> Any:
         executable, outputs = call.executable, call.outputs

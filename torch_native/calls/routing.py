@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from torch_native.calls import library
-from torch_native.calls.declaration import OPS, Args, Call, Examples, Kwargs, Lowered, Op
-from torch_native.calls.gradients import decide_unwatched, with_gradients
+from torch_native.calls.declaration import OPS, Args, Call, Examples, Kwargs, Level, Lowered, Op
+from torch_native.calls.gradients import decide_unwatched, keeps_route_under_modes, with_gradients
 from torch_native.calls.replay import Entry
 from torch_native.calls.strict import object_if_strict
 from torch_native.calls.tensors import PLAIN_TYPES, tensors_of
@@ -25,6 +25,7 @@ from torch_native.torch_private import (
     has_function_mode,
     is_transforming,
     is_watched,
+    without_dispatch_modes,
 )
 
 Arguments = ParamSpec("Arguments")
@@ -61,9 +62,9 @@ def front(
     return declare
 
 
-def composite(aten: str, beneath: Op) -> Callable[[Callable[..., Lowered]], Op]:
+def composite(aten: str, beneath: Op, level: Level = Level.COMPOSITE) -> Callable[[Callable[..., Lowered]], Op]:
     """Declares a part that `enable()` puts in the place of an op which ATen makes of others."""
-    traits = {"aten": aten, "variants": ("default",), "name": beneath.name, "composite": True}
+    traits = {"aten": aten, "variants": ("default",), "name": beneath.name, "level": level}
     return lambda lower: _in_front(lower, getattr(torch.ops.aten, aten), [beneath], **traits)
 
 
@@ -82,7 +83,12 @@ def _declare(op: Op) -> Op:
     def decide(args: Args, kwargs: Kwargs) -> Any:
         if has_function_mode():
             return handle_torch_function(public, (), *args, **kwargs)
-        return _through_dispatcher(op, args, kwargs) if is_watched() else decide_unwatched(op, args, kwargs)
+        if not is_watched():
+            return decide_unwatched(op, args, kwargs)
+        if op.updates_inputs and keeps_route_under_modes(args, kwargs):
+            with without_dispatch_modes():
+                return public(*args, **kwargs)
+        return _through_dispatcher(op, args, kwargs)
 
     detour = partial(with_gradients, op) if op.lower else partial(_through_dispatcher, op)
     entry = Entry(op, decide, op.reference, detour, direct=True)

@@ -116,6 +116,11 @@ def autocast_dtype(input: Any) -> torch.dtype | None:
     return torch.float32 if is_cast and input.dtype != torch.float64 else None
 
 
+def cast_to(dtype: torch.dtype | None, *tensors: Tensor | None) -> list[Tensor]:
+    """Those that autocast would cast to this dtype, if there is one. Torch then saves the copies in their place."""
+    return [each for each in tensors if dtype and each is not None and each.dtype != dtype]
+
+
 def one_dim(input: Tensor, dim: Any) -> tuple[int, ...]:
     """A 0-d tensor is one row with no dims."""
     rank = len(describe(input).shape)

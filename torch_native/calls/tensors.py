@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_native.calls.cards import card_of, planning_for
+from torch_native.contexts import current_context
 from torch_native.drivers.tuning import Card
 from torch_native.errors import Declined
 from torch_native.expressions.formats import READABLE, Format, cast_between
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
     format: Format
     device: Device
     misalignment: int  # of its address, from 16 bytes
+    context: int  # the CUDA context that a launch would run in, or 0 on another device
 
 
 class DimOutOfRange(Declined):
@@ -82,9 +84,9 @@ def describe(tensor: Tensor) -> Layout:
     misalignment = (storage + tensor.storage_offset() * dtype.itemsize) % VECTOR_BYTES
     if misalignment % dtype.itemsize:
         raise Declined("a tensor's address is not a multiple of its element size")
-    return Layout(
-        tensor.shape, tensor.stride(), _format(dtype, tensor.is_neg(), tensor.is_conj()), device, misalignment
-    )
+    format = _format(dtype, tensor.is_neg(), tensor.is_conj())
+    context = current_context(tensor.get_device()) if tensor.is_cuda else 0
+    return Layout(tensor.shape, tensor.stride(), format, device, misalignment, context)
 
 
 def _other_device(tensor: Tensor) -> Device:
@@ -100,7 +102,7 @@ def card_for(first: Layout, *others: Layout | None) -> Card:
     for other in others:
         if other and other.device != first.device:
             raise Declined("the tensors are on different devices")
-    return card_of(first.device)
+    return card_of(first.device, first.context)
 
 
 def cast_for(source: Format, target: Format) -> Cast | None:

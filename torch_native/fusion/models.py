@@ -147,6 +147,7 @@ def fuse_model(model: nn.Module) -> Fusion:
     return fusion
 
 
+@devices.without_starting_cuda()
 def _is_row_program(module: nn.Module) -> bool:
     """Traces it on rows as long as its first parameter."""
     if any(True for _ in module.children()) or "forward" in vars(module):

@@ -24,8 +24,10 @@ from torch_native.expressions.rows import row_length, row_mean, row_mean_and_var
 from torch_native.expressions.values import Value
 from torch_native.plans.configs import SECTOR_BYTES
 from torch_native.plans.row_programs import Kind
+from torch_native.torch_private import suggest_memory_format
 
 aten = torch.ops.aten
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _batch_norm(
@@ -59,8 +61,52 @@ def _rows(x: Tensor, training: bool) -> Channels:
     return Channels(x.shape[1], dims, joined if training else None)
 
 
-def _like(x: Tensor) -> Result:
-    return Result(Kind.FULL, x.dtype, x.shape, layout_like(describe(x)).strides)
+def _like(x: Tensor, memory_format: torch.memory_format) -> Result:
+    return Result(Kind.FULL, x.dtype, x.shape, layout_like(describe(x), memory_format).strides)
+
+
+def _has_a_format(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=suggest_memory_format(x))
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    has_format = x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
+    return has_format or (x.is_contiguous() and x.stride(1) == 1)
+
+
+def _kernel_format(x: Tensor) -> torch.memory_format | None:
+    """Which of ATen's two special CUDA kernels can read it, if any."""
+    if x.is_contiguous():
+        return torch.channels_last if x.stride(1) == 1 else torch.contiguous_format
+    return torch.channels_last if x.is_contiguous(memory_format=torch.channels_last) else None
+
+
+def _format_on_the_cpu(*tensors: Tensor) -> torch.memory_format:
+    """ATen's there, for the interpreter. The input comes first."""
+    x, formats = tensors[0], set(map(suggest_memory_format, tensors))
+    if len(formats) > 1 or not all(each.is_contiguous() or _is_channels_last(each) for each in tensors):
+        return suggest_memory_format(x)
+    return torch.contiguous_format if x.is_contiguous() else _CHANNELS_LAST[x.dim()]
+
+
+def _output_format(x: Tensor, is_cudnn: bool) -> torch.memory_format:
+    if x.is_cpu:
+        return _format_on_the_cpu(x)
+    return suggest_memory_format(x) if is_cudnn else torch.preserve_format
+
+
+def _gradient_format(x: Tensor, gradient: Tensor, training: bool, is_cudnn: bool) -> torch.memory_format:
+    """ATen's depends on which of its kernels runs."""
+    if x.is_cpu:
+        return _format_on_the_cpu(x, gradient)
+    if is_cudnn:
+        return suggest_memory_format(x)
+    if not training or not _is_channels_last(x):
+        return torch.contiguous_format
+    kernel = _kernel_format(x)
+    if kernel is None or kernel != _kernel_format(gradient):
+        return suggest_memory_format(x)
+    return torch.preserve_format if kernel == torch.channels_last else kernel
 
 
 def _backward_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
@@ -68,9 +114,8 @@ def _backward_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
         yield (x, x, *[x.new_empty(x.shape[1], dtype=compute_type(dtype))] * 5, True, 1e-5, [True] * 3), {}
 
 
-@part(aten.native_batch_norm_backward, aten="native_batch_norm_backward", examples=_backward_examples)
-def batch_norm_backward(
-    gradient: Tensor, x: Tensor, weight: Any, running_mean: Any, running_var: Any, *rest: Any
+def _backward_call(
+    gradient: Tensor, x: Tensor, weight: Any, running_mean: Any, running_var: Any, *rest: Any, is_cudnn: bool = False
 ) -> Call:
     mean, rstd, training, eps, mask = rest
     statistics = {"mean": mean, "rstd": rstd} if training else {"mean": running_mean, "variance": running_var}
@@ -81,16 +126,25 @@ def batch_norm_backward(
     per_channel = Result(
         Kind.ROW if training else Kind.CHANNEL, parameter_dtype(x, weight) or compute_type(x.dtype), x.shape[1:2]
     )
+    of_x = _like(x, _gradient_format(x, gradient, training, is_cudnn))
     return row_call(
         _gradients if training else _frozen_gradients,
         _rows(x, training),
-        [result if is_wanted else None for result, is_wanted in zip((_like(x), *[per_channel] * 2), mask, strict=True)],
+        [
+            result if is_wanted else None
+            for result, is_wanted in zip((of_x, per_channel, per_channel), mask, strict=True)
+        ],
         x=Operand(Kind.FULL, x),
         gradient=Operand(Kind.FULL, gradient),
         weight=Operand(Kind.ROW, weight),
         **{name: Operand(Kind.ROW, each) for name, each in statistics.items()},
         **{} if training else {"eps": as_real(eps)},
     )
+
+
+@part(aten.native_batch_norm_backward, aten="native_batch_norm_backward", examples=_backward_examples)
+def batch_norm_backward(*arguments: Any) -> Call:
+    return _backward_call(*arguments)
 
 
 def _call(x: Tensor, weight: Any, bias: Any, *rest: Any, is_cudnn: bool = False) -> Call:
@@ -102,15 +156,18 @@ def _call(x: Tensor, weight: Any, bias: Any, *rest: Any, is_cudnn: bool = False)
         parameter_dtype(x, running_mean, running_var) or training
     ):
         raise Declined("a running statistic is missing")
+    if is_cudnn and not _has_a_format(x):
+        raise Declined("cuDNN takes only the contiguous format and channels_last")
     statistic = Result(Kind.ROW, compute_type(x.dtype), (0,) if is_cudnn and not training else x.shape[1:2])
     updates = [
         Result(Kind.ROW, each.dtype, each.shape, each.stride(), each) if training and each is not None else None
         for each in (running_mean, running_var)
     ]
+    y = _like(x, _output_format(x, is_cudnn))
     call = row_call(
         _batch_norm,
         _rows(x, training),
-        [_like(x), statistic, statistic, Result(Kind.ROW, torch.uint8, (0,)) if is_cudnn else None, *updates],
+        [y, statistic, statistic, Result(Kind.ROW, torch.uint8, (0,)) if is_cudnn else None, *updates],
         x=Operand(Kind.FULL, x),
         weight=Operand(Kind.ROW, weight),
         bias=Operand(Kind.ROW, bias),
@@ -128,7 +185,19 @@ def _backward(results: Sequence[Tensor], x: Tensor, weight: Any, bias: Any, *res
     return Backward(batch_norm_backward.function, (x, weight, *running, *results[1:], training, eps), (0, 1, 2))
 
 
-@part(aten.native_batch_norm, name="batch_norm", aten="native_batch_norm", backward=_backward, updates_inputs=True)
+def _unsaved(x: Tensor, *rest: Any) -> list[Tensor]:
+    """Torch hands cuDNN a copy of an input that has neither memory format."""
+    return [] if _has_a_format(x) else [x]
+
+
+@part(
+    aten.native_batch_norm,
+    name="batch_norm",
+    aten="native_batch_norm",
+    backward=_backward,
+    unsaved=_unsaved,
+    updates_inputs=True,
+)
 def forward(*arguments: Any) -> Call:
     return _call(*arguments)
 
@@ -141,7 +210,7 @@ def _cudnn_forward(*arguments: Any) -> Call:
 @part(aten.cudnn_batch_norm_backward, name="batch_norm_backward", aten="cudnn_batch_norm_backward")
 def _cudnn_backward(x: Tensor, gradient: Tensor, *rest: Any) -> Call:
     *tensors, eps, _ = rest
-    return batch_norm_backward.prepare(gradient, x, *tensors, True, eps, [True] * 3)
+    return _backward_call(gradient, x, *tensors, True, eps, [True] * 3, is_cudnn=True)
 
 
 def _examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:

@@ -85,10 +85,9 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
         parts.append(layout._replace(shape=(*each[:dim], 1, *each[dim:]), strides=strides))
     _, shape, strides = _joined(dim, parts)
     if dim < len(each):  # torch joins the inputs as they are and splits that dim, which decides the memory format
-        strides = _joined(dim, layouts)[2]
-        strides = (
-            dense_strides(shape) if out or 0 in shape else (*strides[:dim], strides[dim] * each[dim], *strides[dim:])
-        )
+        _, joined_shape, joined_strides = _joined(dim, layouts)
+        split = torch.empty_strided(joined_shape, joined_strides, device="meta").view(shape)
+        strides = dense_strides(shape) if out or 0 in shape else split.stride()
     return _plan(parts, out, dim, shape, strides)
 
 

@@ -15,12 +15,21 @@ from torch.nn import functional
 from torch_native.calls import examples
 from torch_native.calls.declaration import Args, Backward, Call, Kwargs, Lowered
 from torch_native.calls.routing import composite, front, part
-from torch_native.calls.row_calls import Operand, Result, as_real, autocast_dtype, floating_dtype, row_call
+from torch_native.calls.row_calls import Operand, Result, as_real, autocast_dtype, cast_to, floating_dtype, row_call
 from torch_native.calls.tensors import as_index, describe
 from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import compute_type
 from torch_native.expressions.functions import exp, precise_log
-from torch_native.expressions.rows import column, pick, row_exponentials, row_length, row_mean, sum_over_rows
+from torch_native.expressions.rows import (
+    asserted,
+    column,
+    is_column,
+    pick,
+    row_exponentials,
+    row_length,
+    row_mean,
+    sum_over_rows,
+)
 from torch_native.expressions.values import Value, as_value, where
 from torch_native.plans.row_programs import Kind
 
@@ -28,7 +37,7 @@ _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers
 
 
 def _weights(x: Value, target: Value, weight: Value | None) -> tuple[Value, Value]:
-    """Each class's weight, and the target's. That is NaN for a target out of range."""
+    """Each class's weight, and the target's."""
     weight = as_value(1, x.dtype) if weight is None else weight
     return weight, pick(weight, target)
 
@@ -36,6 +45,7 @@ def _weights(x: Value, target: Value, weight: Value | None) -> tuple[Value, Valu
 def _loss(
     x: Value, target: Value, ignored: Value, reduction: str, smoothing: Value | None, weight: Value | None = None
 ) -> Sequence[Value]:
+    target = asserted(target, is_column(target) | (target == ignored), "a target of cross_entropy is out of range")
     weight, share = _weights(x, target, weight)
     peak, total = row_exponentials(x)
     surprise = precise_log(total) - (x - peak)
@@ -151,11 +161,20 @@ def cross_entropy_backward(gradient: Tensor, x: Tensor, target: Tensor, weight: 
     )
 
 
+def _unsaved(
+    x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float, dtype: Any
+) -> list[Tensor]:
+    """Torch saves the log-probabilities in place of the logits, and a contiguous copy of a target with extra dims."""
+    is_copied = x.dim() > 2 and not target.is_contiguous()
+    return [x, *[target] * is_copied, *cast_to(dtype, weight)]
+
+
 @part(
     _in_torch,
     f"({_SHARED}, ScalarType? dtype) -> (Tensor, Tensor, Tensor, Tensor)",
     name="cross_entropy",
     backward=lambda results, *args: Backward(cross_entropy_backward.function, (*args[:6], *results[1:])),
+    unsaved=_unsaved,
 )
 def forward(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float, dtype: Any) -> Call:
     """The loss, the two parts of each row's log-sum-exp, and what a mean divides by. `dtype` is autocast's."""
@@ -191,7 +210,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Lowered:
-    """`torch.nn.functional.cross_entropy`. A target that is out of range makes its loss and its gradient NaN."""
+    """`torch.nn.functional.cross_entropy`."""
     warning = ""
     if size_average is not None or reduce is not None:
         reduction = (

@@ -12,11 +12,20 @@ from torch.nn import functional
 
 from torch_native.calls import examples
 from torch_native.calls.channels import check_channels, parameter_dtype
-from torch_native.calls.copying import suggested_order
-from torch_native.calls.declaration import Args, Backward, Call, Kwargs, Lowered
+from torch_native.calls.copying import layout_like
+from torch_native.calls.declaration import Args, Backward, Call, Kwargs, Level, Lowered
 from torch_native.calls.routing import composite, front, part
-from torch_native.calls.row_calls import Channels, Operand, Result, as_real, autocast_dtype, floating_dtype, row_call
-from torch_native.calls.tensors import as_index, dense_strides, describe
+from torch_native.calls.row_calls import (
+    Channels,
+    Operand,
+    Result,
+    as_real,
+    autocast_dtype,
+    cast_to,
+    floating_dtype,
+    row_call,
+)
+from torch_native.calls.tensors import as_index, describe
 from torch_native.errors import Declined, Unfused
 from torch_native.expressions.formats import compute_type
 from torch_native.expressions.functions import multiply_add, sqrt
@@ -26,6 +35,7 @@ from torch_native.plans.row_programs import Kind
 from torch_native.torch_private import suggest_memory_format
 
 _SIZES = "SymInt N, SymInt C, SymInt HxW, int group"
+_CUDA_KEEPS_FORMAT = torch.__version__ >= "2.15.0a0"
 
 
 def _group_norm(x: Value, eps: Value, weight: Value | float = 1, bias: Value | float = 0) -> Sequence[Value]:
@@ -48,13 +58,24 @@ def _rows(x: Tensor, sizes: Sequence[Any], *vectors: Tensor | None) -> Channels:
     return Channels(groups, tuple(range(3, x.dim() + 1)), (2,))
 
 
+def _torch_keeps_format(x: Tensor) -> bool:
+    """Otherwise it makes a contiguous copy of the input, and its results are contiguous."""
+    return x.is_cpu or _CUDA_KEEPS_FORMAT
+
+
+def _memory_format(x: Tensor) -> torch.memory_format:
+    """That of the results. A contiguous tensor with dims of size 1 can suggest channels_last too."""
+    is_torchs_copy = x.is_contiguous() and not _torch_keeps_format(x)
+    return torch.contiguous_format if is_torchs_copy else suggest_memory_format(x)
+
+
 def _like(x: Tensor, dtype: torch.dtype) -> Result:
-    return Result(Kind.FULL, dtype, x.shape, dense_strides(x.shape, suggested_order(describe(x))))
+    return Result(Kind.FULL, dtype, x.shape, layout_like(describe(x), _memory_format(x)).strides)
 
 
 def _in_format_of(x: Tensor, y: Tensor) -> Tensor:
     """`y`, with the strides that `_like` gives."""
-    return y.reshape(x.shape).contiguous(memory_format=suggest_memory_format(x))
+    return y.reshape(x.shape).contiguous(memory_format=_memory_format(x))
 
 
 def _backward_in_torch(gradient: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *rest: Any) -> Any:
@@ -126,6 +147,12 @@ def _backward(results: Sequence[Tensor], x: Tensor, weight: Any, bias: Any, *res
     return Backward(group_norm_backward.function, (x, *results[1:], weight, *rest[:4]), (0, 1, 2))
 
 
+def _unsaved(x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
+    dtype = (*rest, None)[5]
+    in_torch = suggest_memory_format(x) if _torch_keeps_format(x) else torch.contiguous_format
+    return cast_to(dtype, x, weight) + ([] if x.is_contiguous(memory_format=in_torch) else [x])
+
+
 @part(
     _in_torch,
     f"(Tensor input, Tensor? weight, Tensor? bias, {_SIZES}, float eps, ScalarType? dtype=None)"
@@ -133,6 +160,7 @@ def _backward(results: Sequence[Tensor], x: Tensor, weight: Any, bias: Any, *res
     name="group_norm",
     aten="native_group_norm",
     backward=_backward,
+    unsaved=_unsaved,
 )
 def forward(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Call:
     """With a `dtype` for the result, the statistics keep their precision. Without, they have ATen's dtype."""
@@ -160,17 +188,17 @@ def _lowered(input: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> 
     )
 
 
-@composite("group_norm", forward)
-def _channels_last(
+@composite("group_norm", forward, Level.AUTOCAST)
+def _under_autocast(
     input: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *unused: Any
 ) -> Lowered:
-    """ATen makes its input contiguous, and so its result."""
-    if not suggested_order(describe(input)):
-        raise Unfused("the input is not channels_last")
-    return _lowered(input, groups, weight, bias, eps)
+    """Torch would cast a 16-bit input, and then make that contiguous. One copy in 16 bits gives the same strides."""
+    if _torch_keeps_format(input) or input.is_contiguous() or input.dtype not in (torch.float16, torch.bfloat16):
+        raise Unfused("torch makes one copy at most")
+    return _lowered(input.contiguous(), groups, weight, bias, eps)
 
 
-@front(functional.group_norm, forward, group_norm_backward, _channels_last, examples=_examples)
+@front(functional.group_norm, forward, group_norm_backward, _under_autocast, examples=_examples)
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Lowered:

@@ -17,6 +17,7 @@ from torch_native.calls.row_calls import (
     Result,
     as_real,
     autocast_dtype,
+    cast_to,
     floating_dtype,
     gradient_results,
     last_dims,
@@ -100,6 +101,7 @@ def _backward(results: Sequence[Tensor], x: Tensor, shape: Any, weight: Any, bia
     name="layer_norm",
     aten="native_layer_norm",
     backward=_backward,
+    unsaved=lambda x, shape, weight, bias, eps, dtype=None: cast_to(dtype, x, weight, bias),
 )
 def forward(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, dtype: torch.dtype | None = None) -> Call:
     """With a `dtype`, which is autocast's, the tensors may have any that it holds."""

@@ -17,6 +17,7 @@ from torch_native.calls.row_calls import (
     Result,
     as_real,
     autocast_dtype,
+    cast_to,
     floating_dtype,
     gradient_results,
     last_dims,
@@ -94,12 +95,19 @@ def _backward(results: Sequence[Tensor], x: Tensor, shape: Any, weight: Any, *un
     return Backward(rms_norm_backward.function, (x, shape, results[1], weight), (0, 2))
 
 
+def _unsaved(x: Tensor, shape: Any, weight: Any, eps: float | None, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Where torch makes the norm of several ops, those work on a float32 copy."""
+    is_fused = x.is_cuda and x.is_contiguous() and (weight is None or weight.dtype == x.dtype)
+    return cast_to(dtype, x, weight) + ([] if is_fused else cast_to(compute_type(x.dtype), x))
+
+
 @part(
     _in_torch,
     "(Tensor input, SymInt[] normalized_shape, Tensor? weight, float? eps, ScalarType? dtype=None) -> (Tensor, Tensor)",
     name="rms_norm",
     aten="_fused_rms_norm",
     backward=_backward,
+    unsaved=_unsaved,
 )
 def forward(x: Tensor, shape: Any, weight: Any, eps: float | None, dtype: torch.dtype | None = None) -> Call:
     dims, own = last_dims(x, shape, weight), floating_dtype(x)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import importlib.util
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -39,10 +41,14 @@ class BuildError(Exception):
 
 def path_for(source: Path) -> Path:
     identity = repr((torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"), FLAGS))
-    return (
-        store.directory()
-        / f"{source.stem}-{hashlib.sha256(identity.encode() + source.read_bytes()).hexdigest()[:32]}.zip"
-    )
+    code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
+    return store.directory() / f"{source.stem}-{hashlib.sha256(identity.encode() + code).hexdigest()[:32]}.zip"
+
+
+def _tvm_ffi_folder() -> str:
+    """The package is not imported, since that starts CUDA's driver."""
+    (folder,) = importlib.util.find_spec("tvm_ffi").submodule_search_locations  # type: ignore[union-attr, misc]
+    return folder
 
 
 def build(source: Path, folder: Path) -> str:
@@ -50,8 +56,7 @@ def build(source: Path, folder: Path) -> str:
     compiler = os.environ.get("CXX", "c++")
     if not shutil.which(compiler.split()[0]):
         raise BuildError(f"there is no C++ compiler ({compiler} was not found)")
-    (tvm_ffi,) = importlib.util.find_spec("tvm_ffi").submodule_search_locations  # type: ignore[union-attr, misc]
-    flags = (*FLAGS, "-isystem", shlex.quote(f"{tvm_ffi}/include"))
+    flags = (*FLAGS, "-isystem", shlex.quote(f"{_tvm_ffi_folder()}/include"))
     path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])  # ninja is beside Python
     with tqdm(
         desc="torch_native: building the C++ call path, once", total=1, bar_format="{desc}", leave=False, disable=None
@@ -63,6 +68,8 @@ def build(source: Path, folder: Path) -> str:
             stderr=subprocess.STDOUT,
             text=True,
         )
+    if done.returncode == -signal.SIGINT:
+        raise InterruptedError(f"the build of {source.name} was interrupted")
     if done.returncode:
         errors = [line for line in done.stdout.splitlines() if "error" in line.lower()]
         raise BuildError(f"{compiler} could not build {source.name}: {(errors or [done.stdout])[0].strip()}")
@@ -71,8 +78,7 @@ def build(source: Path, folder: Path) -> str:
 
 def load(source: Path) -> ModuleType:
     """Processes that start together wait for one build. A killed one leaves no lock and no entry."""
-    import tvm_ffi  # noqa: F401  (it provides symbols that the extension leaves open)
-
+    ctypes.CDLL(f"{_tvm_ffi_folder()}/lib/libtvm_ffi.so", ctypes.RTLD_GLOBAL)  # the extension leaves its symbols open
     path = path_for(source)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as locks:
         binary = Path(folder, f"{_NAME}.so")

@@ -1,0 +1,91 @@
+"""What CUDA's driver says about the context that a launch would run in. A green context has only some of the SMs."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_native.torch_private import current_stream
+
+_EMPTY_PTX = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+_EMPTY_SOURCE = b'extern "C" __global__ void empty() {}'
+
+
+def current_context(index: int) -> int:
+    """The id of the context of this device's current stream, or 0 if the thread has none yet."""
+    if torch.version.hip:
+        return 0
+    status, context = _driver().cuStreamGetCtx(current_stream(index))
+    return 0 if status else int(_checked(*_driver().cuCtxGetId(context)))
+
+
+@cache
+def cluster_limit(index: int, context: int) -> int:
+    """Asks the current context, which has this id, about an empty kernel whose blocks take an SM each, as ours may."""
+    driver = _driver()
+    device: Any = torch.cuda.get_device_properties(index)
+    if device.major < 9:
+        return 1
+    launch = driver.CUlaunchConfig()
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = 1024, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = 512, 1, 1
+    launch.sharedMemBytes = device.shared_memory_per_block_optin
+    launch.hStream = current_stream(index)
+    attributes = {
+        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: 1,
+        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: launch.sharedMemBytes,
+    }
+    _checked(*driver.cuCtxPushCurrent(_launch_context(index)))
+    try:
+        kernel = _load_empty_kernel(f"sm_{device.major}{device.minor}")
+        for attribute, value in attributes.items():
+            _checked(*driver.cuFuncSetAttribute(kernel, attribute, value))
+        return max(1, int(_checked(*driver.cuOccupancyMaxPotentialClusterSize(kernel, launch))))
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@cache
+def _driver() -> ModuleType:
+    return import_module("cuda.bindings.driver")
+
+
+def _checked(status: int, *results: Any) -> Any:
+    if status:
+        raise RuntimeError(f"CUDA could not say how large a cluster may be: {status!r}")
+    return results[0] if results else None
+
+
+def _launch_context(index: int) -> Any:
+    """The default stream is in the thread's context, or in the primary one if the thread is not on this device."""
+    driver = _driver()
+    stream = current_stream(index)
+    status, thread_device = driver.cuCtxGetDevice()
+    if stream or (not status and int(thread_device) == index):
+        return _checked(*driver.cuStreamGetCtx(stream))
+    return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(index))))
+
+
+def _load_empty_kernel(architecture: str) -> Any:
+    """It stays loaded: unloading it would synchronise, which a graph capture forbids."""
+    driver = _driver()
+    status, module = driver.cuModuleLoadData(_EMPTY_PTX)
+    if status:  # the driver may not compile PTX, as under CUDA_DISABLE_PTX_JIT=1
+        module = _checked(*driver.cuModuleLoadData(_empty_cubin(architecture)))
+    return _checked(*driver.cuModuleGetFunction(module, b"empty"))
+
+
+def _empty_cubin(architecture: str) -> bytes:
+    """By NVRTC, which comes with torch, but takes a third of a second to start."""
+    from cuda.bindings import nvrtc
+
+    program = _checked(*nvrtc.nvrtcCreateProgram(_EMPTY_SOURCE, b"empty.cu", 0, [], []))
+    _checked(*nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()]))
+    cubin = bytes(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
+    _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+    _checked(*nvrtc.nvrtcDestroyProgram(program))
+    return cubin
