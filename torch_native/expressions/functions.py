@@ -12,6 +12,8 @@ import torch
 from torch_native.expressions.values import Operand, Value, arithmetic, as_value, floating, promote, where
 
 _LOG_2_HEAD, _LOG_2_TAIL = 0.693145751953125, 1.4286068203094173e-06  # the first multiplies exactly
+_LOG10_2_HEAD, _LOG10_2_TAIL = 0.301025390625, 4.605038981195214e-06
+_MOST_SQUARED = 2048  # beyond this exponent, no power is exact but those of 0 and 1
 
 
 def isnan(x: Value) -> Value:
@@ -82,9 +84,7 @@ def exp(x: Operand, flush: bool = False) -> Value:
     if x.dtype == torch.float32:
         return Value("exp2_flushed" if flush else "exp2", x.dtype, x * math.log2(math.e))
     twos, series = _reduced_exp(where(x < -760, -760.0, where(x > 720, 720.0, x)), terms=14)
-    for half in (twos >> 1, twos - (twos >> 1)):  # one factor could leave the range of normal numbers
-        series = series * ((half + 1023).to(torch.int64) << 52).view(torch.float64)
-    return series
+    return _scaled(series, twos)
 
 
 def log(x: Operand) -> Value:
@@ -130,6 +130,80 @@ def precise_log(x: Operand) -> Value:
     lost = (power * _LOG_2_HEAD - head) + rest  # in rounding that sum
     result = head + (lost + multiply_add(_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
+
+
+def _scaled(x: Value, twos: Value) -> Value:
+    """A float64 times a power of two. One factor could leave the range of normal numbers."""
+    for half in (twos >> 1, twos - (twos >> 1)):
+        x = x * ((half + 1023).to(torch.int64) << 52).view(torch.float64)
+    return x
+
+
+def exp2(x: Value) -> Value:
+    """Two to a power. It is exact for an integer."""
+    if x.dtype == torch.float32:
+        is_denormal = x < -126
+        return Value("exp2_flushed", x.dtype, where(is_denormal, x + 64, x)) * where(is_denormal, 2.0**-64, 1)
+    bounded = where(x < -1100, -1100.0, where(x > 1100, 1100.0, x))
+    whole = nearest_integer(bounded)
+    return _scaled(exp((bounded - whole) * math.log(2)), whole.to(torch.int32))
+
+
+def _octave(x: Value) -> tuple[Value, Value]:
+    """A positive number as an integer power of two, and a factor near 1. Any other number is its own factor."""
+    integer = torch.int32 if x.dtype == torch.float32 else torch.int64
+    places = round(-math.log2(torch.finfo(x.dtype).eps))
+    is_denormal = x < torch.finfo(x.dtype).tiny
+    bits = where(is_denormal, x * 2.0**places, x).view(integer)
+    twos = (bits - as_value(math.sqrt(0.5), x.dtype).view(integer)) >> places
+    factor = (bits - (twos << places)).view(x.dtype)
+    is_split = (x > 0) & (x < math.inf)
+    return where(is_split, twos - where(is_denormal, places, 0), 0).to(x.dtype), where(is_split, factor, x)
+
+
+def log2(x: Value) -> Value:
+    """It is exact for a power of two."""
+    twos, factor = _octave(x)
+    return multiply_add(precise_log(factor), math.log2(math.e), twos)
+
+
+def log10(x: Value) -> Value:
+    """It is exact for a power of ten."""
+    twos, factor = _octave(x)
+    small_part = multiply_add(precise_log(factor), math.log10(math.e), twos * _LOG10_2_TAIL)
+    return multiply_add(twos, _LOG10_2_HEAD, small_part)
+
+
+def _by_squaring(x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    half = _by_squaring(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def _integer_power(x: Value, exponent: int) -> Value:
+    """It is exact where the result can be. Beyond a few steps, float32 would add up too many roundings."""
+    wide = x.to(torch.float64) if x.dtype == torch.float32 and abs(exponent) > 4 else x
+    result = _by_squaring(wide, abs(exponent))
+    return (1 / result if exponent < 0 else result).to(x.dtype)
+
+
+def power(x: Value, exponent: float) -> Value:
+    """C's `pow` for a constant exponent. As in torch, 1/2 and -1/2 are square roots."""
+    if exponent == 0:
+        return as_value(1, x.dtype)
+    if abs(exponent) == 0.5:
+        return sqrt(x) if exponent > 0 else rsqrt(x)
+    is_integer = math.isfinite(exponent) and exponent == int(exponent)
+    if is_integer and (abs(exponent) <= _MOST_SQUARED or not x.dtype.is_floating_point):
+        return _integer_power(x, int(exponent))
+    takes_negatives = is_integer or math.isinf(exponent)
+    base = abs(x) if takes_negatives else where(x == -math.inf, math.inf, x + 0)
+    if abs(exponent) in (1.5, 2.5):
+        return _integer_power(sqrt(base) if exponent > 0 else rsqrt(base), int(abs(2 * exponent)))
+    magnitude = where(base == 1, 1, exp2(log2(base) * exponent))
+    is_negative = (x < 0) | (1 / x < 0)
+    return where(is_negative, -magnitude, magnitude) if is_integer and exponent % 2 else magnitude
 
 
 def expm1(x: Value) -> Value:

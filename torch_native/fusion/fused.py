@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.calls.declaration import Args, Call, Kwargs, Op
-from torch_native.calls.gradients import needs_gradients
+from torch_native.calls.gradients import keeps_route_under_modes, needs_gradients
 from torch_native.calls.replay import DETOUR, Entry, NotOurs
+from torch_native.calls.snapshots import snapshot
 from torch_native.calls.tensors import tensors_of
 from torch_native.errors import Declined
 from torch_native.expressions.guards import Guard
 from torch_native.fusion.programs import Programs
 from torch_native.fusion.versions import Version, numbered
 from torch_native.runtime import devices
-from torch_native.torch_private import hidden_from_dynamo, is_watched, without_torch_function
+from torch_native.torch_private import hidden_from_dynamo, is_watched, without_dispatch_modes, without_torch_function
 
 
 class TorchGuard(Guard):
@@ -81,6 +82,9 @@ def fuse(function: Callable[..., Any]) -> Fused:
 
 
 def _decide(args: Args, kwargs: Kwargs) -> Any:
+    if is_watched() and keeps_route_under_modes(args, kwargs):
+        with without_dispatch_modes():
+            return _FUSED.call(args, kwargs)
     version, args = numbered[args[0]], args[1:]
     with without_torch_function():
         if is_watched() or not any(
@@ -104,9 +108,10 @@ def _as_written(number: int, /, *args: Any, **kwargs: Any) -> Any:
 @hidden_from_dynamo
 def _with_gradients(args: Args, kwargs: Kwargs) -> Any:
     version, args = numbered[args[0]], args[1:]
-    results = _Differentiated.apply(
-        version.programs(args, kwargs), version.on_tensors(args, kwargs), *tensors_of(args, kwargs)
-    )
+    programs = version.programs(args, kwargs)
+    pairs = zip(tensors_of(args, kwargs), programs.traced.saved_by_torch, strict=True)
+    tensors = [tensor if is_saved else snapshot(tensor) for tensor, is_saved in pairs]
+    results = _Differentiated.apply(programs, version.on_tensors(args, kwargs), *tensors)
     return results[0] if len(results) == 1 else results
 
 
@@ -117,6 +122,7 @@ def _decide_pass(args: Args, kwargs: Kwargs) -> Call:
 
 
 def _run_pass(programs: Programs, *tensors: Any) -> tuple[Any, ...]:
+    """Empty if the pass is declined."""
     results = _PASS.call((programs.number, *tensors), {})
     return results if isinstance(results, tuple) else (results,)
 
@@ -140,18 +146,19 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         saved = ctx.saved_tensors
         tensors = saved[: ctx.inputs]
-        if torch.is_grad_enabled() or is_watched():
+        is_plain = not (torch.is_grad_enabled() or is_watched())
+        found = _run_pass(ctx.programs, tensors, saved[ctx.inputs :], gradients) if is_plain else ()
+        if not found:
             return None, None, *_gradients_in_torch(ctx, tensors, gradients)
-        found = zip(_run_pass(ctx.programs, tensors, saved[ctx.inputs :], gradients), tensors, strict=True)
-        return (
-            None,
-            None,
-            *(each if each is None or each.numel() == x.numel() else each.sum_to_size(x.shape) for each, x in found),
-        )
+        return None, None, *map(_summed_to, found, tensors)
+
+
+def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:
+    return gradient if gradient is None or gradient.numel() == x.numel() else gradient.sum_to_size(x.shape)
 
 
 def _gradients_in_torch(ctx: Any, tensors: Sequence[Tensor], gradients: Sequence[Any]) -> list[Tensor | None]:
-    """For a second derivative, or a tracer: the function runs again, as it is written."""
+    """For a second derivative, a tracer, or a gradient that we cannot read: the function runs again as written."""
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         tensors = [each.view_as(each) for each in tensors]  # so that one which was passed twice has two gradients
@@ -167,11 +174,7 @@ def _gradients_in_torch(ctx: Any, tensors: Sequence[Tensor], gradients: Sequence
     return [next(found) if each.requires_grad else None for each in tensors]
 
 
-def _never(*args: Any) -> Any:
-    raise RuntimeError("a fused function's backward pass got a gradient that is not a plain tensor")
-
-
 _FUSED = Entry(
     Op(Version.prepare, _as_written, name="fuse", variants=()), _decide, _as_written, _with_gradients, direct=True
 )
-_PASS = Entry(_FUSED.op, _decide_pass, _never, direct=True)
+_PASS = Entry(_FUSED.op, _decide_pass, lambda *args: (), direct=True)

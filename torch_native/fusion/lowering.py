@@ -16,9 +16,11 @@ from torch import Tensor, fx
 
 from torch_native.errors import Declined
 from torch_native.expressions import formats
-from torch_native.expressions.formats import COMPLEX, FLOAT8, WRITABLE, Format, compute_type
-from torch_native.expressions.rows import column, pick
-from torch_native.expressions.values import Value, as_value, where
+from torch_native.expressions.formats import COMPLEX, FLOAT8, FLOATS, WRITABLE, Format, compute_type
+from torch_native.expressions.rows import asserted, column, first_element, is_column, pick, sum_over_rows
+from torch_native.expressions.values import Operand, Value, as_value, where
+from torch_native.fusion.flows import reads_only_a_shape
+from torch_native.fusion.numbers import check_element, check_operand, is_ordinary_number, rounded_exponent
 from torch_native.fusion.operations import ARITHMETIC, COMPARISONS, REDUCTIONS, TESTS, Keep
 from torch_native.fusion.tracing import Traced
 
@@ -36,6 +38,7 @@ class Term(NamedTuple):
     value: Value  # rounded to the node's dtype
     exact: Value  # before that rounding, which a store repeats
     summed: frozenset[Any] = frozenset()  # the symbols that it is yet to be summed over. Only linear steps may follow.
+    is_total: bool = False  # it is a function of sums over all rows, which only the last launch knows
 
 
 def name_of(node: fx.Node) -> str:
@@ -55,13 +58,25 @@ def symbols_of(*extents: Any) -> frozenset[Any]:
 
 
 class Lowering:
-    """Lowers each node when it is first asked for. `number` makes a run-time parameter of a float or of a count."""
+    """Lowers each node when it is first asked for. `number` makes a run-time parameter of a float or of a count.
+
+    The `silent` nodes belong to gradients that are absent, and come to zero.
+    """
 
     def __init__(
-        self, traced: Traced, length: int, given: dict[fx.Node, Value], keep: Keep, number: Callable[[Any], Value]
+        self,
+        traced: Traced,
+        length: int,
+        given: dict[fx.Node, Value],
+        keep: Keep,
+        number: Callable[[Any], Value],
+        silent: frozenset[fx.Node] = frozenset(),
     ) -> None:
         self.length, self.keep, self.number = length, keep, number
+        self.forward, self.silent = traced.forward, silent
         self.all_rows = frozenset(traced.row_symbols) - {1}
+        if length == 1:  # no shape then tells what is per row from what is full, so all is per row
+            given = {node: first_element(value) for node, value in given.items()}
         self.terms: dict[fx.Node, Any] = {node: Term(value, value) for node, value in given.items()}
         self.has_broadcast_rows = any(
             symbols_of(*tensor_of(node).shape) not in (self.all_rows, frozenset()) for node in traced.inputs
@@ -69,8 +84,26 @@ class Lowering:
 
     def __getitem__(self, node: fx.Node) -> Any:
         if node not in self.terms:
-            self.terms[node] = self.lower(node)
+            try:
+                term = self.lower(node)  # also if it is silent, since numbers are handed out in order
+            except TypeError as error:
+                raise Declined(f"it uses aten.{name_of(node)} in a way that has no kernel: {error}") from None
+            if self.reads_a_total(node):
+                term = self.after_total(node, term)
+            if node in self.silent and isinstance(term, Term):
+                zero = as_value(0, term.value.dtype)
+                term = Term(zero, zero, term.summed, term.is_total)
+            self.terms[node] = term
         return self.terms[node]
+
+    def reads_a_total(self, node: fx.Node) -> bool:
+        terms = [] if reads_only_a_shape(node) else map(self.terms.get, node.all_input_nodes)
+        return any(isinstance(term, Term) and term.is_total for term in terms)
+
+    def after_total(self, node: fx.Node, term: Any) -> Term:
+        if not isinstance(term, Term) or term.summed or expression_of(tensor_of(node).numel()) != 1:
+            raise Declined(f"it uses aten.{name_of(node)} on a sum over rows")
+        return term._replace(is_total=True)
 
     def has_columns(self, node: fx.Node) -> bool:
         """It declines a node whose elements are not in rows."""
@@ -92,38 +125,50 @@ class Lowering:
         if name in _VIEWS | _COPIES:
             return self.view(name, node)
         if name in _FILLS:
-            return self.rounded(node, self.operand(node.args[_FILLS[name]], compute_type(tensor_of(node).dtype)))
+            value, dtype = node.args[_FILLS[name]], tensor_of(node).dtype
+            check_element(value, dtype)
+            return self.rounded(node, self.operand(value, dtype))
         return self.pick(name, node) if name in _PICKS else self.elementwise(name, node)
 
     def rounded(self, node: fx.Node, exact: Any, summed: frozenset[Any] = frozenset(), dtype: Any = None) -> Term:
         dtype = dtype or tensor_of(node).dtype
         if dtype not in DTYPES:
             raise Declined(f"it computes in {dtype}")
+        if summed and not _is_linear_cast(exact.dtype, dtype):
+            raise Declined(f"it casts a sum over some of the rows to {dtype}")
         exact = as_value(exact, compute_type(dtype))
         if dtype == exact.dtype or summed:
             return Term(exact, exact, summed)
         return Term(formats.decode(formats.write(exact, Format(dtype)), dtype), exact)  # type: ignore[arg-type]
 
     def operand(self, argument: Any, dtype: torch.dtype | None = None) -> Any:
-        """The value of a node or of a number. Any other argument stays as it is."""
+        """The value of a node or of a number, for a step in this dtype. Any other argument stays as it is."""
         if isinstance(argument, fx.Node) and isinstance(tensor_of(argument), Tensor):
-            value = self[argument].value
-        elif isinstance(argument, fx.Node):
-            value = self.number(expression_of(tensor_of(argument)))
+            return (self.cast(argument, dtype) if dtype else self[argument]).value
+        if isinstance(argument, fx.Node):
+            value: Operand = self.number(expression_of(tensor_of(argument)))
         elif isinstance(argument, int | float):
             value = self.number(argument) if dtype and dtype.is_floating_point else argument
         else:
             return argument
-        return as_value(value, dtype) if dtype else value
+        return as_value(value, compute_type(dtype)) if dtype else value
 
-    def whole(self, node: fx.Node, argument: Any) -> Any:
+    def whole(self, node: fx.Node, argument: Any, dtype: torch.dtype | None = None) -> Any:
         """`operand`, for a step that cannot come before a sum over rows."""
         if argument in self.summed_among(node):
             raise Declined(f"it uses aten.{name_of(node)} on a sum over rows")
-        return self.operand(argument)
+        return self.operand(argument, dtype)
 
     def summed_among(self, node: fx.Node) -> list[fx.Node]:
         return [each for each in node.all_input_nodes if isinstance(tensor_of(each), Tensor) and self[each].summed]
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> Term:
+        term: Term = self[node]
+        source = tensor_of(node).dtype
+        if source == dtype:
+            return term
+        value = term.value if term.summed else formats.convert(term.value, source, dtype)
+        return self.rounded(node, value, term.summed, dtype)
 
     def view(self, name: str, node: fx.Node) -> Term:
         source: Any = node.args[name == "copy"]
@@ -131,7 +176,7 @@ class Lowering:
         if name in _COPIES:
             if before.device != after.device:
                 raise Declined("it moves a tensor to another device")
-            return term if before.dtype == after.dtype else self.rounded(node, term.value, term.summed)
+            return self.cast(source, after.dtype)
         long = [[extent for extent in map(expression_of, each.shape) if extent != 1] for each in (before, after)]
         regroups_rows = not self.has_broadcast_rows and self.has_columns(source) == self.has_columns(node)
         is_harmless = (
@@ -143,31 +188,34 @@ class Lowering:
 
     def elementwise(self, name: str, node: fx.Node) -> Term:
         args: list[Any] = list(node.args)
-        dtype = compute_type(tensor_of(node).dtype)
+        dtype = tensor_of(node).dtype
         if name in TESTS:
             return self.rounded(node, TESTS[name](*(self.whole(node, each) for each in args)))
         if name in COMPARISONS:
             common = torch.result_type(*(tensor_of(each) if isinstance(each, fx.Node) else each for each in args))
-            sides = (self.rounded(node, self.whole(node, each), dtype=common).value for each in args)
+            check_operand(args[1], common)
+            sides = (self.rounded(node, self.whole(node, each, common), dtype=common).value for each in args)
             return self.rounded(node, COMPARISONS[name](*sides))
 
         sums = self.summed_among(node)
         summed = self[sums[0]].summed if sums else frozenset()
         scales = name in ("mul", "neg") or (name == "div" and args[1] not in sums)
         adds = name in ("add", "sub") and all(each in sums and self[each].summed == summed for each in args)
-        if sums and (
-            summed & symbols_of(*tensor_of(node).shape)
-            or not (adds or (scales and sum(each in sums for each in args) == 1))
-        ):
+        is_linear = adds or (scales and sum(each in sums for each in args) == 1)
+        if node in self.forward:  # an infinite factor, or one that a tensor could hold, does not distribute over a sum
+            is_linear &= all(each in sums or is_ordinary_number(each) for each in args)
+        if sums and (summed & symbols_of(*tensor_of(node).shape) or not is_linear):
             raise Declined(f"it uses aten.{name} on a sum over rows")
+        if name == "pow":
+            args[1] = rounded_exponent(args[1], dtype)
+        else:
+            for each in (*args, *node.kwargs.values()):
+                check_operand(each, dtype)
         if name == "div" and isinstance(args[1], int | float) and args[1] and not node.kwargs:
             name, args[1] = "mul", 1 / args[1]  # as CUDA's kernel does
         types: Any = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}.get(name, [dtype] * len(args))
         options = {key: self.operand(value, dtype) for key, value in node.kwargs.items()}
-        try:
-            return self.rounded(node, ARITHMETIC[name](*map(self.operand, args, types), **options), summed)
-        except TypeError as error:
-            raise Declined(f"it uses aten.{name} in a way that has no kernel: {error}") from None
+        return self.rounded(node, ARITHMETIC[name](*map(self.operand, args, types), **options), summed)
 
     def reduce(self, name: str, node: fx.Node) -> Any:
         source: Any = node.args[0]
@@ -177,12 +225,14 @@ class Lowering:
         along = len(shape) - 1 in dims and self.has_columns(source)
         over = symbols_of(*(shape[dim] for dim in dims if shape))
         dtype = (results[0] if isinstance(results, tuple | list) else results).dtype
-        x = self.rounded(node, self[source].value, self[source].summed, dtype).value
+        x = self.cast(source, dtype).value
         if name in ("sum", "mean"):
             x = REDUCTIONS[name](x, self.keep) if along else x
-            return self.rounded(
-                node, x / self.number(prod(over)) if over and name == "mean" else x, over | self[source].summed
-            )
+            summed = over | self[source].summed
+            is_total = bool(summed) and summed == self.all_rows and node in self.forward and not self.has_columns(node)
+            x = sum_over_rows(x) if is_total else x
+            x = x / self.number(prod(over)) if over and name == "mean" else x
+            return self.rounded(node, x)._replace(is_total=True) if is_total else self.rounded(node, x, summed)
         if over or not along or self[source].summed or x.dtype == torch.bool:
             raise Declined(f"it uses aten.{name} along another dim than the last, or on bools")
         found = REDUCTIONS[name](x, self.keep, **{key: node.kwargs[key] for key in node.kwargs.keys() & {"correction"}})
@@ -205,7 +255,25 @@ class Lowering:
         ):
             raise Declined(f"it uses aten.{name} for other than one element of each row")
         x, at = self.whole(node, source), self.whole(node, index)
+        at = asserted(at, is_column(at), f"an index of {name} is out of range")
         if name == "gather":
             return self.rounded(node, pick(x, at))
-        new = self.whole(node, rest[0])
+        new = self.first_of_row(node, rest[0])
         return self.rounded(node, where(column() == at, x + new if name == "scatter_add" else new, x))
+
+    def first_of_row(self, node: fx.Node, source: Any) -> Any:
+        """What a scatter by one index writes. Its source is a number, or has the same rows and any width."""
+        dtype = tensor_of(node).dtype
+        if not isinstance(source, fx.Node) or not isinstance(tensor_of(source), Tensor):
+            check_element(source, dtype)
+            return self.operand(source, dtype)
+        leading = [[*map(expression_of, tensor_of(each).shape[:-1])] for each in (source, node)]
+        if leading[0] != leading[1] or tensor_of(source).dtype != dtype:
+            raise Declined(f"it uses aten.{name_of(node)} with a source of other rows or another dtype")
+        value = self.whole(node, source)
+        return first_element(value) if self.has_columns(source) else value
+
+
+def _is_linear_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether casting each term of a sum is the same as casting the sum, but for rounding."""
+    return target in FLOATS or source == target == torch.int64

@@ -32,14 +32,9 @@ def _power(x: Any, exponent: Any) -> Any:
     """The exponent is a constant of the program."""
     if isinstance(exponent, Value) or not isinstance(x, Value):
         raise Declined("it uses aten.pow with a tensor as the exponent")
-    if exponent == 0:
-        return 1
-    if 2 * exponent == int(2 * exponent) and abs(exponent) <= 16:
-        base = x if exponent == int(exponent) else sqrt(x) if exponent > 0 else rsqrt(x)
-        power = base ** int(abs(exponent) * (1 if base is x else 2))
-        return 1 / power if exponent < 0 and base is x else power
-    magnitude = exp(precise_log(abs(x) if exponent == int(exponent) else x) * exponent)
-    return where(x < 0, -magnitude, magnitude) if exponent % 2 == 1 else magnitude
+    if not x.dtype.is_floating_point and exponent < 0:
+        raise Declined("it raises an integer to a negative power")
+    return functions.power(x, exponent)
 
 
 def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
@@ -79,11 +74,11 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "rsqrt": rsqrt,
     "pow": _power,
     "exp": exp,
-    "exp2": lambda x: exp(x * math.log(2)),
+    "exp2": functions.exp2,
     "expm1": functions.expm1,
     "log": precise_log,
-    "log2": lambda x: precise_log(x) * (1 / math.log(2)),
-    "log10": lambda x: precise_log(x) * (1 / math.log(10)),
+    "log2": functions.log2,
+    "log10": functions.log10,
     "log1p": functions.log1p,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,

@@ -16,7 +16,7 @@ from torch_native.errors import Declined
 from torch_native.expressions.formats import compute_type
 from torch_native.expressions.rows import sum_over_rows
 from torch_native.expressions.values import Value, argument, constant
-from torch_native.fusion.lowering import DTYPES, Lowering, expression_of, name_of, symbols_of, tensor_of
+from torch_native.fusion.lowering import DTYPES, Lowering, Term, expression_of, name_of, symbols_of, tensor_of
 from torch_native.fusion.tracing import Dims, Traced
 from torch_native.plans.row_programs import Kind
 
@@ -68,6 +68,8 @@ class Programs:
         return argument("parameters", 0, torch.float32)
 
     def _output(self, lowering: Lowering, node: fx.Node, of_input: Kind | None) -> _Output:
+        if lowering[node].is_total:
+            return _Output(node, Kind.SCALAR, False)
         summed, has_columns = lowering[node].summed, lowering.has_columns(node)
         if summed | symbols_of(*tensor_of(node).shape) != lowering.all_rows:
             raise Declined("a result does not depend on every row")
@@ -88,7 +90,14 @@ class Programs:
             if node:
                 given[node] = arguments.get(f"g{at}", constant(0, compute_type(tensor_of(node).dtype)))
         numbers = (arguments[f"n{at}"] for at in range(len(self.numbers)))
-        return Lowering(self.traced, self.length, given, keep, lambda number: next(numbers))
+        silent = self._silent([f"g{at}" in arguments for at in range(len(self.results))])
+        return Lowering(self.traced, self.length, given, keep, lambda number: next(numbers), silent)
+
+    def _silent(self, has_gradient: Sequence[bool]) -> frozenset[fx.Node]:
+        """The nodes of the backward pass that no gradient reaches, if only some results have one."""
+        return frozenset(
+            node for node, sources in self.traced.sources.items() if not any(has_gradient[at] for at in sources)
+        )
 
     def _forward(self, **arguments: Any) -> list[Value]:
         kept: list[Value] = []
@@ -133,27 +142,26 @@ class Programs:
     def backward(self, tensors: Sequence[Tensor], saved: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Call:
         operands = {f"s{at}": Operand(Kind.ROW, each) for at, each in enumerate(saved)}
         operands |= {f"g{at}": Operand(self.results[at].kind, each) for at, each in enumerate(gradients)}
-        results = [output and self._result(output, tensors) for output in self.gradients]
+        silent = self._silent([each is not None for each in gradients])
+        results = [self._result(each, tensors) if each and each.node not in silent else None for each in self.gradients]
         return self._call(self._backward, tensors, results, **operands)
 
     def __str__(self) -> str:
         """The steps that lead to the results."""
-        needed, lines = set(self.traced.results), []
-        for node in reversed(self.traced.graph.nodes):
-            if node in needed and isinstance(node.meta.get("val"), Tensor | tuple):
-                needed.update(node.all_input_nodes)
-                if node.op == "call_function":
-                    name = "getitem" if node.target is operator.getitem else name_of(node)
-                    lines.append(f"{node} = {name}({', '.join(map(str, node.args))})")
+        lines = []
+        for node in self.traced.graph.nodes:
+            is_step = node.op == "call_function" and isinstance(node.meta.get("val"), Tensor | tuple)
+            if is_step and node in self.traced.forward:
+                name = "getitem" if node.target is operator.getitem else name_of(node)
+                lines.append(f"{node} = {name}({', '.join(map(str, node.args))})")
         inputs = (f"{node} ({kind.value})" for node, kind in zip(self.traced.inputs, self.kinds, strict=True))
-        return "\n".join(
-            [f"takes {', '.join(inputs)}", *reversed(lines), f"returns {', '.join(map(str, self.traced.results))}"]
-        )
+        return "\n".join([f"takes {', '.join(inputs)}", *lines, f"returns {', '.join(map(str, self.traced.results))}"])
 
 
 def _value(lowering: Lowering, output: _Output) -> Value:
-    exact: Value = lowering[output.node].exact
-    return sum_over_rows(exact) if output.kind in (Kind.COLUMN, Kind.SCALAR) else exact
+    term: Term = lowering[output.node]
+    is_to_be_summed = output.kind in (Kind.COLUMN, Kind.SCALAR) and not term.is_total
+    return sum_over_rows(term.exact) if is_to_be_summed else term.exact
 
 
 def _evaluate(number: Any, sizes: dict[Any, int]) -> Any:

@@ -14,11 +14,18 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.overrides import TorchFunctionMode
 
 from torch_native.errors import Declined
-from torch_native.torch_private import FakeTensorMode, core_decompositions, without_autocast
+from torch_native.fusion.flows import Sources, leading_to, spread, watch_flows
+from torch_native.torch_private import (
+    FakeTensorMode,
+    core_decompositions,
+    only_function_mode,
+    shares_storage,
+    without_autocast,
+)
 
 Dims = tuple[int | None, ...]  # for each dim of a tensor, the dim of the full shape that it runs along, if any
 
-_SHAPE_READERS = frozenset(("size", "numel", "nelement", "__len__", "stride", "is_contiguous"))
+_SHAPE_READERS = frozenset(("size", "numel", "nelement", "__len__", "stride", "is_contiguous", "squeeze"))
 
 
 class Traced(NamedTuple):
@@ -30,6 +37,9 @@ class Traced(NamedTuple):
     row_symbols: list[Any]  # for each leading dim of the full shape: a sympy symbol, or 1
     conditions: list[Any]  # on those symbols, for the graph to hold
     reads_shapes: bool
+    forward: frozenset[fx.Node]  # the nodes that lead to the results
+    sources: dict[fx.Node, Sources]  # for each node that carries a gradient
+    saved_by_torch: list[bool]  # for each input, whether the function as written saves it
 
 
 def alignments(tensors: Sequence[Tensor], full: Sequence[int]) -> Iterator[tuple[Dims, ...]]:
@@ -92,14 +102,23 @@ def trace(
             for like, own, is_wanted in zip(tensors, dims, wanted, strict=True)
         ]
     present: list[list[bool]] = []
+    flow_sources: list[Sources] = []
+    saved: list[Tensor] = []
+    saved_by_torch: list[bool] = []
+
+    def note_saved(tensor: Tensor) -> Tensor:
+        saved.append(tensor)
+        return tensor
 
     def both_ways(*inputs: Tensor) -> list[Tensor]:
-        with watch:
+        with only_function_mode(watch):
             returned = function(*inputs)
         results = [returned] if isinstance(returned, Tensor) else returned
         is_tuple = type(returned) is tuple and len(returned) > 1 and all(isinstance(each, Tensor) for each in returned)
         if not is_tuple and not isinstance(returned, Tensor):
             raise Declined("it returns neither a tensor nor a tuple of several")
+        saved_by_torch[:] = [any(shares_storage(each, other) for other in saved) for each in inputs]
+        flows = watch_flows(results)
         tangents = [torch.empty_like(result) if result.requires_grad else None for result in results]
         gradients: list[Tensor | None] = [None] * len(inputs)
         if pairs := [pair for pair in zip(results, tangents, strict=True) if pair[1] is not None]:
@@ -110,11 +129,12 @@ def trace(
                 )
             gradients = [next(found) if each.requires_grad else None for each in inputs]
         present[:] = [[each is not None for each in group] for group in (results, tangents, gradients)]
-        return [each for each in (*results, *tangents, *gradients) if each is not None]
+        flow_sources[:] = [sources for _, sources in flows]
+        return [each for each in (*results, *tangents, *gradients) if each is not None] + [each for each, _ in flows]
 
     table = _decompositions(kept)
     # The caller's hooks, such as those of a checkpoint, are not to see these tensors.
-    with torch.set_grad_enabled(any(wanted)), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+    with torch.set_grad_enabled(any(wanted)), torch.autograd.graph.saved_tensors_hooks(note_saved, lambda x: x):
         module = make_fx(both_ways, table, tracing_mode="symbolic")(*fakes)
     if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
         with torch.no_grad(), without_autocast():
@@ -124,5 +144,19 @@ def trace(
     flat: Any = module.graph.output_node().args[0]
     outputs = iter(flat)
     results, tangents, gradients = ([next(outputs) if is_there else None for is_there in group] for group in present)
-    inputs, conditions = module.graph.find_nodes(op="placeholder"), [guard.expr for guard in environment.guards]
-    return Traced(module.graph, inputs, results, tangents, gradients, symbols, conditions, watch.has_read)  # type: ignore[arg-type]
+    forward = leading_to([node for node in results if node])
+    known = {node: sources for node, sources in zip(outputs, flow_sources, strict=True) if node not in forward}
+    known |= {node: frozenset([position]) for position, node in enumerate(tangents) if node}
+    return Traced(
+        graph=module.graph,
+        inputs=module.graph.find_nodes(op="placeholder"),
+        results=results,  # type: ignore[arg-type]
+        tangents=tangents,
+        gradients=gradients,
+        row_symbols=symbols,
+        conditions=[guard.expr for guard in environment.guards],
+        reads_shapes=watch.has_read,
+        forward=forward,
+        sources=spread(module.graph, known),
+        saved_by_torch=saved_by_torch,
+    )

@@ -1,0 +1,177 @@
+"""Random functions of the steps that `fuse` takes, held against the same functions as they are written.
+
+`python -m tests.random_functions FIRST_SEED COUNT` checks many on every core, and prints each that fails.
+"""
+
+import math
+import os
+import random
+import sys
+import traceback
+import warnings
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from loky import ProcessPoolExecutor, cpu_count
+from torch.nn import functional
+
+import torch_native
+from tests.rounding import assert_within_rounding
+from tests.support import HAS_GPU
+
+UNARY = (
+    "-{a}", "{a}.abs()", "{a}.exp()", "{a}.exp2()", "{a}.expm1()", "{a}.log()", "{a}.log2()", "{a}.log10()",
+    "{a}.log1p()", "{a}.sqrt()", "{a}.rsqrt()", "{a}.reciprocal()", "{a}.square()", "{a}.tanh()", "{a}.sigmoid()",
+    "{a}.erf()", "{a}.relu()", "{a}.sign()", "{a}.round()", "{a}.floor()", "{a}.ceil()", "{a}.trunc()", "{a}.isnan()",
+    "{a}.isinf()", "{a}.logical_not()", "~{a}", "{a}.detach()", "{a}.to({dtype})", "{a}.to({dtype})", "{a} ** {power}",
+    "{a} ** {power}", "{a}.clamp(-1, 2)", "{a}.clamp(min={number})", "F.silu({a})", "F.gelu({a})", "F.softplus({a})",
+    "F.gelu({a}, approximate='tanh')", "F.leaky_relu({a}, 0.25)", "F.hardtanh({a})", "{a} + {number}", "{number} - {a}",
+    "{a} * {number}", "{a} / {number}", "{number} / {a}", "{a} > {number}", "{a} == {number}",
+)  # fmt: skip
+BINARY = (
+    "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} * {b}", "{a} / {b}", "torch.add({a}, {b}, alpha=2)", "{a} < {b}",
+    "{a} != {b}", "{a} & {b}", "torch.logical_or({a}, {b})", "torch.maximum({a}, {b})", "torch.minimum({a}, {b})",
+    "torch.where({a} > 0, {a}, {b})", "{a}.masked_fill({b} > 0, {number})",
+)  # fmt: skip
+ALONG_ROWS = (
+    "{a}.sum(-1, keepdim={keep})", "{a}.mean(-1, keepdim={keep})", "{a}.amax(-1, keepdim={keep})",
+    "{a}.amin(-1, keepdim={keep})", "{a}.var(-1, keepdim={keep})", "{a}.std(-1, correction=0, keepdim={keep})",
+    "{a}.logsumexp(-1, keepdim={keep})", "{a}.norm(dim=-1, keepdim={keep})", "{a}.softmax(-1)", "{a}.log_softmax(-1)",
+    "F.layer_norm({a}, {a}.shape[-1:])", "F.rms_norm({a}, {a}.shape[-1:], eps=1e-3)", "{a}.gather(-1, index)",
+    "{a}.scatter(-1, index, {b})", "{a}.scatter(-1, index, {number})", "{a}.scatter_add(-1, index, {b})",
+    "{a}.sum()", "{a}.mean()", "{a}.sum()", "{a}.squeeze(-1)", "{a}.unsqueeze(-1)",
+)  # fmt: skip
+NUMBERS = (0, 1, -1, 2, 3, 0.5, -2.5, 0.1, 300, 2**40, math.inf)
+POWERS = (0, 1, 2, 3, 5, 17, -1, -2, 0.5, -0.5, 1.5, -1.5, 0.3, math.inf)
+SPECIAL_VALUES = (0.0, 0.0, 1.0, -1.0, 2.0, 8.0, math.inf, -math.inf, math.nan)
+FLOATS = (torch.float32, torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = (*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
+NAMES = {"torch": torch, "F": functional, "inf": math.inf}
+
+
+class Case(NamedTuple):
+    source: str  # of `function`
+    arguments: dict
+    used: list  # the results that get a gradient
+
+
+def _values(draw, shape, dtype, has_specials):
+    def one():
+        return draw.choice(SPECIAL_VALUES) if has_specials and draw.random() < 0.15 else draw.gauss(0, 2)
+
+    values = torch.tensor([one() for _ in range(math.prod(shape))], dtype=torch.float64).view(shape)
+    return values.to(dtype) if dtype.is_floating_point else values.nan_to_num(0, 100, -100).long().to(dtype)
+
+
+def _arguments(draw):
+    leading = [draw.choice((1, 2, 3, 5)) for _ in range(draw.choice((0, 1, 1, 1, 2, 2)))]
+    length = draw.choice((1, 2, 4, 7, 16, 24))
+    shapes = {"y": (*leading, length), "weight": (length,), "per_row": (*leading, 1), "scalar": ()}
+    if len(leading) == 2:
+        shapes["per_sample"] = leading[0], 1, length
+    shapes = {"x": shapes["y"]} | dict(draw.sample(sorted(shapes.items()), draw.randint(0, 2)))
+    usual, has_specials = draw.choice((*FLOATS, *FLOATS, *DTYPES)), draw.random() < 0.5
+    dtypes = {name: usual if draw.random() < 0.8 else draw.choice(DTYPES) for name in shapes}
+    arguments = {name: _values(draw, shape, dtypes[name], has_specials) for name, shape in shapes.items()}
+    arguments["index"] = torch.tensor([draw.randrange(length) for _ in range(math.prod(leading))]).view(*leading, 1)
+    return arguments
+
+
+def _is_undefined(step, before, after):
+    """Whether torch's own kernels disagree: on an integer that cannot hold a float, or on hardtanh's slope at NaN."""
+    if "hardtanh" in step:
+        return bool(before.isnan().any())
+    if not before.is_floating_point() or after.is_floating_point() or after.dtype == torch.bool:
+        return False
+    return not bool(((before >= torch.iinfo(after.dtype).min) & (before < 100)).all())
+
+
+def draw_case(seed):
+    """Each step is tried as it is drawn, and kept if torch takes it and its result still lies in the rows."""
+    draw = random.Random(seed)
+    arguments = _arguments(draw)
+    full, known, lines = arguments["x"].shape, dict(arguments), []
+    operands, unused, count = [name for name in arguments if name != "index"], ["x"], draw.randint(1, 6)
+    while len(lines) < count:
+        first = unused[-1] if draw.random() < 0.7 else draw.choice(operands)
+        step = draw.choice(draw.choice((UNARY, BINARY, ALONG_ROWS))).format(
+            a=first,
+            b=draw.choice(operands),
+            number=f"({draw.choice(NUMBERS)})",
+            power=draw.choice(POWERS),
+            dtype=draw.choice(DTYPES),
+            keep=draw.random() < 0.7,
+        )
+        try:
+            value = eval(step, NAMES, known)
+        except (RuntimeError, IndexError, TypeError):
+            continue
+        lies_in_rows = value.shape in (full, full[:-1], (*full[:-1], 1), (), full[-1:])
+        if not lies_in_rows or _is_undefined(step, known[first], value):
+            continue
+        name = f"v{len(lines)}"
+        known[name] = value
+        lines.append(f"    {name} = {step}")
+        operands.append(name)
+        unused = [each for each in unused if each not in step] + [name]
+    results = [name for name in unused if name not in arguments][-3:]
+    if len(lines) > 1 and draw.random() < 0.3:
+        results = list(dict.fromkeys([f"v{draw.randrange(len(lines))}", *results]))
+    source = "\n".join([f"def function({', '.join(arguments)}):", *lines, f"    return {', '.join(results)}"])
+    return Case(source, arguments, [draw.random() < 0.7 for _ in results])
+
+
+def outcome(function, case, device):
+    """The results, and each argument's gradient or None."""
+    arguments = [x.to(device).detach().requires_grad_(x.is_floating_point()) for x in case.arguments.values()]
+    results = function(*arguments)
+    results = results if isinstance(results, tuple) else (results,)
+    outputs = [y for y, is_used in zip(results, case.used, strict=True) if is_used and y.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    tangents = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
+    leaves = [x for x in arguments if x.requires_grad]
+    gradients = torch.autograd.grad(outputs, leaves, tangents, allow_unused=True) if outputs else ()
+    return [y.detach() for y in results] + list(gradients)
+
+
+def check(seed, device):
+    """In strict mode. Returns what became of the function, unless it was wrong."""
+    # oneDNN's GELU of infinity is NaN.
+    with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
+        case = draw_case(seed)
+        exec(case.source, names := dict(NAMES))
+        function = names["function"]
+        try:
+            outcome(function, case, device)
+        except RuntimeError:
+            return "refused by torch"
+        try:
+            actual = outcome(torch_native.fuse(function), case, device)
+            assert_within_rounding(actual, lambda: outcome(function, case, device))
+        except torch_native.StrictError:
+            return "as written"
+        except Exception as error:
+            layouts = {name: (tuple(x.shape), x.dtype) for name, x in case.arguments.items()}
+            error.add_note(f"seed {seed}, with gradients for {case.used}, on {layouts}\n{case.source}")
+            raise
+    return "fused"
+
+
+def _check_and_report(seed):
+    os.environ["TORCH_NATIVE_STRICT"] = "1"
+    torch.set_num_threads(1)
+    try:
+        with torch_native.interpret():
+            return check(seed, "cuda" if HAS_GPU else "cpu")
+    except Exception as error:
+        print(*traceback.format_exception(error, limit=-1), sep="", flush=True)
+        return "failed"
+
+
+if __name__ == "__main__":
+    first_seed, count = map(int, sys.argv[1:])
+    with ProcessPoolExecutor(cpu_count()) as pool:
+        counts = Counter(pool.map(_check_and_report, range(first_seed, first_seed + count)))
+    print(dict(counts))
+    sys.exit(counts["failed"] > 0)

@@ -1,0 +1,76 @@
+"""Tells a wrong result from one that only rounds differently, by how far torch's own moves when its roundings do."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+# Their results are elements of their inputs, or integers.
+EXACT = (
+    "abs", "amax", "amin", "ceil", "clamp", "clone", "floor", "gather", "hardtanh", "masked_fill", "maximum", "minimum",
+    "neg", "relu", "round", "scalar_tensor", "scatter", "sgn", "sign", "trunc", "where", "_to_copy", "lift_fresh",
+)  # fmt: skip
+# Their errors follow the size of their inputs, however much those cancel.
+CANCELLING = ("sum", "mean", "softmax", "norm", "backward", "gelu", "softplus", "var", "std")
+TRIALS = 24
+
+
+def _largest_finite(tensors):
+    floats = [x for x in tensors if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
+    return max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in floats), default=0)
+
+
+class Jitter(TorchDispatchMode):
+    """Moves the result of each op that rounds by up to a few units in the last place."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def apply(self, function):
+        with self:
+            return function()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if name in EXACT or func.is_view or name.endswith("_") or not _largest_finite(args):
+            return results
+        scale = _largest_finite(args) if any(part in name for part in CANCELLING) else 0
+        if name == "native_layer_norm":
+            scale *= max(1, _largest_finite(results[2:]))  # the inverse deviations
+
+        def moved(x):
+            if not x.is_floating_point():
+                return x
+            noise = (torch.rand(x.shape, generator=self.generator, dtype=torch.float64) * 2 - 1).to(x.device)
+            epsilon = torch.finfo(x.dtype).eps
+            error = x.double().abs().nan_to_num(0, 0, 0) * (epsilon + 4 * min(epsilon, 2**-23))
+            return (x.double() + noise * (error + scale * 2 * min(epsilon, 2**-23))).to(x.dtype)
+
+        return tree_map_only(torch.Tensor, moved, results)
+
+
+def _distance(a, b):
+    a, b = a.double(), b.double()
+    is_same = (a == b) | (a.isnan() & b.isnan())
+    return torch.where(is_same, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
+
+
+def assert_within_rounding(actual, reference):
+    """`reference` computes the list of tensors that `actual` should be. Either may hold None."""
+    expected = reference()
+    kinds = [[x if x is None else (x.shape, x.dtype) for x in each] for each in (actual, expected)]
+    assert kinds[0] == kinds[1], f"{kinds[0]} is not {kinds[1]}"
+    for position, (ours, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if ours is None:
+            continue
+        error, allowed = _distance(ours, wanted), torch.zeros_like(wanted, dtype=torch.float64)
+        if wanted.is_floating_point():
+            limits = torch.finfo(wanted.dtype)
+            allowed += wanted.double().abs().nan_to_num(0, 0, 0) * limits.eps * 2 + limits.tiny
+        for seed in range(TRIALS):
+            if (error <= allowed).all():
+                break
+            moved = Jitter(seed).apply(reference)[position]
+            allowed = torch.maximum(allowed, 4 * _distance(moved, wanted))
+        wrong = error > allowed
+        assert not wrong.any(), f"tensor {position} has {ours[wrong].tolist()[:4]} for {wanted[wrong].tolist()[:4]}"
