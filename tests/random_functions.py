@@ -10,10 +10,12 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import NamedTuple
 
 import torch
-from loky import ProcessPoolExecutor, cpu_count
+from loky import cpu_count
 from torch.nn import functional
 
 import torch_native
@@ -171,7 +173,7 @@ def _check_and_report(seed):
 
 if __name__ == "__main__":
     first_seed, count = map(int, sys.argv[1:])
-    with ProcessPoolExecutor(cpu_count()) as pool:
+    with ProcessPoolExecutor(cpu_count(), get_context("spawn")) as pool:
         counts = Counter(pool.map(_check_and_report, range(first_seed, first_seed + count)))
     print(dict(counts))
     sys.exit(counts["failed"] > 0)

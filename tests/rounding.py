@@ -11,12 +11,14 @@ EXACT = (
 )  # fmt: skip
 # Their errors follow the size of their inputs, however much those cancel.
 CANCELLING = ("sum", "mean", "softmax", "norm", "backward", "gelu", "softplus", "var", "std")
+# The hardware's exponential takes a power of two, whose rounding it magnifies.
+EXPONENTIAL = ("exp", "expm1", "sigmoid", "silu", "pow")
 TRIALS = 24
 
 
 def _largest_finite(tensors):
-    floats = [x for x in tensors if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
-    return max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in floats), default=0)
+    reals = [x for x in tensors if isinstance(x, torch.Tensor) and not x.is_complex() and x.numel()]
+    return max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in reals), default=0)
 
 
 class Jitter(TorchDispatchMode):
@@ -37,13 +39,16 @@ class Jitter(TorchDispatchMode):
         scale = _largest_finite(args) if any(part in name for part in CANCELLING) else 0
         if name == "native_layer_norm":
             scale *= max(1, _largest_finite(results[2:]))  # the inverse deviations
+        units = 4 + (min(_largest_finite(args), 100) if name in EXPONENTIAL else 0)
 
         def moved(x):
             if not x.is_floating_point():
                 return x
             noise = (torch.rand(x.shape, generator=self.generator, dtype=torch.float64) * 2 - 1).to(x.device)
             epsilon = torch.finfo(x.dtype).eps
-            error = x.double().abs().nan_to_num(0, 0, 0) * (epsilon + 4 * min(epsilon, 2**-23))
+            error = x.double().abs().nan_to_num(0, 0, 0) * (epsilon + units * min(epsilon, 2**-23))
+            if name == "_log_softmax" and x.is_cpu:  # which rounds its sum to 16 bits
+                error += epsilon
             return (x.double() + noise * (error + scale * 2 * min(epsilon, 2**-23))).to(x.dtype)
 
         return tree_map_only(torch.Tensor, moved, results)

@@ -108,7 +108,7 @@ class Picks(LoweringTest):
 
     def test_rows_of_one_element(self):
         x, index = self.random(3, 1), self.tensor([[0], [0], [0]])
-        self.assert_exact(lambda x, i: (x.gather(-1, i), x.scatter_add(-1, i, x), x.squeeze(-1)), x, index)
+        self.assert_exact(lambda x, i: (x.gather(-1, i), x.scatter_add(-1, i, x).squeeze(-1)), x, index)
 
     def test_a_dim_of_size_1_is_squeezed_and_seen(self):
         self.assert_exact(lambda x: x.amax(-1).squeeze(1), self.random(4, 1, 16))
@@ -117,6 +117,9 @@ class Picks(LoweringTest):
 
 @also_on_gpu
 class Numbers(LoweringTest):
+    def test_one_beside_a_float64_that_no_argument_has(self):
+        self.assert_exact(lambda x: x.double() + 0.1, self.random(3, 8))
+
     def test_one_that_its_dtype_cannot_hold(self):
         x = self.tensor([[-5, 0, 7]], torch.int32)
         self.assert_exact_as_written(lambda x: x > 2**40, x)

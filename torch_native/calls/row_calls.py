@@ -34,6 +34,10 @@ class Operand(NamedTuple):
     dtype: torch.dtype | None = None  # its elements are cast to this first
 
 
+class Float64(float):
+    """A number that keeps its precision even if no tensor has as much."""
+
+
 class Result(NamedTuple):
     kind: Kind
     dtype: torch.dtype
@@ -84,7 +88,7 @@ def row_call(
         tuple(
             [(name, kind, layout.format, dtype or layout.format.dtype) for (name, (kind, _, dtype)), layout in roles]
         ),
-        tuple([(name, int if isinstance(number, int) else float) for name, number in numbers.items()]),
+        tuple([(name, _kind_of(number)) for name, number in numbers.items()]),
         tuple(options),
         tuple([result and (result.kind, result.dtype) for result in results]),
         frozenset(
@@ -171,7 +175,12 @@ class _Signature(NamedTuple):
     @property
     def precision(self) -> torch.dtype:
         """That of float parameters."""
-        return torch.float64 if any(dtype == torch.float64 for *_, dtype in self.tensors) else torch.float32
+        reads_float64 = any(dtype == torch.float64 for *_, dtype in self.tensors)
+        return torch.float64 if reads_float64 or any(kind is Float64 for _, kind in self.numbers) else torch.float32
+
+
+def _kind_of(number: float) -> type:
+    return int if isinstance(number, int) else Float64 if isinstance(number, Float64) else float
 
 
 def _allocation(result: Result) -> Allocation:

@@ -259,7 +259,8 @@ class Lowering:
         if name == "gather":
             return self.rounded(node, pick(x, at))
         new = self.first_of_row(node, rest[0])
-        return self.rounded(node, where(column() == at, x + new if name == "scatter_add" else new, x))
+        is_written = at == (0 if self.length == 1 else column())
+        return self.rounded(node, where(is_written, x + new if name == "scatter_add" else new, x))
 
     def first_of_row(self, node: fx.Node, source: Any) -> Any:
         """What a scatter by one index writes. Its source is a number, or has the same rows and any width."""

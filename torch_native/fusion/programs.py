@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_native.calls.declaration import Call
-from torch_native.calls.row_calls import Operand, Result, per_row_shape, row_call
+from torch_native.calls.row_calls import Float64, Operand, Result, per_row_shape, row_call
 from torch_native.errors import Declined
 from torch_native.expressions.formats import compute_type
 from torch_native.expressions.rows import sum_over_rows
@@ -36,6 +36,9 @@ class Programs:
         self.kinds[lead] = Kind.FULL  # also if it is one row
         self.number = 0  # stands for it in a replay key
         self.numbers: list[Any] = []  # floats, and expressions of the batch
+        values = (node.meta.get("val") for node in traced.graph.nodes)
+        has_float64 = any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values)
+        self.number_type = Float64 if has_float64 else float
         self.saved: list[torch.dtype] = []
         for node in traced.graph.nodes:
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
@@ -115,7 +118,7 @@ class Programs:
         sizes = self.sizes(tensors)
         order = sorted(range(len(tensors)), key=lambda at: at != self.lead)
         inputs = {f"x{at}": Operand(self.kinds[at], tensors[at]) for at in order}
-        numbers = {f"n{at}": float(_evaluate(number, sizes)) for at, number in enumerate(self.numbers)}
+        numbers = {f"n{at}": self.number_type(_evaluate(number, sizes)) for at, number in enumerate(self.numbers)}
         return row_call(formula, (self.rank - 1,), results, **inputs, **more, **numbers)
 
     def sizes(self, tensors: Sequence[Tensor]) -> dict[Any, int]:
