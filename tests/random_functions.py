@@ -81,9 +81,13 @@ def _arguments(draw):
 
 
 def _is_undefined(step, before, after):
-    """Whether torch's own kernels disagree: on an integer that cannot hold a float, or on hardtanh's slope at NaN."""
+    """Whether torch's own kernels disagree: on hardtanh's slope at NaN, on tied zeros, or on a value out of range."""
+    if str(2**40) in step:
+        return before.dtype == torch.float16
     if "hardtanh" in step:
         return bool(before.isnan().any())
+    if "amax" in step or "amin" in step:
+        return len(before[before == 0].signbit().unique()) > 1
     if not before.is_floating_point() or after.is_floating_point() or after.dtype == torch.bool:
         return False
     return not bool(((before >= torch.iinfo(after.dtype).min) & (before < 100)).all())

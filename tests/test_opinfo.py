@@ -94,7 +94,9 @@ class OpInfo(OpTest):
                 if not ran:
                     reason = torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
                     is_left = route == "enabled" and name in COPIES and not reason  # as a memcpy, or to a pad of ATen's
-                    self.assertRegex("left" if is_left else reason, "probabilities|nothing to|two tensors|left")
+                    self.assertRegex(
+                        "left" if is_left else reason, "probabilities|nothing to|two tensors|between devices|left"
+                    )
         print("OpInfo", name, dict(counts))
 
 

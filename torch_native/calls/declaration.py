@@ -65,6 +65,7 @@ class Lowered(NamedTuple):
 
     arguments: Args
     warning: str = ""
+    copies_input: bool = False  # a call that takes the detour makes the first argument contiguous
 
 
 class Overload(NamedTuple):
@@ -104,6 +105,7 @@ class Op:
     # Torch calls it inside its own ops. So a dispatched call that goes to ATen is no error, and Dynamo gets torch's op.
     quiet: bool = False
     is_for_aten: Callable[..., bool] | None = None  # whether the override leaves a call to ATen, which is as fast on it
+    prepare_override: Callable[..., Call] | None = None  # if the override's results have other strides than ours
     # It writes to inputs that its schema does not mark. So it is not registered, and tracers get torch's function.
     updates_inputs: bool = False
     name: str = ""  # by default that of `prepare`

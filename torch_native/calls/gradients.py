@@ -40,10 +40,10 @@ def differentiate(op: Op, *args: Any) -> Any:
 @hidden_from_dynamo
 def with_gradients(front: Any, args: Args, kwargs: Kwargs) -> Any:
     """The detour of a `front`."""
-    arguments, warning = front.lower(*args, **kwargs)
+    (first, *others), warning, copies_input = front.lower(*args, **kwargs)
     if warning:
         warnings.warn(warning, stacklevel=3)
-    results = differentiate(front.parts[0], *arguments)
+    results = differentiate(front.parts[0], first.contiguous() if copies_input else first, *others)
     return results if isinstance(results, Tensor) else results[0]
 
 

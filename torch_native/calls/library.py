@@ -42,7 +42,8 @@ def prepare_dispatched(op: Op, overload: Overload, args: Args, kwargs: Kwargs, i
         with without_torch_function():
             if is_override and op.is_for_aten and op.is_for_aten(*args, **kwargs):
                 raise Unfused("ATen is as fast")
-            return op.prepare(*args, **overload.with_out(kwargs))
+            prepare = op.prepare_override if is_override and op.prepare_override else op.prepare
+            return prepare(*args, **overload.with_out(kwargs))
     except Declined as refusal:
         raise Unfused(*refusal.args) if op.quiet and refusal.reported else refusal from None
 

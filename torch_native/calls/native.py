@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_native.calls.strict import LENIENT
 from torch_native.runtime import extension, interpreted, toolchain
-from torch_native.runtime.devices import may_have_gpu
+from torch_native.runtime.devices import has_driver
 
 SOURCE = Path(__file__).with_name("replay.cpp")
 RECORD_BYTES = 32 << 20
@@ -54,7 +54,7 @@ def _load() -> None:
     except (extension.BuildError, ImportError) as error:
         _missing = [str(error)]
         return
-    for_streams = [_address(*each) if may_have_gpu() else 0 for each in _STREAM_FUNCTIONS]
+    for_streams = [_address(*each) if has_driver() else 0 for each in _STREAM_FUNCTIONS]
     loaded.set_up(for_streams, interpreted.run, LENIENT, RECORD_BYTES)
     _module, _missing = loaded, []
 

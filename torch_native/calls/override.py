@@ -124,7 +124,7 @@ class _Override:
                 call = decide_unwatched(self.op, args, kwargs)
         except Declined as refusal:
             raise Unfused(*refusal.args) from None
-        return DETOUR if self.op.level is Level.AUTOCAST else call  # which reads a copy, so no record describes it
+        return DETOUR if self.op.level is Level.AUTOCAST else call  # it copies its input, which no record can
 
     def _with_gradients(self, args: Args, kwargs: Kwargs) -> Any:
         """We save other tensors than torch's ops do. A checkpoint's other run may be theirs, so this one is too."""

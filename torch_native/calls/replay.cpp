@@ -2,8 +2,7 @@
 //
 // A call's key is all that the decision may depend on: the layouts of its tensors, its other arguments, the thread's
 // dispatch state, and the CUDA context. Its record is the allocations and launches of a plan, or a refusal. On a miss,
-// Python
-// (`replay.py`) supplies the record, or serves the call itself. Nothing here knows an op, and no CUDA header is needed.
+// Python (`replay.py`) supplies the record, or serves the call itself. Nothing here knows an op.
 //
 // No lock is held while Python runs. A direct call lets go of the GIL while it launches, as torch's functions do.
 

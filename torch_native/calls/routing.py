@@ -71,7 +71,7 @@ def composite(aten: str, beneath: Op, level: Level = Level.COMPOSITE) -> Callabl
 def _in_front(lower: Callable[..., Lowered], reference: Callable[..., Any], parts: Sequence[Op], **traits: Any) -> Op:
     @wraps(lower)
     def prepare(*args: Any, **kwargs: Any) -> Call:
-        arguments, warning = lower(*args, **kwargs)
+        arguments, warning, _ = lower(*args, **kwargs)
         call = parts[0].prepare(*arguments)
         return call._replace(executable=replace(call.executable, warning=warning), results=(0,))
 

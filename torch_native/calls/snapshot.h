@@ -43,15 +43,15 @@ class Loan final : public c10::Allocator {
   // Torch calls this for a write, and for a resize. Either ends the loan.
   c10::DataPtr allocate(size_t bytes) override {
     std::lock_guard lock(mutex_);
-    bool is_write = is_open() && bytes == source_.nbytes();
-    close();
     c10::DeviceGuard guard(stream_.device());
-    c10::DataPtr fresh = allocator_->allocate(bytes);
-    if (!is_write) return fresh;
-    copy_memory_to(fresh, bytes);
-    std::swap(fresh, memory_);
-    point_to_memory(c10::Storage(snapshot_.lock()));
-    return fresh;
+    c10::DataPtr answer = allocator_->allocate(bytes);
+    if (is_open() && bytes == source_.nbytes()) {
+      copy_memory_to(answer, bytes);
+      std::swap(answer, memory_);
+      point_to_memory(c10::Storage(snapshot_.lock()));
+    }
+    close();
+    return answer;
   }
 
   void copy_data(void*, const void*, size_t) const override {}  // the source got its old memory back
@@ -137,14 +137,13 @@ class Loan final : public c10::Allocator {
 
   void stop_watching_source() { source_.unsafeGetStorageImpl()->clear_materializer(); }
 #else
-  // Older versions of torch watch only a copy-on-write storage that has a second owner.
-  c10::DataPtr second_owner_;
-
+  // Older versions of torch watch only a copy-on-write storage that has other owners. So all placeholders share one
+  // count of owners, which never runs out, even though a write that finds no memory is counted off twice.
   void watch_source() {
     namespace cow = c10::impl::cow;
-    auto* owners = new cow::COWDeleterContext({nullptr, c10::detail::deleteNothing});
+    static auto* owners = new cow::COWDeleterContext({nullptr, c10::detail::deleteNothing});
     owners->increment_refcount();
-    second_owner_ = c10::DataPtr(memory_.get(), owners, cow::cow_deleter, memory_.device());
+    owners->increment_refcount();
     source_.set_data_ptr_noswap(c10::DataPtr(memory_.get(), owners, cow::cow_deleter, memory_.device()));
   }
 

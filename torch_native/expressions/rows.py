@@ -145,6 +145,11 @@ def asserted(value: Value, condition: Value, message: str) -> Value:
 
 def pick(x: Value, index: Value) -> Value:
     """The value that `x` has in one column. It is NaN, or 0 for an integer, if the row has no such column."""
+    missing = as_value(math.nan if x.dtype.is_floating_point else 0, x.dtype)
+    return where(is_column(index), _in_column(x, index), missing)
+
+
+def _in_column(x: Value, index: Value) -> Value:
     picked: dict[int, Value] = {}
 
     def at_index(value: Value) -> Value:
@@ -161,11 +166,12 @@ def pick(x: Value, index: Value) -> Value:
                 picked[id(value)] = Value(value.operation, value.dtype, *operands, literal=value.literal)
         return picked[id(value)]
 
-    return where(is_column(index), at_index(x), as_value(math.nan if x.dtype.is_floating_point else 0, x.dtype))
+    return at_index(x)
 
 
 def first_element(x: Value) -> Value:
-    return pick(x, as_value(0, torch.int64))
+    """It is undefined in an empty row."""
+    return _in_column(x, as_value(0, torch.int64))
 
 
 def sum_over_rows(x: Value) -> Value:

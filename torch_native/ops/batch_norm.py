@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -27,6 +28,7 @@ from torch_native.plans.row_programs import Kind
 from torch_native.torch_private import suggest_memory_format
 
 aten = torch.ops.aten
+GradientFormat = Callable[[Tensor, Tensor, bool], torch.memory_format]  # from the input, the gradient and `training`
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -95,12 +97,10 @@ def _output_format(x: Tensor, is_cudnn: bool) -> torch.memory_format:
     return suggest_memory_format(x) if is_cudnn else torch.preserve_format
 
 
-def _gradient_format(x: Tensor, gradient: Tensor, training: bool, is_cudnn: bool) -> torch.memory_format:
-    """ATen's depends on which of its kernels runs."""
+def _atens_gradient_format(x: Tensor, gradient: Tensor, training: bool) -> torch.memory_format:
+    """It depends on which of ATen's kernels runs."""
     if x.is_cpu:
         return _format_on_the_cpu(x, gradient)
-    if is_cudnn:
-        return suggest_memory_format(x)
     if not training or not _is_channels_last(x):
         return torch.contiguous_format
     kernel = _kernel_format(x)
@@ -114,10 +114,8 @@ def _backward_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
         yield (x, x, *[x.new_empty(x.shape[1], dtype=compute_type(dtype))] * 5, True, 1e-5, [True] * 3), {}
 
 
-def _backward_call(
-    gradient: Tensor, x: Tensor, weight: Any, running_mean: Any, running_var: Any, *rest: Any, is_cudnn: bool = False
-) -> Call:
-    mean, rstd, training, eps, mask = rest
+def _backward_call(format_for: GradientFormat, gradient: Tensor, x: Tensor, weight: Any, *rest: Any) -> Call:
+    running_mean, running_var, mean, rstd, training, eps, mask = rest
     statistics = {"mean": mean, "rstd": rstd} if training else {"mean": running_mean, "variance": running_var}
     check_channels(x, weight, *statistics.values())
     if any(each is None for each in statistics.values()) or gradient.shape != x.shape or len(mask) != 3:
@@ -126,7 +124,7 @@ def _backward_call(
     per_channel = Result(
         Kind.ROW if training else Kind.CHANNEL, parameter_dtype(x, weight) or compute_type(x.dtype), x.shape[1:2]
     )
-    of_x = _like(x, _gradient_format(x, gradient, training, is_cudnn))
+    of_x = _like(x, format_for(x, gradient, training))
     return row_call(
         _gradients if training else _frozen_gradients,
         _rows(x, training),
@@ -142,9 +140,14 @@ def _backward_call(
     )
 
 
-@part(aten.native_batch_norm_backward, aten="native_batch_norm_backward", examples=_backward_examples)
+@part(
+    aten.native_batch_norm_backward,
+    aten="native_batch_norm_backward",
+    examples=_backward_examples,
+    prepare_override=partial(_backward_call, _atens_gradient_format),
+)
 def batch_norm_backward(*arguments: Any) -> Call:
-    return _backward_call(*arguments)
+    return _backward_call(lambda *unused: torch.preserve_format, *arguments)
 
 
 def _call(x: Tensor, weight: Any, bias: Any, *rest: Any, is_cudnn: bool = False) -> Call:
@@ -210,7 +213,7 @@ def _cudnn_forward(*arguments: Any) -> Call:
 @part(aten.cudnn_batch_norm_backward, name="batch_norm_backward", aten="cudnn_batch_norm_backward")
 def _cudnn_backward(x: Tensor, gradient: Tensor, *rest: Any) -> Call:
     *tensors, eps, _ = rest
-    return _backward_call(gradient, x, *tensors, True, eps, [True] * 3, is_cudnn=True)
+    return _backward_call(lambda *unused: suggest_memory_format(x), gradient, x, *tensors, True, eps, [True] * 3)
 
 
 def _examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:

@@ -195,7 +195,7 @@ def _under_autocast(
     """Torch would cast a 16-bit input, and then make that contiguous. One copy in 16 bits gives the same strides."""
     if _torch_keeps_format(input) or input.is_contiguous() or input.dtype not in (torch.float16, torch.bfloat16):
         raise Unfused("torch makes one copy at most")
-    return _lowered(input.contiguous(), groups, weight, bias, eps)
+    return _lowered(input, groups, weight, bias, eps)._replace(copies_input=True)
 
 
 @front(functional.group_norm, forward, group_norm_backward, _under_autocast, examples=_examples)

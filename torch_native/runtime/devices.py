@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -20,15 +21,18 @@ interpreting = 0  # how many `interpret()` blocks are open
 _ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-def may_have_gpu() -> bool:
-    """Unlike torch's checks, this never starts the driver, which a forked child could then not use."""
-    if not torch.version.cuda:
-        return False
+@cache
+def has_driver() -> bool:
+    """Whether torch is built for CUDA, and CUDA's driver is installed."""
     try:
-        ctypes.CDLL("libcuda.so.1")
+        return bool(torch.version.cuda and ctypes.CDLL("libcuda.so.1"))
     except OSError:
         return False
-    return torch.cuda.is_initialized() or nvml_device_count() != 0
+
+
+def may_have_gpu() -> bool:
+    """Unlike torch's checks, this never starts the driver, which a forked child could then not use."""
+    return has_driver() and (torch.cuda.is_initialized() or nvml_device_count() != 0)
 
 
 @contextmanager
