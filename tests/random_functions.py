@@ -81,12 +81,14 @@ def _arguments(draw):
 
 
 def _is_undefined(step, before, after):
-    """Whether torch's own kernels disagree: on hardtanh's slope at NaN, on tied zeros, or on a value out of range."""
+    """Whether torch's own kernels disagree on what the step gives."""
+    if "rms_norm" in step:
+        return bool(before.isinf().any())
     if str(2**40) in step:
         return before.dtype == torch.float16
-    if "hardtanh" in step:
+    if "hardtanh" in step:  # its slope at NaN
         return bool(before.isnan().any())
-    if "amax" in step or "amin" in step:
+    if "amax" in step or "amin" in step:  # the sign of tied zeros
         return len(before[before == 0].signbit().unique()) > 1
     if not before.is_floating_point() or after.is_floating_point() or after.dtype == torch.bool:
         return False

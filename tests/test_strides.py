@@ -1,6 +1,8 @@
 """Under `enable()`, outputs and gradients have torch's strides, since the next op may branch on them."""
 
+import os
 from itertools import permutations, product
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -89,6 +91,20 @@ class Strides(StrideTest):
         expected = pooled()
         with torch_native.enabled():
             torch.testing.assert_close(pooled(), expected)
+
+    def test_a_vectorised_jacobian_of_a_group_norm(self):
+        x = self.random(2, 4, 3, 3, dtype=torch.bfloat16)
+        x = channels_last(x) if x.is_cuda else x  # on which the CPU's own raises
+
+        def jacobian(norm, x):
+            with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
+                return torch.autograd.functional.jacobian(lambda x: norm(x, 2), x, vectorize=True)
+
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))  # batched gradients are torch's
+        expected = jacobian(functional.group_norm, x)
+        with torch_native.enabled():
+            for actual in (jacobian(functional.group_norm, x), jacobian(torch_native.group_norm, x.contiguous())):
+                torch.testing.assert_close(actual, expected, rtol=2e-2, atol=2e-2)
 
     def test_norms_over_channels(self):
         inputs = self.random(4, 8, 16).transpose(1, 2), channels_last(self.random(2, 8, 4, 4, dtype=torch.bfloat16))

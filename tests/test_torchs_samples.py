@@ -23,7 +23,7 @@ HANDFUL = (
     "linalg.matrix_norm", "nn.functional.kl_div", "hstack", "rot90", "nn.GroupNorm", "nn.BatchNorm2d_eval_mode",
     "nn.CrossEntropyLoss",
 )  # fmt: skip
-UNDEFINED = ("empty", "resize_", "as_strided")  # their results hold whatever memory did
+UNDEFINED = ("empty", "resize_", "as_strided", "_attention_forward")  # their results hold whatever memory did
 
 
 @cache

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import canonicalize_dims, suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -124,10 +124,17 @@ def core_decompositions() -> dict[Any, Any]:
         "linalg_vector_norm",
     )
     norms = get_decompositions([getattr(torch.ops.aten, name) for name in names])
+    usual_vector_norm = norms[torch.ops.aten.linalg_vector_norm.default]
+
+    def vector_norm(x: torch.Tensor, order: float = 2, dims: list[int] | None = None, *rest: bool, **dtype: Any) -> Any:
+        """The rule of torch 2.11 keeps a dim of size 1 that is counted from the end."""
+        return usual_vector_norm(x, order, dims and canonicalize_dims(x.dim(), dims), *rest, **dtype)
+
     return {
         torch.ops.aten._fused_rms_norm.default: torch.ops.aten._fused_rms_norm.default.decompose,
         **core_aten_decompositions(),
         **norms,
+        torch.ops.aten.linalg_vector_norm.default: vector_norm,
     }
 
 

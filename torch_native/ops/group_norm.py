@@ -90,7 +90,8 @@ def _backward_in_torch(gradient: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, 
     scaled = gradient if weight is None else gradient * weight.reshape(groups, -1, 1)
     of_x = (scaled - scaled.mean((2, 3), True) - normed * (scaled * normed).mean((2, 3), True)) * rstd
     sums = (
-        each.sum((0, 3)).flatten().to((x if weight is None else weight).dtype) for each in (gradient * normed, gradient)
+        each.sum((0, 3)).reshape(-1).to((x if weight is None else weight).dtype)
+        for each in (gradient * normed, gradient)
     )
     results = _in_format_of(x, of_x.to(x.dtype)), *sums
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, mask, strict=True))
