@@ -84,7 +84,7 @@ class Overwriting(SavingTest):
                 write(z)
                 return torch.autograd.grad(y.flatten()[::3].sum(), self.x)
 
-            expected = gradient(functional, WRITES[0])
+            expected = gradient(functional, lambda z: None)
             torch.testing.assert_close(gradient(torch_native, WRITES[0]), expected, rtol=2e-2, atol=2e-2)
 
     def test_nothing_is_copied_until_a_write_and_the_logits_never_move(self):
