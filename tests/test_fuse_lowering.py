@@ -110,6 +110,7 @@ class Picks(LoweringTest):
         x, index = self.random(3, 1), self.tensor([[0], [0], [0]])
         self.assert_exact(lambda x, i: (x.gather(-1, i), x.scatter_add(-1, i, x).squeeze(-1)), x, index)
         self.assert_exact(lambda x: x.norm(dim=-1), x)
+        self.assert_exact(lambda x, count: x.sum() / count, x.round(), self.tensor(4.0))
 
     def test_a_dim_of_size_1_is_squeezed_and_seen(self):
         self.assert_exact(lambda x: x.amax(-1).squeeze(1), self.random(4, 1, 16))

@@ -237,7 +237,7 @@ class _Totals:
         if value.operation == "total":
             return self._field("sum", value.operands[0]) + 0
         operations = self._operations_in(value)
-        if "total" in operations or "input" not in operations:
+        if "total" in operations or operations.isdisjoint(("input", "pick")):
             return value
         return (
             self._field("max", value.to(torch.int32)) != 0 if value.dtype == torch.bool else self._field("max", value)
