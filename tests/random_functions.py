@@ -86,6 +86,8 @@ def _is_undefined(step, before, after):
         return bool(before.isinf().any())
     if str(2**40) in step:
         return before.dtype == torch.float16
+    if step.endswith(("** 0.5", "** -0.5")):  # in float16 the CPU's is a power, and every other a square root
+        return before.dtype == torch.float16 and bool((before == -math.inf).any())
     if "hardtanh" in step:  # its slope at NaN
         return bool(before.isnan().any())
     if "amax" in step or "amin" in step:  # the sign of tied zeros
