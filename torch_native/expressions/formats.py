@@ -177,8 +177,10 @@ def convert(number: Number, source: torch.dtype, target: torch.dtype) -> Number:
     if target.is_complex and not source.is_complex:
         return coerce(convert(number, source, target.to_real()), target)
     if isinstance(number, Complex):
-        parts = (_convert_real(part, source.to_real(), target.to_real()) for part in (number.real, number.imag))
-        return Complex(*parts) if target.is_complex else next(parts)
+        real = _convert_real(number.real, source.to_real(), target.to_real())
+        if not target.is_complex:
+            return real
+        return Complex(real, _convert_real(number.imag, source.to_real(), target.to_real()))
     return _convert_real(number, source, target)
 
 

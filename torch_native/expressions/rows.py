@@ -239,9 +239,9 @@ class _Totals:
         operations = self._operations_in(value)
         if "total" in operations or operations.isdisjoint(("input", "pick")):
             return value
-        return (
-            self._field("max", value.to(torch.int32)) != 0 if value.dtype == torch.bool else self._field("max", value)
-        )
+        if value.dtype == torch.bool:
+            return self._field("max", value.to(torch.int32)) != 0
+        return self._field("max", value)
 
     def _field(self, monoid: str, term: Value) -> Value:
         self.terms.append((monoid, term))

@@ -86,8 +86,10 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
     _, shape, strides = _joined(dim, parts)
     if dim < len(each):  # torch joins the inputs as they are and splits that dim, which decides the memory format
         _, joined_shape, joined_strides = _joined(dim, layouts)
-        split = torch.empty_strided(joined_shape, joined_strides, device="meta").view(shape)
-        strides = dense_strides(shape) if out or 0 in shape else split.stride()
+        if out or 0 in shape:
+            strides = dense_strides(shape)
+        else:
+            strides = torch.empty_strided(joined_shape, joined_strides, device="meta").view(shape).stride()
     return _plan(parts, out, dim, shape, strides)
 
 
