@@ -4,12 +4,16 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 # A machine with no GPU gets the release that CI tests with.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 SANITIZERS := memcheck racecheck initcheck
+SANITIZED := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions
 JOBS ?= auto
 
-.PHONY: demo test lint bench sanitize $(SANITIZERS)
+.PHONY: demo quick test lint bench sanitize $(SANITIZERS)
 
 demo: $(SETUP)
 	$(PYTHON) -m torch_native
+
+quick: $(SETUP)
+	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 tests/unit
 
 test: $(SETUP)
 	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 8
@@ -18,7 +22,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(PYTHON) -c "from clang_format import clang_format; clang_format()" --dry-run --Werror torch_native/calls/*.cpp torch_native/calls/*.h
+	$(PYTHON) -c "from clang_format import clang_format; clang_format()" --dry-run --Werror torch_native/dispatch/cpp/*
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 bench: $(SETUP)
@@ -32,9 +36,7 @@ $(SANITIZERS): $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
 		$(if $(filter memcheck,$@),--report-api-errors no) \
 		$(if $(filter initcheck,$@),,--kernel-name kns=torch_native) $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 \
-		-k OnGpu tests/test_sums.py tests/test_statistics.py tests/test_joining.py tests/test_filling.py \
-		tests/test_row_programs.py tests/test_softmax.py tests/test_norms.py tests/test_copying.py tests/test_padding.py \
-		tests/test_channel_norms.py tests/test_more_reductions.py
+		-k OnGpu $(SANITIZED:%=tests/kernels/test_%.py)
 
 .venv/ready: pyproject.toml
 	python3 -m venv .venv

@@ -10,14 +10,14 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import torch_native
-from bench import clocks, record
-from bench.contestants import CONTESTANTS, plan_of, warm_up
-from bench.measure import measure_all
-from bench.suites import BUILT_INS, SUITES
-from bench.summary import case_table, suite_table
-from bench.targets import target_table
+from bench.harness import clocks, record
+from bench.harness.contestants import CONTESTANTS, plan_of, warm_up
+from bench.harness.measure import measure_all
+from bench.report.summary import case_table, suite_table
+from bench.report.targets import target_table
+from bench.suites.catalogue import BUILT_INS, SUITES
 from torch_native.hw_caps import H100
-from torch_native.runtime.library import precompile
+from torch_native.runtime.kernel_cache import precompile
 
 
 def main() -> None:

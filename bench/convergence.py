@@ -15,10 +15,13 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import torch_native
-from bench import record
+from bench.harness import record
 
-STEPS, LAST_STEPS, SEEDS = 200, 20, 3
-VOCABULARY, CLASSES = 509, 10
+STEPS = 200
+LAST_STEPS = 20
+SEEDS = 3
+VOCABULARY = 509
+CLASSES = 10
 
 _SIZES: dict[str, Any] = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 _SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -70,7 +73,8 @@ TASKS = {
 def train(task: Task, seed: int, is_ours: bool) -> dict[str, float]:
     """The first loss, the mean of the last few, and the root mean square of each kind of running statistic."""
     torch.manual_seed(seed)
-    model, losses = task.build().cuda(), []
+    model = task.build().cuda()
+    losses = []
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     if is_ours:
         torch_native.fuse_model(model)
@@ -93,7 +97,8 @@ def train(task: Task, seed: int, is_ours: bool) -> dict[str, float]:
 
 def compare(name: str) -> list[list[Any]]:
     """Ours starts from the first of stock's seeds."""
-    stock, ours = [train(TASKS[name], seed, False) for seed in range(SEEDS)], train(TASKS[name], 0, True)
+    stock = [train(TASKS[name], seed, False) for seed in range(SEEDS)]
+    ours = train(TASKS[name], 0, True)
     by_figure = ((figure, value, [each[figure] for each in stock]) for figure, value in ours.items())
     return [[name, figure, own[0], value, abs(value - own[0]), max(own) - min(own)] for figure, value, own in by_figure]
 

@@ -14,9 +14,9 @@ import torch
 from tabulate import tabulate
 
 import torch_native
-from bench import record
+from bench.harness import record
 from examples.transformer import build, decode, generate, milliseconds
-from torch_native.calls.cards import forget_plans
+from torch_native.dispatch.cards import forget_plans
 
 TURN_TOKENS = 8
 
@@ -40,7 +40,8 @@ def decoding_milliseconds(model: Any, prompt: torch.Tensor, steps: int, repeats:
     for _ in range(2 + repeats):  # the first two compile kernels and make plans
         if is_new:
             forget_plans()
-        generations, totals = [generate(model, prompt), generate(model, prompt)], [0.0, 0.0]
+        generations = [generate(model, prompt), generate(model, prompt)]
+        totals = [0.0, 0.0]
         for turn, side in product(range(steps // TURN_TOKENS), (0, 1)):
             is_enabled = (turn + side) % 2
             with torch_native.enabled() if is_enabled else nullcontext():

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import torch_native
-from bench import clocks, record
-from bench.case import Input, tensors_of
+from bench.harness import clocks, record
+from bench.suites.case import Input, tensors_of
 from examples import fused as examples
 from examples.transformer import build, decode
 
@@ -34,7 +34,8 @@ def _both_ways(function: Callable[..., Any], gradients: list[Tensor], tensors: l
 
 def example_rows() -> Iterator[Row]:
     """The limit has two launches. Each pass reads the inputs; the backward one also reads the results' gradients."""
-    hidden, logits = Input.dense(8192, 4096), Input.dense(1024, 32000)
+    hidden = Input.dense(8192, 4096)
+    logits = Input.dense(1024, 32000)
     labels = Input.dense(1024, dtype=torch.int64)._replace(below=32000)
     for function, inputs in (
         (examples.add_rms_norm, (hidden, hidden, Input.dense(4096))),
@@ -64,7 +65,8 @@ def host_rows() -> Iterator[Row]:
     def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
         return weight * (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
-    x, weight = Input.dense(1, 1, 2048).make("cuda"), Input.dense(2048).make("cuda")
+    x = Input.dense(1, 1, 2048).make("cuda")
+    weight = Input.dense(2048).make("cuda")
     rms_norm(x, weight)
     yield clocks.host_clock([lambda x: rms_norm(x, weight), lambda x: x.mean(-1, keepdim=True) * x], x)
 
@@ -107,7 +109,8 @@ def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, 
             with torch_native.enabled() if name == "ours" else nullcontext():
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
-                before, start = torch.cuda.memory_allocated(), time.perf_counter()
+                before = torch.cuda.memory_allocated()
+                start = time.perf_counter()
                 work()
                 torch.cuda.synchronize()
                 runs[name].append(
@@ -138,7 +141,8 @@ def model_rows(peers: list[str]) -> Iterator[Row]:
         {name: partial(training_step, models[name], optimizers[name], losses[name]) for name in models}, 7
     )
     models.pop("compile", None)  # it would compile again for each length of the cache
-    prompt, graphs = tokens[:1, :512], {name: torch.cuda.CUDAGraph() for name in models}
+    prompt = tokens[:1, :512]
+    graphs = {name: torch.cuda.CUDAGraph() for name in models}
     sample = {"do_sample": True, "min_new_tokens": 24, "max_new_tokens": 24, "pad_token_id": 0}
     eager = in_turns({name: partial(model.eval().generate, prompt, **sample) for name, model in models.items()}, 15)
     for name, model in models.items():

@@ -12,10 +12,10 @@ import torch
 from tabulate import tabulate
 
 import torch_native
-from bench import record
-from bench.clocks import HOST_CALLS, host_time
-from torch_native.calls.cards import forget_plans
-from torch_native.calls.declaration import OPS
+from bench.harness import record
+from bench.harness.clocks import HOST_CALLS, host_time
+from torch_native.dispatch.cards import forget_plans
+from torch_native.dispatch.declaration import OPS
 
 ROUNDS = 15
 
@@ -55,13 +55,15 @@ def new_shape_time(function: Callable[..., Any], dim: int) -> float:
 def new_length_time(function: Callable[..., Any]) -> float:
     """The median time of a cat that appends a token to a KV cache of a length not seen before."""
     storage = torch.randn(1 << 20, device="cuda", dtype=torch.bfloat16)
-    token, caches = storage[:1024].view(8, 1, 128), [storage[: 1024 * n].view(8, n, 128) for n in range(100, 600)]
+    token = storage[:1024].view(8, 1, 128)
+    caches = [storage[: 1024 * n].view(8, n, 128) for n in range(100, 600)]
     return first_call_time([partial(function, [cache, token], 1) for cache in caches])
 
 
 def cached_call_times(op: str, args: tuple[Any, ...], calls: int) -> list[float]:
     """Medians for ATen, for a direct call and for ATen's call under `enable()`, taken in turn."""
-    theirs, ours = OPS[op].reference, getattr(torch_native, op)
+    theirs = OPS[op].reference
+    ours = getattr(torch_native, op)
     rounds = []
     for _ in range(ROUNDS):
         times = [host_time(partial(function, *args), calls) for function in (theirs, ours)]

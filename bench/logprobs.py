@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tabulate import tabulate
 
-from bench import record
+from bench.harness import record
 from examples.same_logprobs import HEADERS, compare
 
 

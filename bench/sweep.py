@@ -24,22 +24,24 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import torch_native
-from bench.case import Case, Input
-from bench.clocks import calls_for, graph_clock
-from bench.contestants import ours, plan_of
-from bench.suites import SUITES
-from torch_native.calls.cards import planning_with
-from torch_native.drivers.row_policy import REGISTER_STEPS, words_per_load
-from torch_native.drivers.tiling import RowTiling, Tiling
-from torch_native.drivers.tuning import Card, Tuning
+from bench.harness.clocks import calls_for, graph_clock
+from bench.harness.contestants import ours, plan_of
+from bench.suites.case import Case, Input
+from bench.suites.catalogue import SUITES
+from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import HWCaps
-from torch_native.plans.axes import ceil_div, ceil_power_of_two, volume
-from torch_native.plans.blocks import schema_of
-from torch_native.plans.configs import GATHER, MAX_REGISTERS, MAX_THREADS, WARP, ReduceConfig, RowConfig
-from torch_native.plans.plan import MAX_GRID, Launch
-from torch_native.plans.problems import ReduceProblem, RowProblem
-from torch_native.plans.row_programs import Kind
-from torch_native.runtime.library import precompile
+from torch_native.ir.axes import volume
+from torch_native.ir.configs.reduce import ReduceConfig
+from torch_native.ir.configs.rows import RowConfig
+from torch_native.ir.integers import ceil_div, ceil_power_of_two
+from torch_native.ir.limits import GATHER, MAX_GRID, MAX_REGISTERS, MAX_THREADS, WARP
+from torch_native.ir.plan import Launch
+from torch_native.ir.problems import ReduceProblem, RowProblem
+from torch_native.ir.row_programs import Kind
+from torch_native.planning.rows.registers import words_per_load
+from torch_native.planning.tilings import RowTiling, Tiling
+from torch_native.planning.tuning import HOPPER, Card, Tuning
+from torch_native.runtime.kernel_cache import precompile
 
 Choices = dict[str, Tuning]  # by a label
 
@@ -57,8 +59,8 @@ def is_launchable(launch: Launch) -> bool:
     if not isinstance(config, ReduceConfig) or config.gather == 1 or config.capacity:
         return fits and config.depth > 0 and launch.cluster == 1
     # Each merge needs a thread for every `gather` accumulators.
-    arguments = schema_of(config).unpack(launch.parameter)
-    outputs = (1 if config.rows else config.width) << arguments.across_log2
+    arguments = config.schema.unpack(launch.parameter)
+    outputs = (1 if config.along_rows else config.width) << arguments.across_log2
     groups = (1 << arguments.lanes_log2) // config.gather, launch.cluster // GATHER
     return fits and config.registers <= MAX_REGISTERS and groups[0] > 0 and outputs * max(groups) <= launch.block
 
@@ -94,7 +96,8 @@ def _row_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Iterat
     for chunk, depth, threads, repeat in product(
         {min(slots, 256 << step) for step in range(5)}, (1, 2, 4, 8), BLOCKS, (1, 2, 4)
     ):
-        lanes, chunks = chunk // depth, ceil_div(positions, chunk)
+        lanes = chunk // depth
+        chunks = ceil_div(positions, chunk)
         if (
             1 <= lanes <= threads
             and (repeat == 1 or (lanes <= WARP and depth * repeat <= 8))
@@ -107,7 +110,8 @@ def _row_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Iterat
 
 
 def _column_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Iterator[Tiling]:
-    length, inner = volume(problem.reduced), problem.kept[0].extent
+    length = volume(problem.reduced)
+    inner = problem.kept[0].extent
     accesses = {
         (chosen.width, chosen.unaligned),
         *([(1, False)] if chosen.unaligned or length * volume(problem.kept) < 1 << 21 else []),
@@ -115,12 +119,14 @@ def _column_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Ite
     for (width, unaligned), threads, across, depth in product(
         accesses, BLOCKS[1:], (1, 2, 4, 8, 16, 32, 64, 128, 256), (1, 2, 4, 8, 16)
     ):
-        lanes, vectors = threads // across, ceil_div(inner, width)
+        lanes = threads // across
+        vectors = ceil_div(inner, width)
         if lanes < 1 or lanes in (2, 4) or lanes * depth >= 2 * length or (depth == 16 and width > 1):
             continue
         if lanes > 1 and not min(vectors, 2 if width > 1 else 8) <= across < 2 * vectors:
             continue
-        tiles, rounds = ceil_div(vectors, across) * volume(problem.kept[1:]), ceil_div(length, lanes * depth)
+        tiles = ceil_div(vectors, across) * volume(problem.kept[1:])
+        rounds = ceil_div(length, lanes * depth)
         tiling = Tiling(False, width, unaligned, depth, 1, lanes, across, rounds=rounds)
         options = [
             tiling,
@@ -140,28 +146,27 @@ def _column_tilings(problem: ReduceProblem, chosen: Tiling, caps: HWCaps) -> Ite
 
 
 def _program_tilings(problem: RowProblem, chosen: RowTiling, caps: HWCaps) -> Iterator[RowTiling]:
-    program, vectors = problem.program, ceil_div(volume(problem.columns), chosen.width)
-    for segment, depth, repeat, threads in product((2, 8, 16, 32), (1, 2, 3, 4, 6, 7, 8), (1, 2, 4), (128, 256, 512)):
-        segments = ceil_div(vectors, segment * depth)
-        if (segments > 1 and (segment < WARP or depth == 7)) or 3 * vectors < 2 * segments * segment * depth:
+    program = problem.program
+    vectors = ceil_div(volume(problem.columns), chosen.width)
+    for strip, depth, repeat, threads in product((2, 8, 16, 32), (1, 2, 3, 4, 6, 7, 8), (1, 2, 4), (128, 256, 512)):
+        strips = ceil_div(vectors, strip * depth)
+        if (strips > 1 and (strip < WARP or depth == 7)) or 3 * vectors < 2 * strips * strip * depth:
             continue
-        if not chosen.rows or (repeat > 1 and (depth * repeat > 16 or (segments > 1 and not program.column_words))):
+        if not chosen.along_rows or (repeat > 1 and (depth * repeat > 16 or (strips > 1 and not program.column_words))):
             continue
-        chunks = ceil_div(segments * segment, threads)
+        chunks = ceil_div(strips * strip, threads)
         maps = any(store.kind is Kind.FULL for store in program.stores)
         splits = [(ceil_power_of_two(chunks) if program.stages else chunks, False)]
         splits += [(chunks, True)] * (chunks > 1 and not maps)
         for chunks, streamed in splits:
-            lanes, words = (
-                ceil_div(segments, chunks) * segment,
-                depth * words_per_load(program, chosen.width, repeat),
-            )
+            lanes = ceil_div(strips, chunks) * strip
+            words = depth * words_per_load(program, chosen.width, repeat)
             is_cluster = chunks > 1 and program.stages and not streamed
-            across = threads // lanes if segments == 1 or (program.column_words and not is_cluster) else 1
-            for registers in [bound for bound in (*REGISTER_STEPS, MAX_REGISTERS) if bound >= words + 16][:2]:
-                tiling = RowTiling(
-                    True, chosen.width, depth, segment, repeat, lanes, across, chunks, streamed, registers
-                )
+            across = threads // lanes if strips == 1 or (program.column_words and not is_cluster) else 1
+            for registers in [
+                bound for bound in (*HOPPER.programs.register_steps, MAX_REGISTERS) if bound >= words + 16
+            ][:2]:
+                tiling = RowTiling(True, chosen.width, depth, strip, repeat, lanes, across, chunks, streamed, registers)
                 per_sm = caps.blocks_per_sm(lanes * across, registers)
                 if program.column_words and (not is_cluster or chunks <= 2 * per_sm):
                     yield from (
@@ -187,7 +192,11 @@ def tiling_choices(case: Case, card: Card, most: int) -> Choices:
     choices = {}
     for number, (problem, chosen) in enumerate(stages):
         tilings: Any = (
-            _program_tilings if isinstance(chosen, RowTiling) else _row_tilings if chosen.rows else _column_tilings
+            _program_tilings
+            if isinstance(chosen, RowTiling)
+            else _row_tilings
+            if chosen.along_rows
+            else _column_tilings
         )
         others = sorted(set(tilings(problem, chosen, card.caps)) - {chosen})
         others = [each for each in others if each.chunks == 1 or not getattr(problem, "partials", False)]
@@ -217,7 +226,8 @@ def constant_choices(cases: Sequence[Case], tunings: Choices, most: int) -> list
     usual = list(map(plan_of, cases, arguments))
     choices: list[Choices] = [{} for _ in cases]
     for label, tuning in tqdm(tunings.items(), "planning", disable=None):
-        numbers, left = random.Random(label).sample(range(len(cases)), len(cases)), most
+        numbers = random.Random(label).sample(range(len(cases)), len(cases))
+        left = most
         with planning_with(tuning=tuning):
             for number in numbers:
                 try:
@@ -225,7 +235,8 @@ def constant_choices(cases: Sequence[Case], tunings: Choices, most: int) -> list
                 except (ArithmeticError, ValueError):  # the policy does not allow this value here
                     continue
                 if plan != usual[number] and all(map(is_launchable, plan.launches)):
-                    choices[number][label], left = tuning, left - 1
+                    choices[number][label] = tuning
+                    left = left - 1
                 if not left:
                     break
     return choices
@@ -261,7 +272,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every ratio here, a line for each case")
     options = parser.parse_args()
 
-    card, of_tilings = Card.of(torch_native.caps()), options.what == "tilings"
+    card = Card.of(torch_native.caps())
+    of_tilings = options.what == "tilings"
     cases = [case for suite in options.suite or (["grid"] if of_tilings else suites) for case in suites[suite]()]
     cases = [case for case in cases if re.search(options.filter, f"{case.suite}/{case.name}")]
     if of_tilings:
@@ -279,7 +291,8 @@ def main() -> None:
                 configs += [launch.config for launch in plan_of(case).launches]
     precompile(configs, card.caps.architecture)
 
-    by_case, by_choice = [], defaultdict(list)
+    by_case = []
+    by_choice = defaultdict(list)
     for case, own in tqdm(work, "timing", disable=None):
         ratios = ratios_of(case, own)
         by_case.append([case.name, min(ratios.values()), min(ratios, key=ratios.__getitem__)])

@@ -22,11 +22,11 @@ from typing import Any
 import torch
 
 import torch_native
-from bench import record
 from bench.fusion import in_turns, training_step
-from bench.models import MODELS, versions_of
-from bench.summary import Result, training_table
-from torch_native.calls import native
+from bench.harness import record
+from bench.models.catalogue import MODELS, versions_of
+from bench.report.summary import Result, training_table
+from torch_native.dispatch import native
 
 ATEN_REDUCTIONS = re.compile(
     r"::reduce_kernel|LpNorm|lpnorm|oftMax|softmax_warp|_norm_|Moments|GammaBeta|bn_[fb]w|batchnorm"
@@ -41,7 +41,9 @@ class Trial:
     def __init__(self, name: str, peers: tuple[str, ...], folder: str) -> None:
         for variable in ("TORCH_NATIVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = os.path.join(folder, variable)
-        self.name, setup, self.model = name, MODELS[name], MODELS[name].make()
+        self.name = name
+        setup = MODELS[name]
+        self.model = MODELS[name].make()
         step = partial(training_step, self.model, torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True))
         usual, small = (setup.loss(self.model, batch) for batch in (setup.batch, max(1, setup.batch // SMALL_SHARE)))
         self.steps = {who: partial(step, partial(usual, each)) for who, each in versions_of(self.model, peers).items()}
@@ -68,7 +70,8 @@ class Trial:
         self.release_memory()
 
     def measure(self) -> Result:
-        usual, small = in_turns(dict(self.steps), 5), in_turns(dict.fromkeys(("stock", "ours"), self.small_step), 5)
+        usual = in_turns(dict(self.steps), 5)
+        small = in_turns(dict.fromkeys(("stock", "ours"), self.small_step), 5)
         left = self.reductions_left()  # last: once the profiler has run, it slows every launch
         self.release_memory()
         return {

@@ -31,7 +31,8 @@ def token_log_probability(logits: Tensor, tokens: Tensor) -> Tensor:
 @fuse
 def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """Of each row of the student's logits from the teacher's."""
-    log_p, log_q = teacher.float().log_softmax(-1), student.float().log_softmax(-1)
+    log_p = teacher.float().log_softmax(-1)
+    log_q = student.float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 

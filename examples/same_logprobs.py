@@ -90,11 +90,13 @@ HEADERS = ["", "changed, of 24 positions", "of 4", "ms at batch 1", "ms at the l
 def compare(device: str, width: int, batches: tuple[int, ...]) -> list[list[Any]]:
     torch.manual_seed(0)
     stock = build(3, width, device).eval()
-    fused, tokens = copy.deepcopy(stock), torch.randint(stock.config.vocab_size, (batches[-1], 25), device=device)
+    fused = copy.deepcopy(stock)
+    tokens = torch.randint(stock.config.vocab_size, (batches[-1], 25), device=device)
     torch_native.fuse_model(fused)
     rows = []
     for title, (ours, linear, attention) in RECIPES.items():
-        model, parts = fused if ours else stock, {"ours": ours, "linear": linear, "attention": attention}
+        model = fused if ours else stock
+        parts = {"ours": ours, "linear": linear, "attention": attention}
         changed = [changed_positions(model, each, batches, **parts) for each in (tokens, tokens[:, :5])]
         rows.append([title, *changed, *(milliseconds(model, each, **parts) for each in (tokens[:1], tokens))])
     return rows

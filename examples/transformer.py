@@ -41,7 +41,8 @@ def generate(model: Any, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
     cache = None
     while True:
         output = model(tokens, past_key_values=cache, use_cache=True)
-        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+        tokens = output.logits[:, -1:].argmax(-1)
+        cache = output.past_key_values
         yield tokens
 
 

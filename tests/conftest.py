@@ -1,4 +1,8 @@
-from torch_native.calls import native
+from pathlib import Path
+
+import pytest
+
+from torch_native.dispatch import native
 
 
 def pytest_addoption(parser):
@@ -8,5 +12,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--python-route"):
         native._missing = []
-    else:
+
+
+@pytest.fixture(autouse=True)
+def extension(request):
+    """The unit tests do without it."""
+    if not request.config.getoption("--python-route") and request.path.parent != Path(__file__).with_name("unit"):
         assert native.module(), "the op tests run through the C++ extension"

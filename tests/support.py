@@ -1,6 +1,7 @@
 """What the tests share: the two back ends, and tensors of any layout."""
 
 import os
+import random
 import subprocess
 import sys
 import unittest
@@ -13,13 +14,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_native
-from torch_native.calls import native
-from torch_native.calls.cards import forget_plans, planning_with, present_caps
-from torch_native.calls.declaration import OPS, UNLISTED, with_parts
-from torch_native.drivers.tuning import HOPPER
+from torch_native.dispatch import native
+from torch_native.dispatch.cards import forget_plans, planning_with, present_caps
+from torch_native.dispatch.declaration import OPS, with_parts
 from torch_native.errors import Declined
 from torch_native.hw_caps import H100
-from torch_native.ops import vector_norm
+from torch_native.ops.reductions import vector_norm
+from torch_native.planning.tuning import HOPPER
 from torch_native.runtime.executable import Executable
 
 ROOT = Path(__file__).parent.parent
@@ -51,6 +52,7 @@ NOTHING_IS_SMALL = replace(
 NO_COMPILER = {"CXX": "no-such-compiler"}  # spares a process with a cache of its own the C++ build
 
 ROUNDED = ("sum", "mean", "var", "var_mean", "std", "std_mean", "vector_norm", "logsumexp", "nansum", "nanmean", "prod")
+COPIES = ("cat", "stack", "fill", "fill_", "zero_", "copy_", "clone", "contiguous", "to", "pad", "roll", "flip")
 TORCH_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -80,6 +82,18 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def random_matrices(count, dtype, seed=0):
+    generator = random.Random(seed)
+    for _ in range(count):
+        size, share = 2 ** generator.uniform(4, 28), generator.random()
+        multiple = generator.choice((1, 8))
+        yield meta(*(multiple * max(1, round(size**part / multiple)) for part in (share, 1 - share)), dtype=dtype)
+
+
+def configs(*args, **kwargs):
+    return [launch.config for launch in torch_native.explain(*args, **kwargs).plan.launches]
+
+
 def run_python(*arguments, check=True, **environment):
     environment = {**os.environ, **environment}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
@@ -107,7 +121,7 @@ class OpTest(unittest.TestCase):
     def watch_runs(self):
         """A mock that is called whenever one of our plans is made ready. Reset it with `forget_runs`."""
         forget_plans()
-        return self.enterContext(mock.patch.object(Executable, "steps", autospec=True, side_effect=Executable.steps))
+        return self.enterContext(mock.patch.object(Executable, "load", autospec=True, side_effect=Executable.load))
 
     def decline_norms_of_order_3(self):
         """For tests that need a valid call which goes to torch."""
@@ -129,9 +143,11 @@ class OpTest(unittest.TestCase):
     @contextmanager
     def only_replays(self):
         """No call inside may be decided in Python."""
+        failure = AssertionError("not replayed")
         with ExitStack() as patches:
-            for op in (*with_parts(OPS.values()), *UNLISTED.values()):
-                patches.enter_context(mock.patch.object(op, "prepare", side_effect=AssertionError("not replayed")))
+            for op in with_parts(OPS.values()):
+                patches.enter_context(mock.patch.object(op, "prepare", side_effect=failure))
+            patches.enter_context(mock.patch("torch_native.ops.reductions.reduce._prepare", side_effect=failure))
             yield
 
     def random(self, *shape, dtype=torch.float32):
@@ -181,7 +197,7 @@ class OpTest(unittest.TestCase):
         pairs = [(actual, expected)] if isinstance(expected, torch.Tensor) else zip(actual, expected, strict=True)
         for ours, theirs in pairs:
             self.assert_same_kind(ours, theirs)
-            if OPS[name].exact or OPS[name].quiet:
+            if name in COPIES:
                 self.assert_same_bits(ours, theirs)
             elif name in ROUNDED and (ours.is_floating_point() or ours.is_complex()):
                 count = max(1, args[0].numel() // max(1, theirs.numel()))

@@ -1,41 +1,41 @@
 """CuTe DSL reduction and copy kernels for SM90+ GPUs, as drop-ins for torch's."""
 
 from torch_native import math as math
-from torch_native.calls.cards import interpret
-from torch_native.calls.explaining import explain
-from torch_native.calls.override import disable, enable, enabled
-from torch_native.calls.precompiling import precompiling
-from torch_native.calls.tally import report
+from torch_native.dispatch.cards import interpret
+from torch_native.dispatch.explaining import explain
+from torch_native.dispatch.override import disable, enable, enabled
+from torch_native.dispatch.precompiling import precompiling
+from torch_native.dispatch.tally import report
 from torch_native.errors import KernelFault, ReductionError, StrictError
-from torch_native.expressions.reduction import Reduction
 from torch_native.fusion.fused import fuse
 from torch_native.fusion.models import fuse_model
 from torch_native.hw_caps import HWCaps, caps
-from torch_native.ops.batch_norm import batch_norm
-from torch_native.ops.cat import cat, stack
-from torch_native.ops.copy import clone, contiguous, copy_, to
-from torch_native.ops.cross_entropy import cross_entropy
-from torch_native.ops.extremes import amax, amin, aminmax, argmax, argmin
-from torch_native.ops.extremes import max as max
-from torch_native.ops.extremes import min as min
-from torch_native.ops.fill import fill, fill_, zero_
-from torch_native.ops.group_norm import group_norm
-from torch_native.ops.layer_norm import layer_norm
-from torch_native.ops.logsumexp import logsumexp
-from torch_native.ops.nansum import nanmean, nansum
-from torch_native.ops.pad import pad
-from torch_native.ops.prod import prod
-from torch_native.ops.reduce import reduce
-from torch_native.ops.rms_norm import rms_norm
-from torch_native.ops.roll_flip import flip, roll
-from torch_native.ops.softmax import log_softmax, softmax
-from torch_native.ops.sum_mean import mean
-from torch_native.ops.sum_mean import sum as sum
-from torch_native.ops.truth import all as all
-from torch_native.ops.truth import any as any
-from torch_native.ops.truth import count_nonzero
-from torch_native.ops.variance import std, std_mean, var, var_mean
-from torch_native.ops.vector_norm import foreach_norm, vector_norm
+from torch_native.ir.reduction import Reduction
+from torch_native.ops.copies.cat import cat, stack
+from torch_native.ops.copies.copy import clone, contiguous, copy_, to
+from torch_native.ops.copies.fill import fill, fill_, zero_
+from torch_native.ops.copies.pad import pad
+from torch_native.ops.copies.roll_flip import flip, roll
+from torch_native.ops.norms.batch_norm import batch_norm
+from torch_native.ops.norms.cross_entropy import cross_entropy
+from torch_native.ops.norms.group_norm import group_norm
+from torch_native.ops.norms.layer_norm import layer_norm
+from torch_native.ops.norms.rms_norm import rms_norm
+from torch_native.ops.norms.softmax import log_softmax, softmax
+from torch_native.ops.reductions.extremes import amax, amin, aminmax, argmax, argmin
+from torch_native.ops.reductions.extremes import max as max
+from torch_native.ops.reductions.extremes import min as min
+from torch_native.ops.reductions.logsumexp import logsumexp
+from torch_native.ops.reductions.nansum import nanmean, nansum
+from torch_native.ops.reductions.prod import prod
+from torch_native.ops.reductions.reduce import reduce
+from torch_native.ops.reductions.sum_mean import mean
+from torch_native.ops.reductions.sum_mean import sum as sum
+from torch_native.ops.reductions.truth import all as all
+from torch_native.ops.reductions.truth import any as any
+from torch_native.ops.reductions.truth import count_nonzero
+from torch_native.ops.reductions.variance import std, std_mean, var, var_mean
+from torch_native.ops.reductions.vector_norm import foreach_norm, vector_norm
 
 # `all`, `any`, `math`, `max`, `min` and `sum` are public too. A star import of them would hide Python's own.
 __all__ = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from torch_native.calls.declaration import OPS
 from torch_native.commands.demo import demo
 from torch_native.commands.precompile import DTYPES, precompile_ops, precompile_script
+from torch_native.dispatch.declaration import OPS
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -15,18 +15,23 @@ class BoundedCache(Generic[Item]):
     """Drops its oldest entries once their sizes add up to more than the capacity. Reading takes no lock."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, 0
+        self.capacity = capacity
+        self.size = 0
         self._items: dict[Hashable, Item] = {}
-        self._sizes: OrderedDict[Hashable, int] = OrderedDict()
+        self._sizes: deque[tuple[Hashable, int]] = deque()  # the oldest first
         self._lock = fork_safe_lock()
         self.get = self._items.get
 
     def put(self, key: Hashable, item: Item, size: int = 1) -> Item:
+        """An item that replaces another takes over its age and its size."""
         with self._lock:
-            self.size += size - self._sizes.pop(key, 0)
-            self._items[key], self._sizes[key] = item, size
+            before = len(self._items)
+            self._items[key] = item
+            if len(self._items) > before:
+                self._sizes.append((key, size))
+                self.size += size
             while self.size > self.capacity:
-                oldest, freed = self._sizes.popitem(last=False)
+                oldest, freed = self._sizes.popleft()
                 self.size -= freed
                 del self._items[oldest]
         return item

@@ -31,8 +31,12 @@ def cluster_limit(index: int, context: int) -> int:
     if device.major < 9:
         return 1
     launch = driver.CUlaunchConfig()
-    launch.gridDimX, launch.gridDimY, launch.gridDimZ = 1024, 1, 1
-    launch.blockDimX, launch.blockDimY, launch.blockDimZ = 512, 1, 1
+    launch.gridDimX = 1024
+    launch.gridDimY = 1
+    launch.gridDimZ = 1
+    launch.blockDimX = 512
+    launch.blockDimY = 1
+    launch.blockDimZ = 1
     launch.sharedMemBytes = device.shared_memory_per_block_optin
     launch.hStream = current_stream(index)
     attributes = {
@@ -54,13 +58,13 @@ def _driver() -> ModuleType:
     return import_module("cuda.bindings.driver")
 
 
-def _checked(status: int, *results: Any) -> Any:
+def _checked(status: int, *results: object) -> Any:
     if status:
         raise RuntimeError(f"CUDA could not say how large a cluster may be: {status!r}")
     return results[0] if results else None
 
 
-def _launch_context(index: int) -> Any:
+def _launch_context(index: int) -> object:
     """The default stream is in the thread's context, or in the primary one if the thread is not on this device."""
     driver = _driver()
     stream = current_stream(index)
@@ -70,7 +74,7 @@ def _launch_context(index: int) -> Any:
     return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(index))))
 
 
-def _load_empty_kernel(architecture: str) -> Any:
+def _load_empty_kernel(architecture: str) -> object:
     """It stays loaded: unloading it would synchronise, which a graph capture forbids."""
     driver = _driver()
     status, module = driver.cuModuleLoadData(_EMPTY_PTX)

@@ -24,3 +24,11 @@ class Declined(Exception):
 
 class Unfused(Declined):
     """Torch makes the call of other ops, which may still be ours. It is not reported, and no error in strict mode."""
+
+
+class NotOurs(Unfused):
+    """A call that only passes through. It is not recorded, so the next one like it is decided anew."""
+
+
+class Overlapping(Declined):
+    """A refusal that rests on addresses, so that it does not hold for the next call with the same layouts."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_native import contexts
+from torch_native.ir.integers import floor_power_of_two, round_up
 
 # Allocation rules that the driver does not report. They are the same from SM80 on.
 REGISTER_GRANULE = 256  # registers go to a warp in multiples of this
@@ -19,10 +20,6 @@ SHARED_RESERVED = 1024  # bytes of shared memory that the system takes for each 
 
 # Resident blocks per SM, for the compute capabilities where it is not 32.
 _BLOCK_CAPS = {(7, 5): 16, (8, 6): 16, (8, 7): 16, (8, 9): 24, (11, 0): 24, (12, 0): 24, (12, 1): 24}
-
-
-def _round_up(value: int, granule: int) -> int:
-    return -(-value // granule) * granule
 
 
 @dataclass(frozen=True)
@@ -42,9 +39,7 @@ class HWCaps:
     registers_per_sm: int = 65536
     shared_bytes_per_sm: int = 228 * 1024
     shared_bytes_per_block: int = 227 * 1024
-    cluster_limit: int = (
-        16  # the largest cluster that the driver will launch; a MIG slice or a green context has less room
-    )
+    cluster_limit: int = 16  # the largest that the driver will launch; a MIG slice or a green context has less room
 
     def __hash__(self) -> int:
         return hash(self.name)  # planning looks caps up, and hashing every field takes a microsecond
@@ -53,10 +48,10 @@ class HWCaps:
     def max_warps_per_sm(self) -> int:
         return self.max_threads_per_sm // self.warp
 
-    @property
+    @cached_property
     def max_cluster(self) -> int:
         """The most blocks in a cluster, a power of two. Only data-centre cards go beyond the portable 8."""
-        return min(16 if self.cc[0] in (9, 10) else 8, 1 << self.cluster_limit.bit_length() - 1)
+        return min(16 if self.cc[0] in (9, 10) else 8, floor_power_of_two(self.cluster_limit))
 
     @property
     def peak_bw_bytes(self) -> int:
@@ -76,10 +71,10 @@ class HWCaps:
             raise ValueError("registers_per_thread and shared_bytes cannot be negative")
         resident_warps = self.max_warps_per_sm
         if registers_per_thread:
-            per_warp = _round_up(registers_per_thread * self.warp, REGISTER_GRANULE)
+            per_warp = round_up(registers_per_thread * self.warp, REGISTER_GRANULE)
             resident_warps = min(resident_warps, self.registers_per_sm // REGISTER_FILES // per_warp * REGISTER_FILES)
         by_warps = resident_warps // math.ceil(threads_per_block / self.warp)
-        by_shared = self.shared_bytes_per_sm // _round_up(shared_bytes + SHARED_RESERVED, SHARED_GRANULE)
+        by_shared = self.shared_bytes_per_sm // round_up(shared_bytes + SHARED_RESERVED, SHARED_GRANULE)
         return max(1, min(self.max_blocks_per_sm, by_warps, by_shared))
 
     def waves(

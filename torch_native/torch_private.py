@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch._ops import OpOverload
 from torch._prims_common import canonicalize_dims, suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -16,9 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _dispatch_modes
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensorMode", "suggest_memory_format", "tree_map_only"]
+__all__ = ["FakeTensorMode", "OpOverload", "suggest_memory_format", "tree_map_only"]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Hidden = TypeVar("Hidden", bound=Callable[..., object])
+
+Extent = Any  # of a traced tensor: an int, or an expression of sympy's
 
 _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
@@ -82,7 +85,7 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor)) or forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def hidden_from_dynamo(function: Function) -> Function:
+def hidden_from_dynamo(function: Hidden) -> Hidden:
     """Dynamo compiles neither this function nor those that it calls. Unlike `compiler.disable`, it is free."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -112,7 +115,7 @@ class LocalDispatchMode(TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
 
-def core_decompositions() -> dict[Any, Any]:
+def core_decompositions() -> dict[OpOverload, Callable[..., object]]:
     """Torch's rules down to its core ops, and those for the norms, which count as core."""
     from torch._decomp import core_aten_decompositions, get_decompositions
 
@@ -126,9 +129,16 @@ def core_decompositions() -> dict[Any, Any]:
     norms = get_decompositions([getattr(torch.ops.aten, name) for name in names])
     usual_vector_norm = norms[torch.ops.aten.linalg_vector_norm.default]
 
-    def vector_norm(x: torch.Tensor, order: float = 2, dims: list[int] | None = None, *rest: bool, **dtype: Any) -> Any:
+    def vector_norm(
+        x: torch.Tensor,
+        order: float = 2,
+        dims: list[int] | None = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> object:
         """The rule of torch 2.11 keeps a dim of size 1 that is counted from the end."""
-        return usual_vector_norm(x, order, dims and canonicalize_dims(x.dim(), dims), *rest, **dtype)
+        return usual_vector_norm(x, order, dims and canonicalize_dims(x.dim(), dims), keepdim, dtype=dtype)
 
     return {
         torch.ops.aten._fused_rms_norm.default: torch.ops.aten._fused_rms_norm.default.decompose,
@@ -142,7 +152,7 @@ def key_set(key: str) -> Any:
     return _C.DispatchKeySet(getattr(_C.DispatchKey, key))
 
 
-def has_kernel(overload: Any, key: str) -> bool:
+def has_kernel(overload: OpOverload, key: str) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key))
 
 
@@ -151,8 +161,29 @@ def is_autocast(name: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
 
 
-def schema_of(overload: Any) -> Any:
+def schema_of(overload: OpOverload) -> torch.FunctionSchema:
     return overload._schema
+
+
+def is_mutating(target: object) -> bool:
+    """Whether the target of a graph's node is an op that writes to an argument."""
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def expression_of(extent: int | torch.SymInt) -> Extent:
+    return extent.node.expr if isinstance(extent, torch.SymInt) else extent
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Its parameters and then its buffers, also those that are None, but none of its children's."""
+    return module._parameters | module._buffers
+
+
+def with_own_tensors(module: torch.nn.Module, tensors: Iterable[torch.Tensor | None]) -> torch.nn.Module:
+    """A shallow copy with others in their place. What its `forward` assigns does not reach the module."""
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module), _parameters={}, _buffers=dict(zip(own_tensors(module), tensors, strict=True)))
+    return stand_in
 
 
 def register_torchs_own_overrides() -> None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import torch_native
-from torch_native.calls.cards import present_caps
+from torch_native.dispatch.cards import present_caps
 
-CLASSES, REPEATS = 10, 9
+CLASSES = 10
+REPEATS = 9
 
 Work = Callable[[], Tensor]
 
@@ -61,7 +62,8 @@ def _show_model(device: str, on_gpu: bool) -> None:
     batch, width, side, blocks = (128, 96, 224, 4) if on_gpu else (2, 16, 16, 1)
     layers = nn.Conv2d(3, width, 4, 4), *(Block(width) for _ in range(blocks)), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     model = nn.Sequential(*layers, nn.Linear(width, CLASSES)).to(device)
-    images, labels = torch.randn(batch, 3, side, side, device=device), torch.randint(CLASSES, (batch,), device=device)
+    images = torch.randn(batch, 3, side, side, device=device)
+    labels = torch.randint(CLASSES, (batch,), device=device)
 
     def step() -> Tensor:
         model.zero_grad()

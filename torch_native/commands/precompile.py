@@ -13,15 +13,15 @@ from pathlib import Path
 
 import torch
 
-from torch_native.calls import native
-from torch_native.calls.cards import planning_for, present_caps
-from torch_native.calls.declaration import find_op, with_parts
-from torch_native.calls.explaining import explain_op
-from torch_native.calls.precompiling import precompiling
+from torch_native.dispatch import native
+from torch_native.dispatch.cards import planning_for, present_caps
+from torch_native.dispatch.declaration import find_op, with_parts
+from torch_native.dispatch.explaining import explain_call
+from torch_native.dispatch.precompiling import precompiling
 from torch_native.hw_caps import H100, PRESETS, HWCaps
-from torch_native.plans.configs import Config
-from torch_native.runtime import store
-from torch_native.runtime.library import precompile
+from torch_native.ir.plan import Config
+from torch_native.runtime import disk_cache
+from torch_native.runtime.kernel_cache import precompile
 from torch_native.runtime.toolchain import ARCHITECTURES
 
 DTYPES = (
@@ -51,32 +51,34 @@ def caps_for(architecture: str) -> HWCaps:
 def configs_for(ops: Sequence[str], dtypes: Sequence[str], architecture: str) -> list[Config]:
     token = planning_for.set(caps_for(architecture))
     try:
-        examples = (
-            (op, op.examples(getattr(torch, dtype))) for op, dtype in product(with_parts(map(find_op, ops)), dtypes)
-        )
-        plans = (explain_op(op, args, kwargs).plan for op, calls in examples for args, kwargs in calls)
-        return list(dict.fromkeys(launch.config for plan in plans if plan for launch in plan.launches))
+        configs: list[Config] = []
+        for op, dtype in product(with_parts(map(find_op, ops)), dtypes):
+            for args, kwargs in op.examples(getattr(torch, dtype)):
+                if plan := explain_call(op.name, op.prepare_direct, args, kwargs).plan:
+                    configs += [launch.config for launch in plan.launches]
+        return list(dict.fromkeys(configs))
     finally:
         planning_for.reset(token)
 
 
 def _check_cache() -> None:
     """Fails now if the folder is read-only."""
-    store.directory().mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=store.directory()).close()
+    disk_cache.directory().mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=disk_cache.directory()).close()
 
 
 def precompile_script(arguments: list[str], jobs: int | None) -> None:
     """Runs it as `python` would."""
     _check_cache()
-    sys.argv, sys.path[0] = arguments, str(Path(arguments[0]).resolve().parent)
+    sys.argv = arguments
+    sys.path[0] = str(Path(arguments[0]).resolve().parent)
     with precompiling(jobs):
         try:
             runpy.run_path(arguments[0], run_name="__main__")
         except SystemExit as stop:
             if stop.code:
                 raise
-    print(f"The kernels of {arguments[0]} are in {store.directory()}")
+    print(f"The kernels of {arguments[0]} are in {disk_cache.directory()}")
 
 
 def precompile_ops(ops: Sequence[str], dtypes: Sequence[str], architecture: str | None, jobs: int | None) -> None:
@@ -87,4 +89,4 @@ def precompile_ops(ops: Sequence[str], dtypes: Sequence[str], architecture: str 
     native.module()
     configs = configs_for(ops, dtypes, architecture)
     compiled = precompile(configs, architecture, jobs)
-    print(f"{len(configs)} kernels for {architecture} are in {store.directory()}; {compiled} were compiled now")
+    print(f"{len(configs)} kernels for {architecture} are in {disk_cache.directory()}; {compiled} were compiled now")

@@ -53,7 +53,8 @@ def reads_only_a_shape(node: fx.Node) -> bool:
 
 def leading_to(results: Sequence[fx.Node]) -> frozenset[fx.Node]:
     """These nodes, and all that they are made of."""
-    found, pending = set(results), list(results)
+    found = set(results)
+    pending = list(results)
     while pending:
         operands = set(pending.pop().all_input_nodes) - found
         found |= operands

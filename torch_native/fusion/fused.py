@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial, update_wrapper
+from collections.abc import Callable
+from functools import update_wrapper
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
-import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_native.calls.declaration import Args, Call, Kwargs, Op
-from torch_native.calls.gradients import keeps_route_under_modes, needs_gradients
-from torch_native.calls.replay import DETOUR, Entry, NotOurs
-from torch_native.calls.snapshots import snapshot
-from torch_native.calls.tensors import tensors_of
-from torch_native.errors import Declined
-from torch_native.expressions.guards import Guard
-from torch_native.fusion.programs import Programs
+from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
+from torch_native.dispatch.call import Call, prepare_direct
+from torch_native.dispatch.gradients import keeps_route_under_modes, needs_gradients
+from torch_native.dispatch.replay import DETOUR, Entry, Way
+from torch_native.errors import Declined, NotOurs
+from torch_native.fusion.passes import differentiate_fused
 from torch_native.fusion.versions import Version, numbered
+from torch_native.ir.guards import Guard
 from torch_native.runtime import devices
 from torch_native.torch_private import hidden_from_dynamo, is_watched, without_dispatch_modes, without_torch_function
 
@@ -28,7 +25,7 @@ from torch_native.torch_private import hidden_from_dynamo, is_watched, without_d
 class TorchGuard(Guard):
     pure_modules = Guard.pure_modules | {"torch"}
 
-    def _visit(self, value: Any, name: str, *receiver: object) -> None:
+    def _visit(self, value: object, name: str, *receiver: object) -> None:
         super()._visit(value.function if type(value) is Fused else value, name, *receiver)
 
 
@@ -36,7 +33,8 @@ class Fused:
     """What `fuse` returns."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.warned = function, set[str]()
+        self.function = function
+        self.warned = set[str]()
         self.version: Version | None = None
         update_wrapper(self, function, updated=())
 
@@ -50,27 +48,26 @@ class Fused:
             self.version = self.new_version()
         return self.version
 
-    @property
-    def op(self) -> Op:
+    def prepare_direct(self, args: Args, kwargs: Kwargs) -> Call:
         """For `explain`."""
-        return Op(self.current().prepare, self.function, name=self.current().name, variants=())
+        return prepare_direct(self.current().prepare, args, kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.function(*args, **kwargs) if is_dynamo_compiling() else self.run(args, kwargs)
 
     @hidden_from_dynamo
-    def run(self, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, args: Args, kwargs: Kwargs) -> object:
         version = self.current()  # held here, since the entry finds it through a weak reference
         return _FUSED.call((version.number, *args), kwargs)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Fused | MethodType:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> Any:
-        return self.__qualname__  # type: ignore[attr-defined]
+    def __reduce__(self) -> str | tuple[object, ...]:
+        return str(vars(self)["__qualname__"])
 
 
-def fuse(function: Callable[..., Any]) -> Fused:
+def fuse(function: Callable[..., object]) -> Fused:
     """Makes one kernel of a torch function that works along the last dim of its tensors, and one of its backward pass.
 
     What cannot be fused runs as it is written, with a warning that says why.
@@ -78,21 +75,20 @@ def fuse(function: Callable[..., Any]) -> Fused:
     return Fused(function)
 
 
-# The arguments of the entries below start with a number, which finds the function or the programs.
+# A replay key cannot hold an object. So the entry's first argument is a number, which finds the function.
 
 
-def _decide(args: Args, kwargs: Kwargs) -> Any:
+def _decide(args: Args, kwargs: Kwargs) -> object:
     if is_watched() and keeps_route_under_modes(args, kwargs):
         with without_dispatch_modes():
             return _FUSED.call(args, kwargs)
-    version, args = numbered[args[0]], args[1:]
+    version, args = _version_and_arguments(args)
     with without_torch_function():
-        if is_watched() or not any(
-            each.is_cuda or (each.is_cpu and devices.interpreting) for each in tensors_of(args, kwargs)
-        ):
+        has_device = any(each.is_cuda or (each.is_cpu and devices.interpreting) for each in tensors_of(args, kwargs))
+        if is_watched() or not has_device:
             raise NotOurs
         try:
-            call = Op(version.prepare, version.function, variants=()).prepare_direct(args, kwargs)
+            call = prepare_direct(version.prepare, args, kwargs)
         except Declined as refusal:
             if refusal.reported and str(refusal) not in version.warned:
                 version.warned.add(str(refusal))
@@ -101,80 +97,20 @@ def _decide(args: Args, kwargs: Kwargs) -> Any:
         return DETOUR if needs_gradients(args, kwargs) else call
 
 
-def _as_written(number: int, /, *args: Any, **kwargs: Any) -> Any:
+def _version_and_arguments(args: Args) -> tuple[Version, Args]:
+    return numbered[cast(int, args[0])], args[1:]
+
+
+def _as_written(number: int, /, *args: object, **kwargs: object) -> object:
     return numbered[number].function(*args, **kwargs)
 
 
 @hidden_from_dynamo
-def _with_gradients(args: Args, kwargs: Kwargs) -> Any:
-    version, args = numbered[args[0]], args[1:]
-    programs = version.programs(args, kwargs)
-    pairs = zip(tensors_of(args, kwargs), programs.traced.saved_by_torch, strict=True)
-    tensors = [tensor if is_saved else snapshot(tensor) for tensor, is_saved in pairs]
-    results = _Differentiated.apply(programs, version.on_tensors(args, kwargs), *tensors)
-    return results[0] if len(results) == 1 else results
-
-
-def _decide_pass(args: Args, kwargs: Kwargs) -> Call:
-    programs, tensors, *backward = numbered[args[0]], *args[1:]
-    with without_torch_function():
-        return programs.backward(tensors, *backward) if backward else programs.forward(tensors)  # type: ignore[no-any-return]
-
-
-def _run_pass(programs: Programs, *tensors: Any) -> tuple[Any, ...]:
-    """Empty if the pass is declined."""
-    results = _PASS.call((programs.number, *tensors), {})
-    return results if isinstance(results, tuple) else (results,)
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    @hidden_from_dynamo
-    def forward(ctx: Any, programs: Programs, function: Any, *tensors: Tensor) -> Any:
-        outputs, count = _run_pass(programs, tensors), len(programs.results)
-        ctx.programs, ctx.function, ctx.inputs = programs, function, len(tensors)
-        ctx.autocast = partial(torch.autocast, "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled())
-        ctx.save_for_backward(*tensors, *outputs[count:])
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(each for each, node in zip(outputs, programs.traced.tangents, strict=False) if not node)
-        )
-        return outputs[:count]
-
-    @staticmethod
-    @hidden_from_dynamo
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        saved = ctx.saved_tensors
-        tensors = saved[: ctx.inputs]
-        is_plain = not (torch.is_grad_enabled() or is_watched())
-        found = _run_pass(ctx.programs, tensors, saved[ctx.inputs :], gradients) if is_plain else ()
-        if not found:
-            return None, None, *_gradients_in_torch(ctx, tensors, gradients)
-        return None, None, *map(_summed_to, found, tensors)
-
-
-def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:
-    return gradient if gradient is None or gradient.numel() == x.numel() else gradient.sum_to_size(x.shape)
-
-
-def _gradients_in_torch(ctx: Any, tensors: Sequence[Tensor], gradients: Sequence[Any]) -> list[Tensor | None]:
-    """For a second derivative, a tracer, or a gradient that we cannot read: the function runs again as written."""
-    keeps_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        tensors = [each.view_as(each) for each in tensors]  # so that one which was passed twice has two gradients
-        with ctx.autocast():
-            results = tensors_of([ctx.function(*tensors)], {})
-    pairs = [pair for pair in zip(results, gradients, strict=True) if pair[1] is not None and pair[0].requires_grad]
-    leaves = [each for each in tensors if each.requires_grad]
-    found = iter(
-        torch.autograd.grad(
-            [y for y, _ in pairs], leaves, [g for _, g in pairs], create_graph=keeps_graph, allow_unused=True
-        )
+def _with_gradients(args: Args, kwargs: Kwargs) -> object:
+    version, args = _version_and_arguments(args)
+    return differentiate_fused(
+        version.programs(args, kwargs), version.on_tensors(args, kwargs), tensors_of(args, kwargs)
     )
-    return [next(found) if each.requires_grad else None for each in tensors]
 
 
-_FUSED = Entry(
-    Op(Version.prepare, _as_written, name="fuse", variants=()), _decide, _as_written, _with_gradients, direct=True
-)
-_PASS = Entry(_FUSED.op, _decide_pass, lambda *args: (), direct=True)
+_FUSED = Entry("fuse", Way.DIRECT, _decide, _as_written, _with_gradients)

@@ -1,7 +1,7 @@
 """From a graph of ATen's ops to the `Value`s of a row program.
 
-A node's shape says what it varies with: its symbols are leading dims of the full shape, and its one fixed extent, if
-it has any, is the row's length.
+A node's shape says what it varies with: its symbols are kept dims of the domain, and its one fixed extent, if it has
+any, is the row's length. Shapes line up from their ends, as in broadcasting.
 """
 
 from __future__ import annotations
@@ -9,20 +9,22 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
 
 from torch_native.errors import Declined
-from torch_native.expressions import formats
-from torch_native.expressions.formats import COMPLEX, FLOAT8, FLOATS, WRITABLE, Format, compute_type
-from torch_native.expressions.rows import asserted, column, first_element, is_column, pick, sum_over_rows
-from torch_native.expressions.values import Operand, Value, as_value, where
 from torch_native.fusion.flows import reads_only_a_shape
 from torch_native.fusion.numbers import check_element, check_operand, is_ordinary_number, rounded_exponent
-from torch_native.fusion.operations import ARITHMETIC, COMPARISONS, REDUCTIONS, TESTS, Keep
-from torch_native.fusion.tracing import Traced
+from torch_native.fusion.operations import ARITHMETIC, COMPARISONS, REDUCTIONS, TESTS
+from torch_native.fusion.tracing import Symbols, Traced, symbols_of
+from torch_native.ir import formats
+from torch_native.ir.formats import COMPLEX, FLOAT8, FLOATS, WRITABLE, Format, compute_type
+from torch_native.ir.formulas import Keep, asserted, column, first_element, is_column, pick, sum_over_rows
+from torch_native.ir.values import Numeric, Value, as_value, where
+from torch_native.ops.arguments import DimArgument, as_dims
+from torch_native.torch_private import Extent, expression_of
 
 DTYPES = (WRITABLE | FLOAT8) - COMPLEX - {torch.uint16, torch.uint32, torch.uint64}
 _VIEWS = frozenset(("view", "_unsafe_view", "unsqueeze", "squeeze", "expand"))
@@ -37,7 +39,7 @@ class Term(NamedTuple):
 
     value: Value  # rounded to the node's dtype
     exact: Value  # before that rounding, which a store repeats
-    summed: frozenset[Any] = frozenset()  # the symbols that it is yet to be summed over. Only linear steps may follow.
+    summed: Symbols = frozenset()  # the symbols that it is yet to be summed over. Only linear steps may follow.
     is_total: bool = False  # it is a function of sums over all rows, which only the last launch knows
 
 
@@ -46,15 +48,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def tensor_of(node: fx.Node) -> Tensor:
-    return node.meta["val"]  # type: ignore[no-any-return]
-
-
-def expression_of(extent: Any) -> Any:
-    return extent.node.expr if isinstance(extent, torch.SymInt) else extent
-
-
-def symbols_of(*extents: Any) -> frozenset[Any]:
-    return frozenset(each for extent in extents for each in getattr(expression_of(extent), "free_symbols", ()))
+    return cast(Tensor, node.meta["val"])
 
 
 class Lowering:
@@ -66,23 +60,33 @@ class Lowering:
     def __init__(
         self,
         traced: Traced,
-        length: int,
         given: dict[fx.Node, Value],
         keep: Keep,
-        number: Callable[[Any], Value],
+        number: Callable[[Extent], Value],
         silent: frozenset[fx.Node] = frozenset(),
     ) -> None:
-        self.length, self.keep, self.number = length, keep, number
-        self.forward, self.silent = traced.forward, silent
-        self.all_rows = frozenset(traced.row_symbols) - {1}
-        if length == 1:  # no shape then tells what is per row from what is full, so all is per row
+        (row_dim,) = traced.domain.per_column
+        self.length = traced.domain.shape[row_dim]
+        self.inner_dims = max(tensor_of(node).dim() for node in traced.inputs) - 1 - row_dim  # those after a row's
+        self.keep = keep
+        self.number = number
+        self.forward = traced.forward
+        self.silent = silent
+        self.all_rows = symbols_of(*traced.domain.shape)
+        if self.length == 1:  # no shape then tells what is per row from what is full, so all is per row
             given = {node: first_element(value) for node, value in given.items()}
-        self.terms: dict[fx.Node, Any] = {node: Term(value, value) for node, value in given.items()}
+        self.terms: dict[fx.Node, Term | list[Term]] = {node: Term(value, value) for node, value in given.items()}
         self.has_broadcast_rows = any(
             symbols_of(*tensor_of(node).shape) not in (self.all_rows, frozenset()) for node in traced.inputs
         )
 
-    def __getitem__(self, node: fx.Node) -> Any:
+    def __getitem__(self, node: fx.Node) -> Term:
+        term = self.lowered(node)
+        assert isinstance(term, Term)
+        return term
+
+    def lowered(self, node: fx.Node) -> Term | list[Term]:
+        """A node may have several results."""
         if node not in self.terms:
             try:
                 term = self.lower(node)  # also if it is silent, since numbers are handed out in order
@@ -100,23 +104,38 @@ class Lowering:
         terms = [] if reads_only_a_shape(node) else map(self.terms.get, node.all_input_nodes)
         return any(isinstance(term, Term) and term.is_total for term in terms)
 
-    def after_total(self, node: fx.Node, term: Any) -> Term:
+    def after_total(self, node: fx.Node, term: Term | list[Term]) -> Term:
         if not isinstance(term, Term) or term.summed or expression_of(tensor_of(node).numel()) != 1:
             raise Declined(f"it uses aten.{name_of(node)} on a sum over rows")
         return term._replace(is_total=True)
 
+    def row_dim(self, node: fx.Node) -> int:
+        """The dim that lines up with a row. It is negative if the node has too few."""
+        return tensor_of(node).dim() - 1 - self.inner_dims
+
+    def extents(self, node: fx.Node, along_row: Extent | None = None) -> list[Extent]:
+        """Its own, or with another along the row."""
+        extents = list(map(expression_of, tensor_of(node).shape))
+        if along_row is not None and self.row_dim(node) >= 0:
+            extents[self.row_dim(node)] = along_row
+        return extents
+
     def has_columns(self, node: fx.Node) -> bool:
         """It declines a node whose elements are not in rows."""
-        shape = list(map(expression_of, tensor_of(node).shape))
-        has_columns = bool(shape) and shape[-1] == self.length
-        if prod(shape[:-1] if has_columns else shape) != prod(symbols_of(*tensor_of(node).shape)):
+        shape = self.extents(node)
+        row_dim = self.row_dim(node)
+        has_columns = row_dim >= 0 and shape[row_dim] == self.length
+        if has_columns:
+            del shape[row_dim]
+        if prod(shape) != prod(symbols_of(*tensor_of(node).shape)):
             raise Declined(f"it uses aten.{name_of(node)} to change the rows")
         return has_columns
 
-    def lower(self, node: fx.Node) -> Any:
+    def lower(self, node: fx.Node) -> Term | list[Term]:
         name = name_of(node)
         if node.target is operator.getitem:
-            return self[node.args[0]][node.args[1]]  # type: ignore[index]
+            source, position = cast(tuple[fx.Node, int], node.args)
+            return cast(list[Term], self.lowered(source))[position]
         if name in REDUCTIONS:
             return self.reduce(name, node)
         if name not in KNOWN - {"empty_like"}:
@@ -125,35 +144,38 @@ class Lowering:
         if name in _VIEWS | _COPIES:
             return self.view(name, node)
         if name in _FILLS:
-            value, dtype = node.args[_FILLS[name]], tensor_of(node).dtype
+            value = node.args[_FILLS[name]]
+            dtype = tensor_of(node).dtype
             check_element(value, dtype)
             return self.rounded(node, self.operand(value, dtype))
         return self.pick(name, node) if name in _PICKS else self.elementwise(name, node)
 
-    def rounded(self, node: fx.Node, exact: Any, summed: frozenset[Any] = frozenset(), dtype: Any = None) -> Term:
+    def rounded(
+        self, node: fx.Node, exact: Numeric, summed: Symbols = frozenset(), dtype: torch.dtype | None = None
+    ) -> Term:
         dtype = dtype or tensor_of(node).dtype
         if dtype not in DTYPES:
             raise Declined(f"it computes in {dtype}")
-        if summed and not _is_linear_cast(exact.dtype, dtype):
+        if summed and isinstance(exact, Value) and not _is_linear_cast(exact.dtype, dtype):
             raise Declined(f"it casts a sum over some of the rows to {dtype}")
         exact = as_value(exact, compute_type(dtype))
         if dtype == exact.dtype or summed:
             return Term(exact, exact, summed)
         return Term(formats.decode(formats.write(exact, Format(dtype)), dtype), exact)  # type: ignore[arg-type]
 
-    def operand(self, argument: Any, dtype: torch.dtype | None = None) -> Any:
+    def operand(self, argument: object, dtype: torch.dtype | None = None) -> Any:
         """The value of a node or of a number, for a step in this dtype. Any other argument stays as it is."""
         if isinstance(argument, fx.Node) and isinstance(tensor_of(argument), Tensor):
-            return (self.cast(argument, dtype) if dtype else self[argument]).value
+            return (self.as_dtype(argument, dtype) if dtype else self[argument]).value
         if isinstance(argument, fx.Node):
-            value: Operand = self.number(expression_of(tensor_of(argument)))
+            value: Numeric = self.number(expression_of(argument.meta["val"]))
         elif isinstance(argument, int | float):
             value = self.number(argument) if dtype and dtype.is_floating_point else argument
         else:
             return argument
         return as_value(value, compute_type(dtype)) if dtype else value
 
-    def whole(self, node: fx.Node, argument: Any, dtype: torch.dtype | None = None) -> Any:
+    def whole(self, node: fx.Node, argument: object, dtype: torch.dtype | None = None) -> Any:
         """`operand`, for a step that cannot come before a sum over rows."""
         if argument in self.summed_among(node):
             raise Declined(f"it uses aten.{name_of(node)} on a sum over rows")
@@ -162,29 +184,33 @@ class Lowering:
     def summed_among(self, node: fx.Node) -> list[fx.Node]:
         return [each for each in node.all_input_nodes if isinstance(tensor_of(each), Tensor) and self[each].summed]
 
-    def cast(self, node: fx.Node, dtype: torch.dtype) -> Term:
-        term: Term = self[node]
+    def as_dtype(self, node: fx.Node, dtype: torch.dtype) -> Term:
+        term = self[node]
         source = tensor_of(node).dtype
         if source == dtype:
             return term
-        value = term.value if term.summed else formats.convert(term.value, source, dtype)
+        value = term.value if term.summed else cast(Value, formats.convert(term.value, source, dtype))
         return self.rounded(node, value, term.summed, dtype)
 
     def view(self, name: str, node: fx.Node) -> Term:
-        source: Any = node.args[name == "copy"]
-        term, before, after = self[source], tensor_of(source), tensor_of(node)
+        source = cast(fx.Node, node.args[1 if name == "copy" else 0])
+        term = self[source]
+        before = tensor_of(source)
+        after = tensor_of(node)
         if name in _COPIES:
             if before.device != after.device:
                 raise Declined("it moves a tensor to another device")
-            return self.cast(source, after.dtype)
+            return self.as_dtype(source, after.dtype)
         long = [[extent for extent in map(expression_of, each.shape) if extent != 1] for each in (before, after)]
         regroups_rows = not self.has_broadcast_rows and self.has_columns(source) == self.has_columns(node)
-        is_harmless = (
-            not term.summed & symbols_of(*after.shape) if name == "expand" else long[0] == long[1] or regroups_rows
-        )
+        if self.inner_dims:  # a row has to keep its stride among the elements
+            regroups_rows &= self.extents(source)[-self.inner_dims :] == self.extents(node)[-self.inner_dims :]
+        is_harmless = long[0] == long[1] or regroups_rows
+        if name == "expand":
+            is_harmless = not term.summed & symbols_of(*after.shape)
         if not is_harmless or before.dtype != after.dtype:
             raise Declined(f"it uses aten.{name} to change the rows")
-        return term  # type: ignore[no-any-return]
+        return term
 
     def elementwise(self, name: str, node: fx.Node) -> Term:
         args: list[Any] = list(node.args)
@@ -212,20 +238,23 @@ class Lowering:
             for each in (*args, *node.kwargs.values()):
                 check_operand(each, dtype)
         if name == "div" and isinstance(args[1], int | float) and args[1] and not node.kwargs:
-            name, args[1] = "mul", 1 / args[1]  # as CUDA's kernel does
-        types: Any = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}.get(name, [dtype] * len(args))
+            name = "mul"  # as CUDA's kernel does
+            args[1] = 1 / args[1]
+        special: dict[str, list[torch.dtype | None]] = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}
+        types = special.get(name) or [dtype] * len(args)
         options = {key: self.operand(value, dtype) for key, value in node.kwargs.items()}
         return self.rounded(node, ARITHMETIC[name](*map(self.operand, args, types), **options), summed)
 
-    def reduce(self, name: str, node: fx.Node) -> Any:
-        source: Any = node.args[0]
-        shape, results = tensor_of(source).shape, node.meta["val"]
-        dims: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
-        dims = {dim % (len(shape) or 1) for dim in ([dims] if isinstance(dims, int) else dims or range(len(shape)))}
-        along = len(shape) - 1 in dims and self.has_columns(source)
+    def reduce(self, name: str, node: fx.Node) -> Term | list[Term]:
+        source = cast(fx.Node, node.args[0])
+        shape = tensor_of(source).shape
+        results = node.meta["val"]
+        given = as_dims(cast(DimArgument, node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")))
+        dims = {dim % (len(shape) or 1) for dim in given or range(len(shape))}
+        along = self.row_dim(source) in dims and self.has_columns(source)
         over = symbols_of(*(shape[dim] for dim in dims if shape))
         dtype = (results[0] if isinstance(results, tuple | list) else results).dtype
-        x = self.cast(source, dtype).value
+        x = self.as_dtype(source, dtype).value
         if name in ("sum", "mean"):
             x = REDUCTIONS[name](x, self.keep) if along else x
             summed = over | self[source].summed
@@ -236,40 +265,33 @@ class Lowering:
         if over or not along or self[source].summed or x.dtype == torch.bool:
             raise Declined(f"it uses aten.{name} along another dim than the last, or on bools")
         found = REDUCTIONS[name](x, self.keep, **{key: node.kwargs[key] for key in node.kwargs.keys() & {"correction"}})
-        return (
-            [self.rounded(node, each, dtype=dtype) for each in found]
-            if name == "var_mean"
-            else self.rounded(node, found)
-        )
+        if name == "var_mean":
+            return [self.rounded(node, each, dtype=dtype) for each in found]
+        return self.rounded(node, found)
 
     def pick(self, name: str, node: fx.Node) -> Term:
         """One element of each row, by an index."""
-        args: Any = node.args
-        source, dim, index, *rest = args
-        shapes = [[*map(expression_of, tensor_of(each).shape)] for each in (source, index)]
-        if (
-            dim not in (-1, len(shapes[0]) - 1)
-            or shapes[1] != [*shapes[0][:-1], 1]
-            or not self.has_columns(source)
-            or node.kwargs.get("reduce")
-        ):
+        source, dim, index = cast(tuple[fx.Node, int, fx.Node], node.args[:3])
+        is_along_row = dim in (self.row_dim(source), -1 - self.inner_dims)
+        has_one_index = self.extents(index) == self.extents(source, along_row=1)
+        if not (is_along_row and has_one_index and self.has_columns(source)) or node.kwargs.get("reduce"):
             raise Declined(f"it uses aten.{name} for other than one element of each row")
-        x, at = self.whole(node, source), self.whole(node, index)
+        x = self.whole(node, source)
+        at = self.whole(node, index)
         at = asserted(at, is_column(at), f"an index of {name} is out of range")
         if name == "gather":
             return self.rounded(node, pick(x, at))
-        new = self.first_of_row(node, rest[0])
+        new = self.first_of_row(node, node.args[3])
         is_written = at == (0 if self.length == 1 else column())
         return self.rounded(node, where(is_written, x + new if name == "scatter_add" else new, x))
 
-    def first_of_row(self, node: fx.Node, source: Any) -> Any:
+    def first_of_row(self, node: fx.Node, source: object) -> Any:
         """What a scatter by one index writes. Its source is a number, or has the same rows and any width."""
         dtype = tensor_of(node).dtype
         if not isinstance(source, fx.Node) or not isinstance(tensor_of(source), Tensor):
             check_element(source, dtype)
             return self.operand(source, dtype)
-        leading = [[*map(expression_of, tensor_of(each).shape[:-1])] for each in (source, node)]
-        if leading[0] != leading[1] or tensor_of(source).dtype != dtype:
+        if self.extents(source, along_row=1) != self.extents(node, along_row=1) or tensor_of(source).dtype != dtype:
             raise Declined(f"it uses aten.{name_of(node)} with a source of other rows or another dtype")
         value = self.whole(node, source)
         return first_element(value) if self.has_columns(source) else value

@@ -13,31 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torch_native.calls.tensors import tensors_of
+from torch_native.dispatch.arguments import tensors_of
 from torch_native.errors import Declined
 from torch_native.fusion.fused import Fused, TorchGuard
 from torch_native.fusion.versions import Version
 from torch_native.runtime import devices
-from torch_native.torch_private import PLACEHOLDER_TYPES
+from torch_native.torch_private import PLACEHOLDER_TYPES, own_tensors, with_own_tensors
 
 _PROBE_LENGTH = 64  # of the rows that a module with no parameters is tried on
-
-
-def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._parameters | module._buffers
 
 
 def _forward_of(module: nn.Module) -> Any:
     forward: Any = type(module).forward
     return forward.function if isinstance(forward, Fused) else forward
-
-
-def _with_tensors(module: nn.Module, tensors: tuple[Any, ...]) -> nn.Module:
-    """A shallow copy with other parameters and buffers. What its `forward` assigns does not reach the module."""
-    own = _own_tensors(module)
-    stand_in = object.__new__(type(module))
-    vars(stand_in).update(vars(module), _parameters={}, _buffers=dict(zip(own, tensors, strict=True)))
-    return stand_in
 
 
 class _ModuleGuard(TorchGuard):
@@ -46,7 +34,7 @@ class _ModuleGuard(TorchGuard):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         super().__init__(module)
-        self._watch(lambda: (*module._parameters, *module._buffers))
+        self._watch(lambda: tuple(own_tensors(module)))
         self._visit(self._watch(lambda: type(module).forward), "forward", module)
 
     def _visit_function(self, function: Any, receiver: object) -> None:
@@ -55,7 +43,7 @@ class _ModuleGuard(TorchGuard):
             self.unwatched.append("an attribute that it also assigns")
 
     def _follow(self, value: Any, path: tuple[str, ...]) -> None:
-        if value is not self.module or len(path) < 2 or path[1] not in _own_tensors(value):
+        if value is not self.module or len(path) < 2 or path[1] not in own_tensors(value):
             super()._follow(value, path)
 
 
@@ -71,8 +59,8 @@ class FusedForward(Fused):
     def with_tensors(self, tensors: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
         """The module's own `forward`, on other parameters and buffers."""
         is_traced = any(isinstance(each, PLACEHOLDER_TYPES) for each in tensors_of((tensors, *args), kwargs))
-        is_own = all(map(operator.is_, tensors, _own_tensors(self.module).values()))
-        module = self.module if is_own and not is_traced else _with_tensors(self.module, tensors)
+        is_own = all(map(operator.is_, tensors, own_tensors(self.module).values()))
+        module = self.module if is_own and not is_traced else with_own_tensors(self.module, tensors)
         return _forward_of(module)(module, *args, **kwargs)
 
     def new_version(self) -> Version:
@@ -81,7 +69,7 @@ class FusedForward(Fused):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return type(self.module).forward(self.module, *args, **kwargs)
-        return self.run(((*self.module._parameters.values(), *self.module._buffers.values()), *args), kwargs)
+        return self.run((tuple(own_tensors(self.module).values()), *args), kwargs)
 
     def __reduce__(self) -> Any:
         return FusedForward, (self.module,)
@@ -99,7 +87,8 @@ def causal_lm_loss(
     """The next-token loss, with the arguments that transformers passes. It is float32, but the logits are not cast."""
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    rows, targets = logits.reshape(-1, vocab_size), shift_labels.reshape(-1).to(logits.device)
+    rows = logits.reshape(-1, vocab_size)
+    targets = shift_labels.reshape(-1).to(logits.device)
     reduction = 1 if num_items_in_batch is None else 2  # ATen's numbers for mean and sum
     if type(rows) is not Tensor or not (rows.is_cuda or (rows.is_cpu and devices.interpreting)):
         loss = torch.ops.aten.cross_entropy_loss(rows.float(), targets, None, reduction, ignore_index)
@@ -123,7 +112,8 @@ class Fusion:
             vars(module).pop("forward", None)
         for model in self.losses:
             vars(model).pop("_loss_function", None)
-        self.modules, self.losses = {}, []
+        self.modules = {}
+        self.losses = []
 
     def __str__(self) -> str:
         counts = Counter(type(module).__name__ for module in self.modules.values())
@@ -152,7 +142,7 @@ def _is_row_program(module: nn.Module) -> bool:
     """Traces it on rows as long as its first parameter."""
     if any(True for _ in module.children()) or "forward" in vars(module):
         return False
-    own = [each for each in _own_tensors(module).values() if each is not None]
+    own = [each for each in own_tensors(module).values() if each is not None]
     if any(nn.parameter.is_lazy(each) or (each.dim() > 1 and each.numel() != each.shape[-1]) for each in own):
         return False
     parameters = inspect.signature(module.forward).parameters.values()
@@ -160,12 +150,12 @@ def _is_row_program(module: nn.Module) -> bool:
     length = max((each.shape[-1] for each in own if each.dim()), default=_PROBE_LENGTH)
     stand_ins = tuple(
         each if each is None else torch.empty(each.shape, dtype=each.dtype, device="meta")
-        for each in _own_tensors(module).values()
+        for each in own_tensors(module).values()
     )
     dtype = next((each.dtype for each in own if each.is_floating_point()), torch.float32)
     rows = [torch.empty(2, 3, length, dtype=dtype, device="meta") for _ in range(count)]
     try:
-        _forward_of(module)(_with_tensors(module, stand_ins), *rows)  # tracing would log a failure at length
+        _forward_of(module)(with_own_tensors(module, stand_ins), *rows)  # tracing would log a failure at length
     except Exception:  # it takes other inputs
         return False
     try:

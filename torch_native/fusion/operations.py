@@ -10,25 +10,34 @@ from typing import Any
 import torch
 
 from torch_native.errors import Declined
-from torch_native.expressions import functions
-from torch_native.expressions.functions import exp, maximum, minimum, precise_log, rsqrt, sqrt
-from torch_native.expressions.rows import row_exponentials, row_length, row_max, row_mean, row_min, row_moments, row_sum
-from torch_native.expressions.values import Value, where
+from torch_native.ir import functions
+from torch_native.ir.formulas import (
+    Keep,
+    row_length,
+    row_log_softmax,
+    row_log_sum_exp,
+    row_max,
+    row_mean,
+    row_min,
+    row_moments,
+    row_softmax,
+    row_sum,
+)
+from torch_native.ir.functions import exp, maximum, minimum, precise_log, rsqrt, sqrt
+from torch_native.ir.values import Numeric, Value, where
 
-Keep = Callable[[Value], Value]  # each reduced value goes through this, so that a backward pass need not reduce again
 
-
-def _scaled(operation: Callable[[Any, Any], Any]) -> Callable[..., Value]:
+def _scaled(operation: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return lambda a, b, alpha=None: operation(a, b if alpha is None else b * alpha)
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode:
         raise Declined(f"it divides with the rounding mode {rounding_mode}")
     return a / b
 
 
-def _power(x: Any, exponent: Any) -> Any:
+def _power(x: Numeric, exponent: Numeric) -> Value:
     """The exponent is a constant of the program."""
     if isinstance(exponent, Value) or not isinstance(x, Value):
         raise Declined("it uses aten.pow with a tensor as the exponent")
@@ -37,7 +46,7 @@ def _power(x: Any, exponent: Any) -> Any:
     return functions.power(x, exponent)
 
 
-def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(x: Value, min: Numeric | None = None, max: Numeric | None = None) -> Value:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
@@ -62,7 +71,7 @@ COMPARISONS: dict[str, Callable[..., Value]] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 # Their operands come in the type of the result, but for a condition.
-ARITHMETIC: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Callable[..., Value]] = {
     "add": _scaled(operator.add),
     "sub": _scaled(operator.sub),
     "mul": operator.mul,
@@ -112,25 +121,10 @@ TESTS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _variance_and_mean(x: Value, keep: Keep, correction: Any = None) -> tuple[Value, Value]:
+def _variance_and_mean(x: Value, keep: Keep, correction: float | None = None) -> tuple[Value, Value]:
     mean, error, variance = row_moments(x)
     freedom = maximum(row_length().to(x.dtype) - (1 if correction is None else correction), 0)
     return keep(variance * row_length().to(x.dtype) / freedom), keep(mean + error)
-
-
-def _log_sum_exp(x: Value, keep: Keep) -> Value:
-    peak, total = row_exponentials(x)
-    return keep(where(peak == math.inf, peak, peak + precise_log(total)))
-
-
-def _softmax(x: Value, keep: Keep) -> Value:
-    peak, total = row_exponentials(x)
-    return exp(x - keep(peak)) * keep(1 / total)
-
-
-def _log_softmax(x: Value, keep: Keep) -> Value:
-    peak, total = row_exponentials(x)
-    return (x - keep(peak)) - keep(precise_log(total))
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
@@ -140,7 +134,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "amin": lambda x, keep: keep(row_min(x)),
     "var": lambda *args, **options: _variance_and_mean(*args, **options)[0],
     "var_mean": _variance_and_mean,
-    "logsumexp": _log_sum_exp,
-    "_softmax": _softmax,
-    "_log_softmax": _log_softmax,
+    "logsumexp": row_log_sum_exp,
+    "_softmax": row_softmax,
+    "_log_softmax": row_log_softmax,
 }

@@ -4,38 +4,44 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
 
-from torch_native.calls.declaration import Call
-from torch_native.calls.row_calls import Float64, Operand, Result, per_row_shape, row_call
+from torch_native.dispatch.call import Call
+from torch_native.dispatch.gradients import Gradients
 from torch_native.errors import Declined
-from torch_native.expressions.formats import compute_type
-from torch_native.expressions.rows import sum_over_rows
-from torch_native.expressions.values import Value, argument, constant
-from torch_native.fusion.lowering import DTYPES, Lowering, Term, expression_of, name_of, symbols_of, tensor_of
-from torch_native.fusion.tracing import Dims, Traced
-from torch_native.plans.row_programs import Kind
+from torch_native.fusion.lowering import DTYPES, Lowering, name_of, tensor_of
+from torch_native.fusion.tracing import Placement, Traced, symbols_of
+from torch_native.ir.domain import SCALAR, Dims, Domain
+from torch_native.ir.formats import compute_type
+from torch_native.ir.formulas import sum_over_rows
+from torch_native.ir.values import Value, argument, constant
+from torch_native.ops.norms.checks import per_row_result
+from torch_native.ops.norms.problem import Float64, Formula, Operand, Result, row_call
+from torch_native.torch_private import Extent, expression_of
 
 
 class _Output(NamedTuple):
     node: fx.Node
-    kind: Kind
+    dims: Dims
     is_unsummed: bool  # it is stored for every row, and torch sums it over the dims that its input is broadcast along
 
 
 class Programs:
-    """The forward program returns the results, and then its per-row values. The backward one reads those."""
+    """The forward program returns the results, and then its per-row values. The backward one reads those.
 
-    def __init__(self, traced: Traced, dims: Sequence[Dims], lead: int, length: int) -> None:
-        self.traced, self.lead, self.length, self.rank = traced, lead, length, len(dims[lead])
-        self.kinds = [self._kind_of(own) for own in dims]
-        self.kinds[lead] = Kind.FULL  # also if it is one row
+    The input numbered `lead` has the shape of the domain.
+    """
+
+    def __init__(self, traced: Traced, placements: Sequence[Placement], lead: int) -> None:
+        self.traced = traced
+        self.lead = lead
+        self.dims = [tuple(dim for dim in placement if dim is not None) for placement in placements]
+        self.dims[lead] = traced.domain.full
         self.number = 0  # stands for it in a replay key
-        self.numbers: list[Any] = []  # floats, and expressions of the batch
+        self.numbers: list[Extent] = []  # floats, and expressions of the batch
         values = (node.meta.get("val") for node in traced.graph.nodes)
         has_float64 = any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values)
         self.number_type = Float64 if has_float64 else float
@@ -50,51 +56,52 @@ class Programs:
         # A first lowering, on placeholders, finds what the programs take and give.
         nodes = [*traced.inputs, *filter(None, traced.tangents)]
         given = {node: argument(at, 0, compute_type(tensor_of(node).dtype)) for at, node in enumerate(nodes)}
-        lowering = Lowering(traced, length, given, self._note_saved, self._note_number)
+        lowering = Lowering(traced, given, self._note_saved, self._note_number)
         self.results = [self._output(lowering, node, None) for node in traced.results]
-        self.is_reducing, lowering.keep = bool(self.saved), lambda value: value
-        gradients = zip(traced.gradients, self.kinds, strict=True)
-        self.gradients = [self._output(lowering, node, kind) if node else None for node, kind in gradients]
+        self.is_reducing = bool(self.saved)
+        lowering.keep = lambda value: value
+        gradients = zip(traced.gradients, self.dims, strict=True)
+        self.gradients = [self._output(lowering, node, dims) if node else None for node, dims in gradients]
         if not any(self.gradients):
             self.saved = []
-
-    def _kind_of(self, dims: Dims) -> Kind:
-        has_columns, has_rows = self.rank - 1 in dims, any(dim not in (None, self.rank - 1) for dim in dims)
-        return (Kind.FULL if has_rows else Kind.COLUMN) if has_columns else Kind.ROW if has_rows else Kind.SCALAR
 
     def _note_saved(self, value: Value) -> Value:
         self.saved.append(value.dtype)
         return value
 
-    def _note_number(self, number: Any) -> Value:
+    def _note_number(self, number: Extent) -> Value:
         self.numbers.append(number)
         return argument("parameters", 0, torch.float32)
 
-    def _output(self, lowering: Lowering, node: fx.Node, of_input: Kind | None) -> _Output:
+    def _has_rows(self, dims: Dims) -> bool:
+        return any(dim in self.traced.domain.kept for dim in dims)
+
+    def _output(self, lowering: Lowering, node: fx.Node, of_input: Dims | None) -> _Output:
+        """A result, or the gradient of an input that has those dims."""
+        domain = self.traced.domain
         if lowering[node].is_total:
-            return _Output(node, Kind.SCALAR, False)
-        summed, has_columns = lowering[node].summed, lowering.has_columns(node)
+            return _Output(node, SCALAR, False)
+        summed = lowering[node].summed
+        has_columns = lowering.has_columns(node)
         if summed | symbols_of(*tensor_of(node).shape) != lowering.all_rows:
             raise Declined("a result does not depend on every row")
-        for_each_row, over_rows = (Kind.FULL, Kind.COLUMN) if has_columns else (Kind.ROW, Kind.SCALAR)
-        if of_input in (Kind.COLUMN, Kind.SCALAR) or (summed and summed == lowering.all_rows):
-            if has_columns and not of_input:
-                raise Declined("it uses aten.sum along another dim than the last")
-            return _Output(node, over_rows, False)
-        if summed and not of_input:
+        is_over_all_rows = bool(summed) and summed == lowering.all_rows
+        if of_input is None and summed and (has_columns or not is_over_all_rows):
             raise Declined("it uses aten.sum along another dim than the last")
-        return _Output(node, for_each_row, bool(summed))
+        if is_over_all_rows or (of_input is not None and not self._has_rows(of_input)):
+            return _Output(node, domain.per_column if has_columns else SCALAR, False)
+        return _Output(node, domain.full if has_columns else domain.per_row, is_unsummed=bool(summed))
 
     # The formulas. Their arguments are named by a letter and a number: inputs, gradients, saved values and numbers.
 
-    def _lowering(self, arguments: dict[str, Any], keep: Callable[[Value], Value]) -> Lowering:
+    def _lowering(self, arguments: dict[str, Value], keep: Callable[[Value], Value]) -> Lowering:
         given = {node: arguments[f"x{at}"] for at, node in enumerate(self.traced.inputs)}
         for at, node in enumerate(self.traced.tangents):
             if node:
                 given[node] = arguments.get(f"g{at}", constant(0, compute_type(tensor_of(node).dtype)))
         numbers = (arguments[f"n{at}"] for at in range(len(self.numbers)))
         silent = self._silent([f"g{at}" in arguments for at in range(len(self.results))])
-        return Lowering(self.traced, self.length, given, keep, lambda number: next(numbers), silent)
+        return Lowering(self.traced, given, keep, lambda number: next(numbers), silent)
 
     def _silent(self, has_gradient: Sequence[bool]) -> frozenset[fx.Node]:
         """The nodes of the backward pass that no gradient reaches, if only some results have one."""
@@ -102,52 +109,80 @@ class Programs:
             node for node, sources in self.traced.sources.items() if not any(has_gradient[at] for at in sources)
         )
 
-    def _forward(self, **arguments: Any) -> list[Value]:
+    def _forward(self, **arguments: Value) -> list[Value]:
         kept: list[Value] = []
-        lowering = self._lowering(arguments, lambda value: kept.append(value) or value)  # type: ignore[func-returns-value]
-        return [*map(partial(_value, lowering), self.results), *kept[: len(self.saved)]]
 
-    def _backward(self, **arguments: Any) -> list[Value | None]:
+        def keep(value: Value) -> Value:
+            kept.append(value)
+            return value
+
+        lowering = self._lowering(arguments, keep)
+        results = [self._value(lowering, output) for output in self.results]
+        return results + kept[: len(self.saved)]
+
+    def _backward(self, **arguments: Value) -> list[Value | None]:
         saved = (arguments[f"s{at}"] for at in range(len(self.saved)))
         lowering = self._lowering(arguments, lambda value: next(saved, value))
         for output in self.results:  # in the forward pass's order, which is that of the saved values and the numbers
             lowering[output.node]
-        return [output and _value(lowering, output) for output in self.gradients]
+        return [self._value(lowering, output) if output else None for output in self.gradients]
 
-    def _call(self, formula: Any, tensors: Sequence[Tensor], results: Sequence[Result | None], **more: Operand) -> Call:
-        sizes = self.sizes(tensors)
-        order = sorted(range(len(tensors)), key=lambda at: at != self.lead)
-        inputs = {f"x{at}": Operand(self.kinds[at], tensors[at]) for at in order}
-        numbers = {f"n{at}": self.number_type(_evaluate(number, sizes)) for at, number in enumerate(self.numbers)}
-        return row_call(formula, (self.rank - 1,), results, **inputs, **more, **numbers)
+    def _value(self, lowering: Lowering, output: _Output) -> Value:
+        term = lowering[output.node]
+        is_to_be_summed = not self._has_rows(output.dims) and not term.is_total
+        return sum_over_rows(term.exact) if is_to_be_summed else term.exact
 
-    def sizes(self, tensors: Sequence[Tensor]) -> dict[Any, int]:
-        sizes = {
-            symbol: extent
-            for symbol, extent in zip(self.traced.row_symbols, tensors[self.lead].shape, strict=False)
-            if symbol != 1
-        }
-        if not all(condition.subs(sizes) for condition in self.traced.conditions):
-            raise Declined("its code branches on the batch size")
-        return sizes
-
-    def _result(self, output: _Output, tensors: Sequence[Tensor]) -> Result:
-        like, full, sizes = tensor_of(output.node), tensors[self.lead].shape, self.sizes(tensors)
-        if output.is_unsummed:
-            return Result(output.kind, compute_type(like.dtype), full if output.kind is Kind.FULL else (*full[:-1], 1))
-        return Result(output.kind, like.dtype, [int(_evaluate(expression_of(n), sizes)) for n in like.shape])
+    # The calls.
 
     def forward(self, tensors: Sequence[Tensor]) -> Call:
-        shape = per_row_shape(tensors[self.lead].shape, (self.rank - 1,))
-        results = [self._result(output, tensors) for output in self.results]
-        return self._call(self._forward, tensors, results + [Result(Kind.ROW, dtype, shape) for dtype in self.saved])
+        domain = self._domain(tensors)
+        results = [self._result(output, domain, tensors) for output in self.results]
+        saved = [per_row_result(tensors[self.lead], domain, dtype) for dtype in self.saved]
+        return self._call(self._forward, domain, tensors, results + saved, {})
 
-    def backward(self, tensors: Sequence[Tensor], saved: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Call:
-        operands = {f"s{at}": Operand(Kind.ROW, each) for at, each in enumerate(saved)}
-        operands |= {f"g{at}": Operand(self.results[at].kind, each) for at, each in enumerate(gradients)}
+    def backward(self, tensors: Sequence[Tensor], saved: Sequence[Tensor], gradients: Gradients) -> Call:
+        domain = self._domain(tensors)
+        operands = {f"s{at}": Operand(each, domain.per_row) for at, each in enumerate(saved)}
+        operands |= {f"g{at}": Operand(each, self.results[at].dims) for at, each in enumerate(gradients)}
         silent = self._silent([each is not None for each in gradients])
-        results = [self._result(each, tensors) if each and each.node not in silent else None for each in self.gradients]
-        return self._call(self._backward, tensors, results, **operands)
+        results = [
+            self._result(output, domain, tensors) if output and output.node not in silent else None
+            for output in self.gradients
+        ]
+        return self._call(self._backward, domain, tensors, results, operands)
+
+    def _domain(self, tensors: Sequence[Tensor]) -> Domain:
+        """The traced one, with the extents of this call."""
+        domain = Domain.of(tensors[self.lead].shape, self.traced.domain.per_column)
+        if not all(condition.subs(self._sizes(domain)) for condition in self.traced.conditions):
+            raise Declined("its code branches on the batch size")
+        return domain
+
+    def _sizes(self, domain: Domain) -> dict[Extent, int]:
+        symbols = self.traced.domain.shape
+        return {symbols[dim]: domain.shape[dim] for dim in domain.kept if symbols[dim] != 1}
+
+    def _result(self, output: _Output, domain: Domain, tensors: Sequence[Tensor]) -> Result:
+        like = tensor_of(output.node)
+        if not output.is_unsummed:
+            sizes = self._sizes(domain)
+            return Result(output.dims, like.dtype, [int(_evaluate(expression_of(n), sizes)) for n in like.shape])
+        shape = [extent if dim in output.dims else 1 for dim, extent in enumerate(tensors[self.lead].shape)]
+        return Result(output.dims, compute_type(like.dtype), shape)
+
+    def _call(
+        self,
+        formula: Formula,
+        domain: Domain,
+        tensors: Sequence[Tensor],
+        results: Sequence[Result | None],
+        more: dict[str, Operand],
+    ) -> Call:
+        order = sorted(range(len(tensors)), key=lambda at: at != self.lead)
+        inputs = {f"x{at}": Operand(tensors[at], self.dims[at]) for at in order}
+        sizes = self._sizes(domain)
+        numbers = {f"n{at}": self.number_type(_evaluate(number, sizes)) for at, number in enumerate(self.numbers)}
+        return row_call(formula, domain, results, **inputs, **more, **numbers)
 
     def __str__(self) -> str:
         """The steps that lead to the results."""
@@ -157,15 +192,10 @@ class Programs:
             if is_step and node in self.traced.forward:
                 name = "getitem" if node.target is operator.getitem else name_of(node)
                 lines.append(f"{node} = {name}({', '.join(map(str, node.args))})")
-        inputs = (f"{node} ({kind.value})" for node, kind in zip(self.traced.inputs, self.kinds, strict=True))
+        kinds = map(self.traced.domain.kind_of, self.dims)
+        inputs = (f"{node} ({kind.value})" for node, kind in zip(self.traced.inputs, kinds, strict=True))
         return "\n".join([f"takes {', '.join(inputs)}", *lines, f"returns {', '.join(map(str, self.traced.results))}"])
 
 
-def _value(lowering: Lowering, output: _Output) -> Value:
-    term: Term = lowering[output.node]
-    is_to_be_summed = output.kind in (Kind.COLUMN, Kind.SCALAR) and not term.is_total
-    return sum_over_rows(term.exact) if is_to_be_summed else term.exact
-
-
-def _evaluate(number: Any, sizes: dict[Any, int]) -> Any:
-    return number.subs(sizes) if hasattr(number, "subs") else number
+def _evaluate(number: Extent, sizes: dict[Extent, int]) -> float:
+    return cast(float, number.subs(sizes) if hasattr(number, "subs") else number)

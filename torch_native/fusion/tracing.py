@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -13,17 +13,26 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.overrides import TorchFunctionMode
 
+from torch_native.dispatch.arguments import Args, Kwargs
+from torch_native.dispatch.gradients import Gradients
 from torch_native.errors import Declined
 from torch_native.fusion.flows import Sources, leading_to, spread, watch_flows
+from torch_native.ir.domain import Domain
 from torch_native.torch_private import (
+    Extent,
     FakeTensorMode,
+    OpOverload,
     core_decompositions,
+    expression_of,
+    is_mutating,
     only_function_mode,
     shares_storage,
     without_autocast,
 )
 
-Dims = tuple[int | None, ...]  # for each dim of a tensor, the dim of the full shape that it runs along, if any
+Placement = tuple[int | None, ...]  # for each dim of a tensor, the dim of the full shape that it runs along, if any
+
+Symbols = frozenset[Extent]
 
 _SHAPE_READERS = frozenset(("size", "numel", "nelement", "__len__", "stride", "is_contiguous", "squeeze"))
 
@@ -34,19 +43,20 @@ class Traced(NamedTuple):
     results: list[fx.Node]
     tangents: list[fx.Node | None]  # for each result, what stands for its gradient
     gradients: list[fx.Node | None]  # for each input
-    row_symbols: list[Any]  # for each leading dim of the full shape: a sympy symbol, or 1
-    conditions: list[Any]  # on those symbols, for the graph to hold
+    domain: Domain  # of the full shape. The extent of a kept dim is a sympy symbol, or 1.
+    conditions: list[Extent]  # on those symbols, for the graph to hold
     reads_shapes: bool
     forward: frozenset[fx.Node]  # the nodes that lead to the results
     sources: dict[fx.Node, Sources]  # for each node that carries a gradient
     saved_by_torch: list[bool]  # for each input, whether the function as written saves it
 
 
-def alignments(tensors: Sequence[Tensor], full: Sequence[int]) -> Iterator[tuple[Dims, ...]]:
+def alignments(tensors: Sequence[Tensor], full: Sequence[int]) -> Iterator[tuple[Placement, ...]]:
     """The ways in which the tensors could line up with the full shape, the likeliest first."""
 
-    def ways(tensor: Tensor) -> Iterator[Dims]:
-        broadcast, per_row = range(len(full) - tensor.dim(), len(full)), range(tensor.dim())
+    def ways(tensor: Tensor) -> Iterator[Placement]:
+        broadcast = range(len(full) - tensor.dim(), len(full))
+        per_row = range(tensor.dim())
         if tensor.shape == tuple(full[:-1]) and not tensor.is_floating_point():
             yield tuple(per_row)
         if all(extent in (1, full[dim]) for dim, extent in zip(broadcast, tensor.shape, strict=True)):
@@ -60,37 +70,60 @@ def alignments(tensors: Sequence[Tensor], full: Sequence[int]) -> Iterator[tuple
 
 
 @cache
-def _decompositions(kept: frozenset[str]) -> dict[Any, Any]:
+def _decompositions(kept: frozenset[str]) -> dict[OpOverload, Callable[..., object]]:
     return {op: rule for op, rule in core_decompositions().items() if op.overloadpacket.__name__ not in kept}
 
 
 class _ShapeWatch(TorchFunctionMode):
     has_read = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         self.has_read |= func == Tensor.shape.__get__ or getattr(func, "__name__", "") in _SHAPE_READERS  # type: ignore[attr-defined]
         return func(*args, **kwargs or {})
+
+
+def symbols_of(*extents: Extent) -> Symbols:
+    return frozenset(each for extent in extents for each in getattr(expression_of(extent), "free_symbols", ()))
+
+
+def gradients_of(
+    results: Sequence[Tensor], tangents: Gradients, inputs: Sequence[Tensor], create_graph: bool = False
+) -> list[Tensor | None]:
+    """Autograd's, for each input. A result whose tangent is None adds nothing."""
+    pairs = [
+        (y, tangent) for y, tangent in zip(results, tangents, strict=True) if tangent is not None and y.requires_grad
+    ]
+    leaves = [each for each in inputs if each.requires_grad]
+    outputs = [y for y, _ in pairs]
+    given = [tangent for _, tangent in pairs]
+    found = iter(torch.autograd.grad(outputs, leaves, given, create_graph=create_graph, allow_unused=True))
+    return [next(found) if each.requires_grad else None for each in inputs]
 
 
 def trace(
     function: Callable[..., Any],
     tensors: Sequence[Tensor],
-    dims: Sequence[Dims],
+    dims: Sequence[Placement],
     extents: Sequence[int],
     wanted: Sequence[bool],
     kept: frozenset[str],
+    row_dim: int = -1,
 ) -> Traced:
-    """`extents` stands for the full shape. Each leading one above 1 becomes a symbol, and the last is fixed.
+    """`extents` stands for the full shape. That of `row_dim` is fixed, and each other above 1 becomes a symbol.
 
     The gradients of the `wanted` tensors are traced too. Ops are decomposed, unless their names are `kept`.
     """
-    environment, watch = ShapeEnv(), _ShapeWatch()
+    environment = ShapeEnv()
+    watch = _ShapeWatch()
     mode = FakeTensorMode(shape_env=environment)
-    dynamism = [DimDynamic.DYNAMIC] * (len(extents) - 1) + [DimDynamic.STATIC]
+    dynamism = [DimDynamic.DYNAMIC] * len(extents)
+    dynamism[row_dim] = DimDynamic.STATIC
     full = mode.from_tensor(
         torch.empty(extents, device="meta"), symbolic_context=StatelessSymbolicContext(dynamism)
     ).shape
-    symbols = [extent.node.expr if isinstance(extent, torch.SymInt) else 1 for extent in full[:-1]]
+    domain = Domain.of(list(map(expression_of, full)), [row_dim % len(full)])
     with mode:
         fakes = [
             torch.empty(
@@ -101,7 +134,8 @@ def trace(
             )
             for like, own, is_wanted in zip(tensors, dims, wanted, strict=True)
         ]
-    present: list[list[bool]] = []
+    has_tangent: list[bool] = []  # for each result
+    has_gradient: list[bool] = []  # for each input
     flow_sources: list[Sources] = []
     saved: list[Tensor] = []
     saved_by_torch: list[bool] = []
@@ -121,14 +155,11 @@ def trace(
         flows = watch_flows(results)
         tangents = [torch.empty_like(result) if result.requires_grad else None for result in results]
         gradients: list[Tensor | None] = [None] * len(inputs)
-        if pairs := [pair for pair in zip(results, tangents, strict=True) if pair[1] is not None]:
-            leaves = [each for each in inputs if each.requires_grad]
+        if any(each is not None for each in tangents):
             with without_autocast():
-                found = iter(
-                    torch.autograd.grad([y for y, _ in pairs], leaves, [t for _, t in pairs], allow_unused=True)
-                )
-            gradients = [next(found) if each.requires_grad else None for each in inputs]
-        present[:] = [[each is not None for each in group] for group in (results, tangents, gradients)]
+                gradients = gradients_of(results, tangents, inputs)
+        has_tangent[:] = [each is not None for each in tangents]
+        has_gradient[:] = [each is not None for each in gradients]
         flow_sources[:] = [sources for _, sources in flows]
         return [each for each in (*results, *tangents, *gradients) if each is not None] + [each for each, _ in flows]
 
@@ -136,24 +167,25 @@ def trace(
     # The caller's hooks, such as those of a checkpoint, are not to see these tensors.
     with torch.set_grad_enabled(any(wanted)), torch.autograd.graph.saved_tensors_hooks(note_saved, lambda x: x):
         module = make_fx(both_ways, table, tracing_mode="symbolic")(*fakes)
-    if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
+    if any(is_mutating(node.target) for node in module.graph.nodes):
         with torch.no_grad(), without_autocast():
             module = make_fx(torch.func.functionalize(module), table, tracing_mode="symbolic")(*fakes)
-    if any(environment.replace(symbol) != symbol for symbol in symbols if symbol != 1):
+    if any(environment.replace(symbol) != symbol for symbol in symbols_of(*full)):
         raise Declined("it holds for one batch size only")
-    flat: Any = module.graph.output_node().args[0]
-    outputs = iter(flat)
-    results, tangents, gradients = ([next(outputs) if is_there else None for is_there in group] for group in present)
-    forward = leading_to([node for node in results if node])
+    outputs = iter(cast(Sequence[fx.Node], module.graph.output_node().args[0]))
+    results = [next(outputs) for _ in has_tangent]
+    tangents = [next(outputs) if is_there else None for is_there in has_tangent]
+    gradients = [next(outputs) if is_there else None for is_there in has_gradient]
+    forward = leading_to(results)
     known = {node: sources for node, sources in zip(outputs, flow_sources, strict=True) if node not in forward}
     known |= {node: frozenset([position]) for position, node in enumerate(tangents) if node}
     return Traced(
         graph=module.graph,
         inputs=module.graph.find_nodes(op="placeholder"),
-        results=results,  # type: ignore[arg-type]
+        results=results,
         tangents=tangents,
         gradients=gradients,
-        row_symbols=symbols,
+        domain=domain,
         conditions=[guard.expr for guard in environment.guards],
         reads_shapes=watch.has_read,
         forward=forward,

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 
 from torch_native.caching import BoundedCache
-from torch_native.calls.declaration import Args, Call, Kwargs
-from torch_native.calls.tensors import describe, tensors_of
+from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
+from torch_native.dispatch.call import Call
 from torch_native.errors import Declined, Unfused
-from torch_native.expressions.guards import Guard, is_immutable
 from torch_native.fusion.lowering import KNOWN
 from torch_native.fusion.programs import Programs
-from torch_native.fusion.tracing import Dims, alignments, trace
+from torch_native.fusion.tracing import Placement, alignments, trace
+from torch_native.ir.guards import Guard, is_immutable
 from torch_native.locks import fork_safe_lock
+from torch_native.ops.layouts import describe
 from torch_native.torch_private import tree_map_only
 
 numbered: WeakValueDictionary[int, Any] = WeakValueDictionary()  # a number stands for its object in a replay key
@@ -40,7 +41,10 @@ class Version:
     """A function for as long as the Python values that it reads stay the same."""
 
     def __init__(self, function: Callable[..., Any], guard: Guard, name: str, warned: set[str]) -> None:
-        self.function, self.guard, self.name, self.warned = function, guard, name, warned
+        self.function = function
+        self.guard = guard
+        self.name = name
+        self.warned = warned
         self.number = _numbered_now(self)
 
     def programs(self, args: Args, kwargs: Kwargs) -> Programs:
@@ -49,12 +53,14 @@ class Version:
         if not any(map(Tensor.dim, tensors)):
             raise Declined("no argument has rows")
         lead = max(range(len(tensors)), key=lambda at: (tensors[at].dim(), prod(n or 2 for n in tensors[at].shape)))
-        full, key, reasons = tensors[lead].shape, self._key(args, kwargs, tensors[lead].device.type), []
+        full = tensors[lead].shape
+        key = self._key(args, kwargs, tensors[lead].device.type)
+        reasons = []
         if 0 in full:
             raise Unfused("there is nothing to compute")
         at_least_two = tuple(max(2, extent) for extent in full[:-1]) + full[-1:]
 
-        def traced_as(dims: Sequence[Dims], extents: Sequence[int]) -> Programs | str:
+        def traced_as(dims: Sequence[Placement], extents: Sequence[int]) -> Programs | str:
             own = key, dims, lead, full[-1], tuple(extent == 1 for extent in extents)
             return _programs.get(own) or _programs.put(own, self._build(args, kwargs, dims, extents, lead))
 
@@ -80,9 +86,10 @@ class Version:
         return self.guard.fingerprint, repr(others), tensors, device_type, modes
 
     def _build(
-        self, args: Args, kwargs: Kwargs, dims: Sequence[Dims], extents: Sequence[int], lead: int
+        self, args: Args, kwargs: Kwargs, dims: Sequence[Placement], extents: Sequence[int], lead: int
     ) -> Programs | str:
-        function, tensors = self.on_tensors(args, kwargs), tensors_of(args, kwargs)
+        function = self.on_tensors(args, kwargs)
+        tensors = tensors_of(args, kwargs)
         try:
             with _tracing:  # tracing sets torch's process-wide flags
                 traced = trace(function, tensors, dims, extents, list(map(_needs_gradient, tensors)), KNOWN)
@@ -90,7 +97,7 @@ class Version:
             first_line = str(error).partition("\n")[0]
             return first_line if isinstance(error, Declined) else f"it could not be traced: {first_line}"
         try:
-            programs = Programs(traced, dims, lead, extents[-1])
+            programs = Programs(traced, dims, lead)
         except Declined as refusal:
             return str(refusal)
         programs.number = _numbered_now(programs)

@@ -12,9 +12,15 @@ from typing import Any
 
 import numpy as np
 
-Array = Any
+Array = Any  # numpy's, of whichever type the DSL's instruction names
 
-TYPES: dict[str, Any] = {"pred": np.bool_, "f16": np.float16, "f32": np.float32, "f64": np.float64, "bf16": np.uint16}
+TYPES: dict[str, Array] = {
+    "pred": np.bool_,
+    "f16": np.float16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "bf16": np.uint16,
+}
 TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32, "e4m3x2": np.uint16, "e5m2x2": np.uint16}
 _FLOAT8 = {"e4m3": (3, 7, 448), "e5m2": (2, 15, 57344)}  # the bits of the mantissa, the bias, and the largest number
 for _bits in (8, 16, 32, 64):
@@ -57,16 +63,23 @@ def _lost(a: Array, b: Array) -> Array:
     return (a - (total - (total - a))) + (b - (total - a))
 
 
+def _halves(values: Array) -> tuple[Array, Array]:
+    """Of float64 values: two parts that are short enough to multiply exactly."""
+    rounded = (unsigned(values) + (1 << 26)) >> 27
+    high = (rounded << 27).view(values.dtype)
+    return high, values - high
+
+
 def _fused(a: Array, b: Array, c: Array) -> Array:
     """The product and the sum are each split into a rounded value and its error, so that they round only once."""
     if a.dtype == np.float64:
-        (high_a, low_a), (high_b, low_b) = (
-            (high := (unsigned(x) + (1 << 26) >> 27 << 27).view(x.dtype), x - high) for x in (a, b)
-        )
+        high_a, low_a = _halves(a)
+        high_b, low_b = _halves(b)
         error = high_a * high_b - a * b + high_a * low_b + low_a * high_b + low_a * low_b + _lost(a * b, c)
         return a * b + c + np.nan_to_num(error, posinf=0, neginf=0)
     product = _wide(a) * _wide(b)  # which is exact. An inexact sum is made odd.
-    total, error = product + c, _lost(product, _wide(c))
+    total = product + c
+    error = _lost(product, _wide(c))
     is_even_and_inexact = (unsigned(total) & 1 == 0) & (np.abs(error) > 0)
     return np.where(is_even_and_inexact, np.nextafter(total, error * np.inf), total).astype(np.float32)
 
@@ -108,7 +121,7 @@ def _permute(low: Array, high: Array, selectors: Array) -> Array:
 def _to_float8(values: Array, mantissa_bits: int, bias: int, largest: int) -> Array:
     magnitude = np.minimum(np.abs(values), largest)
     exponent = np.frexp(np.maximum(magnitude, 2.0 ** (1 - bias)))[1] - 1
-    byte = np.rint(np.ldexp(magnitude, mantissa_bits - exponent)) + (exponent + bias - 1 << mantissa_bits)
+    byte = np.rint(np.ldexp(magnitude, mantissa_bits - exponent)) + ((exponent + bias - 1) << mantissa_bits)
     return np.where(np.isnan(values), 0x7F, byte + 0x80 * np.signbit(values)).astype(np.uint8)
 
 
@@ -125,12 +138,12 @@ def convert(values: Array, target: str) -> Array:
         return _rounded(lambda x: x.astype(dtype))(values) if values.dtype == np.float16 else values.astype(dtype)
     # Floats saturate. NaN gives 0 between 32-bit types, and otherwise the top bit alone.
     limits = np.iinfo(dtype)
-    nan = np.array(0 if values.itemsize == 4 and limits.bits < 64 else 1 << limits.bits - 1, np.uint64).astype(dtype)
+    nan = np.array(0 if values.itemsize == 4 and limits.bits < 64 else 1 << (limits.bits - 1), np.uint64).astype(dtype)
     inside = np.where(values <= limits.min, dtype(limits.min), values.astype(dtype))
     return np.where(np.isnan(values), nan, np.where(values >= float(limits.max), dtype(limits.max), inside))
 
 
-def _convert_all(*operands: Any) -> Array:
+def _convert_all(*operands: Array) -> Array:
     """The last operand is the type. Two values make a pair of halves, of which the first is the upper."""
     *values, target = operands
     if len(values) == 1:

@@ -19,7 +19,8 @@ class Fault(Exception):
     """What one thread did wrong. The scheduler adds the kernel and the PTX line."""
 
     def __init__(self, thread: Array, message: str) -> None:
-        self.thread, self.message = int(thread), message
+        self.thread = int(thread)
+        self.message = message
 
 
 def require(holds: Array, threads: Array, message: str, addresses: Array = None) -> None:
@@ -46,7 +47,8 @@ class Region:
         strides = [stride * item for stride in tensor.stride()]
         size = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, strides, strict=True)) + item
         region = cls.at(tensor.data_ptr(), size)
-        region.defined, region.writable = np.zeros(size, bool), np.zeros(size, bool)
+        region.defined = np.zeros(size, bool)
+        region.writable = np.zeros(size, bool)
         axes = [(extent, stride) for extent, stride in zip(tensor.shape, strides, strict=True) if extent > 1 and stride]
         extents, steps = zip(*axes, (item, 1), strict=True)
         np.lib.stride_tricks.as_strided(region.writable, extents, steps)[...] = True
@@ -57,7 +59,9 @@ class GlobalMemory:
     """What a call may touch: it reads its inputs' storages, writes its outputs' elements, and does both to scratch."""
 
     def __init__(self, inputs: list[Region], outputs: list[Region], scratch: list[Region]) -> None:
-        self.readable, self.writable, self.outputs = inputs + scratch, outputs + scratch, outputs
+        self.readable = inputs + scratch
+        self.writable = outputs + scratch
+        self.outputs = outputs
 
     @classmethod
     def of(
@@ -88,7 +92,8 @@ class GlobalMemory:
         return data
 
     def store(self, threads: Array, addresses: Array, data: Array) -> None:
-        message, size = "write outside an output", data.shape[1]
+        message = "write outside an output"
+        size = data.shape[1]
         for region, chosen, places in _locate(self.writable, threads, addresses, size, message):
             region.data[places] = data[chosen]
             region.defined[places] = True
@@ -108,7 +113,8 @@ def _locate(
 ) -> Iterator[tuple[Region, Array, Array]]:
     """Each region that is accessed, which accesses fall in it, and the places of their bytes."""
     left = np.ones(len(addresses), bool)
-    lowest, highest = int(addresses.min()), int(addresses.max())
+    lowest = int(addresses.min())
+    highest = int(addresses.max())
     for region in regions:
         if region.start <= highest and lowest < region.start + len(region.data):
             offsets = addresses - region.start
@@ -116,7 +122,8 @@ def _locate(
             places = offsets[chosen, None] + np.arange(size)
             if region.writable is not None:
                 allowed = region.writable[places].all(1)
-                chosen, places = chosen[allowed], places[allowed]
+                chosen = chosen[allowed]
+                places = places[allowed]
             left[chosen] = False
             yield region, chosen, places
     require(~left, threads, message, addresses)
@@ -148,7 +155,9 @@ class SharedMemory:
     """The shared memory of a batch of blocks. Threads run in step here, so a missing barrier is found by its clocks."""
 
     def __init__(self, blocks: int, size: int, block_threads: int, clocks: Clocks) -> None:
-        self.size, self.block_threads, self.clocks = size, block_threads, clocks
+        self.size = size
+        self.block_threads = block_threads
+        self.clocks = clocks
         self.data = np.zeros(blocks * size, np.uint8)
         # A byte's writer is a thread's number plus 1, or the complement of the address of the mbarrier that counted it.
         self.writer, self.block_clock = np.zeros((2, blocks * size), np.int32)
@@ -160,7 +169,8 @@ class SharedMemory:
         return (blocks * self.size + addresses)[:, None] + np.arange(size)
 
     def load(self, threads: Array, blocks: Array, addresses: Array, size: int) -> Array:
-        places, readers = self._places(threads, blocks, addresses, size), threads[:, None]
+        places = self._places(threads, blocks, addresses, size)
+        readers = threads[:, None]
         writers = self.writer[places]
         require((writers != 0).all(1), threads, "read of shared memory that nothing wrote", addresses)
         ordered = (writers == readers + 1) | ((writers > 0) & (self.clocks.block[readers] > self.block_clock[places]))
@@ -172,20 +182,25 @@ class SharedMemory:
             "read of shared memory that another thread wrote, with no barrier between",
             addresses,
         )
-        self.read_clock[places], self.reader[places] = self.clocks.block[readers], readers
+        self.read_clock[places] = self.clocks.block[readers]
+        self.reader[places] = readers
         return self.data[places]
 
     def store(self, threads: Array, blocks: Array, addresses: Array, data: Array) -> None:
-        places, writers = self._places(threads, blocks, addresses, data.shape[1]), threads[:, None]
+        places = self._places(threads, blocks, addresses, data.shape[1])
+        writers = threads[:, None]
         ordered = (self.reader[places] == writers) | (self.clocks.block[writers] > self.read_clock[places])
         require(ordered.all(1), threads, "write to shared memory that another thread read, with no barrier between")
-        self.data[places], self.writer[places], self.block_clock[places] = data, writers + 1, self.clocks.block[writers]
+        self.data[places] = data
+        self.writer[places] = writers + 1
+        self.block_clock[places] = self.clocks.block[writers]
 
     def send(self, threads: Array, blocks: Array, addresses: Array, data: Array, counted_in: int) -> None:
         mbarrier = self.mbarriers[counted_in]
         ready = mbarrier.is_open[blocks] & (self.clocks.cluster_passed[threads] > 0)
         require(ready, threads, "write to another block, with no barrier to show that its mbarrier is open")
         places = self._places(threads, blocks, addresses, data.shape[1])
-        self.data[places], self.writer[places] = data, ~counted_in
+        self.data[places] = data
+        self.writer[places] = ~counted_in
         self.block_clock[places] = mbarrier.phase[blocks, None]
         mbarrier.count(blocks, -data.shape[1])

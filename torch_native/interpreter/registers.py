@@ -20,7 +20,9 @@ def names(operand: str) -> list[str]:
 
 class Registers:
     def __init__(self, code: Code, threads: int, special: dict[str, Array]) -> None:
-        self.code, self.threads, self.values = code, threads, dict(special)
+        self.code = code
+        self.threads = threads
+        self.values = dict(special)
 
     def _register(self, name: str) -> Array:
         if name not in self.values:

@@ -11,8 +11,8 @@ from torch_native.interpreter.instructions import CONTROL, OPERAND_TYPES, TYPES,
 from torch_native.interpreter.memory import Clocks, Fault, GlobalMemory, Mbarrier, SharedMemory, require
 from torch_native.interpreter.parser import Code, Instruction
 from torch_native.interpreter.registers import Registers, names
+from torch_native.ir.limits import WARP
 
-WARP = 32
 BATCH_THREADS = 1 << 14  # more spreads Python's overhead wider, and fewer stays in the CPU's cache
 RANK_SHIFT = 24  # a cluster address has its block's rank, plus one, above this bit
 
@@ -62,7 +62,10 @@ class _Machine:
     def __init__(
         self, code: Code, grid: Grid, first_block: int, blocks: int, parameter: bytes, memory: GlobalMemory
     ) -> None:
-        self.code, self.grid, self.memory, self.parameter = code, grid, memory, np.frombuffer(parameter, np.uint8)
+        self.code = code
+        self.grid = grid
+        self.memory = memory
+        self.parameter = np.frombuffer(parameter, np.uint8)
         self.threads = np.arange(blocks * grid.block)
         self.blocks = self.threads // grid.block
         y, x = np.divmod(first_block + self.blocks, grid.grid // grid.grid_y)
@@ -118,7 +121,8 @@ class _Machine:
 
     def compute(self, instruction: Instruction, active: Array) -> None:
         target, *sources = instruction.operands
-        kind, exceptions = instruction.types[-1], OPERAND_TYPES.get(instruction.name, {})
+        kind = instruction.types[-1]
+        exceptions = OPERAND_TYPES.get(instruction.name, {})
         kinds = [exceptions.get(position, kind) for position in range(len(sources))]
         kinds = [f"{kind[0]}{2 * int(kind[1:])}" if each == "wide" else each for each in kinds]
         extra = instruction.types[:1] if instruction.name.startswith("cvt") else ()
@@ -148,12 +152,14 @@ class _Machine:
         require(~active, self.threads, f"device-side assert triggered: {instruction.operands[0]}")
 
     def _access(self, operand: str, active: Array, size: int) -> tuple[Array, Array]:
-        threads, addresses = self.threads[active], self.registers.address(operand)[active]
+        threads = self.threads[active]
+        addresses = self.registers.address(operand)[active]
         require(addresses % size == 0, threads, f"misaligned access of {size} bytes", addresses)
         return threads, addresses
 
     def load(self, instruction: Instruction, active: Array) -> None:
-        targets, dtype = names(instruction.operands[0]), np.dtype(TYPES[instruction.types[0]])
+        targets = names(instruction.operands[0])
+        dtype = np.dtype(TYPES[instruction.types[0]])
         size = dtype.itemsize * len(targets)
         threads, addresses = self._access(instruction.operands[1], active, size)
         if "global" in instruction.name:
@@ -192,12 +198,11 @@ class _Machine:
 
     def send(self, instruction: Instruction, active: Array) -> None:
         threads, addresses, data = self._outgoing(instruction, active)
-        own, rank = self.blocks[threads], (addresses >> RANK_SHIFT) - 1
+        own = self.blocks[threads]
+        rank = (addresses >> RANK_SHIFT) - 1
         require((rank >= 0) & (rank < self.grid.cluster), threads, "write outside the cluster")
-        blocks, mbarriers = (
-            own - own % self.grid.cluster + rank,
-            self.registers.address(instruction.operands[2])[active],
-        )
+        blocks = own - own % self.grid.cluster + rank
+        mbarriers = self.registers.address(instruction.operands[2])[active]
         require(mbarriers >> RANK_SHIFT == rank + 1, threads, "write that is counted in another block's mbarrier")
         self.shared.send(threads, blocks, addresses % (1 << RANK_SHIFT), data, _only(mbarriers % (1 << RANK_SHIFT)))
 
@@ -209,7 +214,8 @@ class _Machine:
         self._mbarrier(instruction.operands[0], active).is_open[self.blocks[active]] = True
 
     def expect_bytes(self, instruction: Instruction, active: Array) -> None:
-        mbarrier, blocks = self._mbarrier(instruction.operands[1], active), self.blocks[active]
+        mbarrier = self._mbarrier(instruction.operands[1], active)
+        blocks = self.blocks[active]
         is_due = mbarrier.is_open[blocks] & ~mbarrier.has_arrival[blocks]
         require(is_due, self.threads[active], "arrival at an mbarrier that expects none")
         mbarrier.has_arrival[blocks] = True
@@ -266,7 +272,8 @@ class _Machine:
         self.clocks.cluster_arrived += active
 
     def cluster_wait(self, instruction: Instruction, active: Array) -> Array | None:
-        clocks, group = self.clocks, self.grid.block * self.grid.cluster
+        clocks = self.clocks
+        group = self.grid.block * self.grid.cluster
         ready = active & (np.repeat(clocks.cluster_arrived.reshape(-1, group).min(1), group) > clocks.cluster_passed)
         clocks.cluster_passed += ready
         return self._hold(active, ready)

@@ -1,1 +1,1 @@
-"""Device code: collectives (`loads`, `algebra`, `merges`, `stores`), and the bodies that are made of them."""
+"""Device code: primitives, the collectives that are made of those, and a folder for each body."""

@@ -1,1 +1,1 @@
-"""Compiling, caching and launching."""
+"""The compiler, the disk cache, the loader and the launcher. None imports another: `kernel_cache.py` joins them."""

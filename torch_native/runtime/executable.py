@@ -1,8 +1,7 @@
-"""A plan made ready to run, and the Python route that runs it. `calls/replay.cpp` has the same loop."""
+"""A plan made ready to run, with the allocations of a call."""
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,12 +12,10 @@ import torch
 from torch import Tensor
 
 from torch_native.hw_caps import HWCaps
-from torch_native.plans.blocks import HEADER, schema_of
-from torch_native.plans.configs import Config
-from torch_native.plans.plan import Plan
-from torch_native.plans.schema import WORD_BYTES
-from torch_native.runtime import interpreted, library
+from torch_native.ir.plan import Config, Plan
+from torch_native.runtime import interpreted, kernel_cache
 from torch_native.runtime.devices import INTERPRETER, Device
+from torch_native.runtime.launcher import LoadedKernel, LoadedLaunch, launch_all
 from torch_native.torch_private import address_of, current_stream, empty_cpu, empty_cuda
 
 
@@ -28,27 +25,13 @@ class Allocation(NamedTuple):
     dtype: torch.dtype
 
 
-class LoadedKernel(NamedTuple):
-    function: library.HostFunction  # takes the address of a header and a block, and a stream
-    handle: int  # the same function, for C
-    operand_words: list[int]  # the words that hold a position among a call's operands, and are to hold that operand
-
-
 @cache
 def _load(config: Config, architecture: str, device: Device) -> LoadedKernel:
     if device == INTERPRETER:
         function = interpreted.host_function(config, architecture)
     else:
-        function = library.host_function(config, architecture, device)
-    first = HEADER.size // WORD_BYTES
-    return LoadedKernel(function, function.__chandle__(), [first + at for at in schema_of(config).operand_words])
-
-
-class Step(NamedTuple):
-    """One launch."""
-
-    kernel: LoadedKernel
-    block: bytes  # the header and the parameter block
+        function = kernel_cache.host_function(config, architecture, device)
+    return LoadedKernel.of(config, function)
 
 
 @dataclass(slots=True, eq=False)
@@ -66,34 +49,30 @@ class Executable:
     def nbytes(self) -> int:
         return sum([512 + len(launch.parameter) for launch in self.plan.launches])
 
-    def steps(self) -> list[Step]:
+    def load(self) -> list[LoadedLaunch]:
         """Compiles and loads each kernel that is new."""
-        architecture, device = self.caps.architecture, self.device
+        architecture = self.caps.architecture
+        device = self.device
         return [
-            Step(_load(each.config, architecture, device), each.header + each.parameter) for each in self.plan.launches
+            LoadedLaunch(_load(each.config, architecture, device), each.header + each.parameter)
+            for each in self.plan.launches
         ]
 
     def run(
         self, inputs: Sequence[Tensor], given: Sequence[Tensor | None] | None, scalars: Sequence[int]
     ) -> Sequence[Tensor]:
-        steps, is_interpreted = self.steps(), self.device == INTERPRETER
+        launches = self.load()
+        is_interpreted = self.device == INTERPRETER
         with torch.cuda.device(self.device):  # which does nothing for a negative index
             empty = empty_cpu if is_interpreted else empty_cuda
             pairs = zip_longest(given or (), self.allocations)
             outputs = [empty(*allocation) if output is None else output for output, allocation in pairs]
             scratch = [empty((size,), (1,), torch.uint8) for size in self.plan.scratch]
             written = [output.data_ptr() for output in outputs]  # a copy-on-write tensor gets memory of its own
-            launch = partial(_launch, steps, [*map(address_of, inputs), *written, *scalars, *map(address_of, scratch)])
+            operands = [*map(address_of, inputs), *written, *scalars, *map(address_of, scratch)]
+            launch = partial(launch_all, launches, operands)
             if is_interpreted:
                 interpreted.run(inputs, outputs, scratch, launch)
             else:
                 launch(current_stream(self.device))
         return outputs
-
-
-def _launch(steps: Sequence[Step], operands: Sequence[int], stream: int) -> None:
-    for kernel, block in steps:
-        words = array("Q", block)
-        for at in kernel.operand_words:
-            words[at] = operands[words[at]]
-        kernel.function(words.buffer_info()[0], stream)

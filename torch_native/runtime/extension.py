@@ -21,7 +21,7 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from torch_native.runtime import store
+from torch_native.runtime import disk_cache
 
 _NAME = "torch_native_replay"
 FLAGS = ("-O2", "-DNDEBUG", "-std=c++20", "-fvisibility=hidden", "-Wall", "-Wextra")
@@ -42,7 +42,7 @@ class BuildError(Exception):
 def path_for(source: Path) -> Path:
     identity = repr((torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"), FLAGS))
     code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
-    return store.directory() / f"{source.stem}-{hashlib.sha256(identity.encode() + code).hexdigest()[:32]}.zip"
+    return disk_cache.entry_path(f"{source.stem}-{hashlib.sha256(identity.encode() + code).hexdigest()[:32]}")
 
 
 def _tvm_ffi_folder() -> str:
@@ -82,13 +82,13 @@ def load(source: Path) -> ModuleType:
     path = path_for(source)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as locks:
         binary = Path(folder, f"{_NAME}.so")
-        if (found := store.read_entry(path, "so")) is None:
+        if (found := disk_cache.read_entry(path, "so")) is None:
             with suppress(OSError):  # the cache may be read-only
                 locks.enter_context(FileLock(path.with_suffix(".lock")))
-            found = store.read_entry(path, "so")
+            found = disk_cache.read_entry(path, "so")
         if found is None:
             build(source, Path(folder))
-            store.write_entry(path, so=binary.read_bytes())
+            disk_cache.write_entry(path, so=binary.read_bytes())
         else:
             binary.write_bytes(found[0])
         spec = importlib.util.spec_from_file_location(_NAME, binary)

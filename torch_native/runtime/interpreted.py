@@ -6,15 +6,16 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from torch import Tensor
 
 from torch_native import interpreter
 from torch_native.errors import KernelFault
-from torch_native.plans.blocks import HEADER, schema_of
-from torch_native.plans.configs import Config, name_of
-from torch_native.runtime import library, toolchain
+from torch_native.interpreter.parser import Code
+from torch_native.ir.configs.parameters import HEADER
+from torch_native.ir.plan import Config
+from torch_native.runtime import kernel_cache, toolchain
+from torch_native.runtime.artifact import HostFunction
 from torch_native.torch_private import hidden_from_dynamo
 
 
@@ -28,7 +29,7 @@ class _Stream:
 
 
 _streams: dict[int, _Stream] = {}
-_functions: dict[tuple[Config, str], library.HostFunction] = {}  # never emptied: records hold their addresses
+_functions: dict[tuple[Config, str], HostFunction] = {}  # never emptied: records hold their addresses
 
 
 @hidden_from_dynamo
@@ -48,19 +49,20 @@ def run(
 
 
 @lru_cache(maxsize=256)
-def _parsed(config: Config, architecture: str) -> Any:
-    return interpreter.parse(library.artifact(config, architecture).ptx)
+def _parsed(config: Config, architecture: str) -> Code:
+    return interpreter.parse(kernel_cache.artifact(config, architecture).ptx)
 
 
-def host_function(config: Config, architecture: str) -> library.HostFunction:
-    name = name_of(config)
+def host_function(config: Config, architecture: str) -> HostFunction:
+    name = config.name
 
     def launch(address: int, handle: int) -> None:
-        stream, header = _streams[handle], HEADER.unpack(ctypes.string_at(address, HEADER.size))
+        stream = _streams[handle]
+        header = HEADER.unpack(ctypes.string_at(address, HEADER.size))
         try:
             if header.dependent and not stream.launches:
                 raise KernelFault(f"{name}: a call's first launch is dependent, so it may overtake its input's writer")
-            parameter = ctypes.string_at(address + HEADER.size, schema_of(config).size)
+            parameter = ctypes.string_at(address + HEADER.size, config.schema.size)
             interpreter.run(
                 _parsed(config, architecture), name, interpreter.Grid(**vars(header)), parameter, stream.memory
             )
@@ -70,6 +72,5 @@ def host_function(config: Config, architecture: str) -> library.HostFunction:
         stream.launches += 1
 
     _parsed(config, architecture)
-    return _functions.get(key := (config, architecture)) or _functions.setdefault(
-        key, toolchain.compiler().wrap(launch)
-    )
+    key = (config, architecture)
+    return _functions.get(key) or _functions.setdefault(key, toolchain.loader().wrap(launch))

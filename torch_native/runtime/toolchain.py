@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from torch_native.locks import fork_safe_lock
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
 # The DSL's own list from SM90 on. It is repeated here because planning does not import the DSL.
 ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_110a", "sm_120a", "sm_121a")
@@ -20,12 +20,12 @@ ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_110a", "sm_120a"
 lock = fork_safe_lock()  # the DSL is not thread-safe, and a child of a fork cannot finish an import
 
 
-def uninterrupted(work: Callable[[], Result]) -> Result:
+def uninterrupted(work: Callable[[], Outcome]) -> Outcome:
     """Does the work under the lock, in a thread that no signal reaches. Ctrl-C stops the wait, but not the work.
 
     The DSL cannot recover from an exception in the middle of its import.
     """
-    outcome: Future[Result] = Future()
+    outcome: Future[Outcome] = Future()
 
     def run() -> None:
         with lock:
@@ -42,3 +42,9 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
 def compiler() -> ModuleType:
     """`runtime.compiler`. It imports the DSL, which takes seconds."""
     return uninterrupted(lambda: import_module("torch_native.runtime.compiler"))
+
+
+@cache
+def loader() -> ModuleType:
+    """`runtime.loader`, likewise."""
+    return uninterrupted(lambda: import_module("torch_native.runtime.loader"))

@@ -1,0 +1,1 @@
+"""The clocks, the contestants, and the record of a run."""

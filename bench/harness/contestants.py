@@ -1,0 +1,147 @@
+"""Each contestant's function for a case, and the check of its result."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import torch_native
+from bench.harness import row_peers
+from bench.harness.clocks import Function
+from bench.suites.aten_calls import COPIES, AtenCall, errors
+from bench.suites.case import JOINS, Case, tensors_of
+from examples.logsumexp import LogSumExp, logsumexp
+from torch_native.ir.plan import Plan
+from torch_native.torch_private import shares_storage
+
+MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
+
+
+def _bind(function: Callable[..., Any], case: Case) -> Function:
+    options = case.options
+    if "value" in options:
+        return lambda x: function(x, options["value"])
+    return lambda x: function(x, **options)
+
+
+def ours(case: Case) -> Function:
+    if isinstance(case, AtenCall):
+        return torch_native.enabled()(aten(case))
+    return _bind(logsumexp if case.op == "logsumexp" else getattr(torch_native, case.op), case)
+
+
+def aten(case: Case) -> Function:
+    return _bind(case.reference, case)
+
+
+def compiled(case: Case) -> Function | None:
+    """Static shapes and the default mode: a kernel for this case alone."""
+    torch.compiler.reset()
+    if len(case.inputs) > MAX_COMPILED_INPUTS:
+        return None
+    compile = partial(torch.compile, dynamic=False, options={"autotune_local_cache": False})
+    if isinstance(case, AtenCall):
+        return case.calling(compile(lambda *args, function=case.function, **kwargs: function(*args, **kwargs)))
+    return compile(aten(case))
+
+
+def cudnn(case: Case) -> Function | None:
+    """Its batch norm in training."""
+
+    def backward(gradient: Any, x: Any, *rest: Any) -> Any:
+        *vectors, _, eps, _ = rest
+        return torch.ops.aten.cudnn_batch_norm_backward(x, gradient, *vectors, eps, x.new_empty(0, dtype=torch.uint8))
+
+    functions = {
+        "native_batch_norm": lambda *args: torch.ops.aten.cudnn_batch_norm(*args)[:3],
+        "native_batch_norm_backward": backward,
+    }
+    is_served = isinstance(case, AtenCall) and case.op in functions and case.args[-3]
+    return case.calling(functions[case.op]) if is_served else None  # type: ignore[attr-defined]
+
+
+CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {
+    "ours": ours,
+    "aten": aten,
+    "compile": compiled,
+    "cudnn": cudnn,
+    "quack": row_peers.quack,
+    "liger": row_peers.liger,
+}
+
+
+def plan_of(case: Case, argument: Any = None) -> Plan:
+    """Our plan for the case, on this argument or on meta tensors."""
+    argument = case.make("meta") if argument is None else argument
+    if isinstance(case, AtenCall):
+        plans = [
+            torch_native.explain(
+                "to" if case.op == "_to_copy" else case.op.partition(".")[0], *case.arguments(argument), **case.kwargs
+            ).plan
+        ]
+        if case.op == "cross_entropy":
+            x, target = argument
+            saved = target.to(torch.promote_types(x.dtype, torch.float32))
+            backward = x.new_empty(()), x, target, None, 1, -100, 0.0, saved, saved, saved.new_empty(())
+            plans.append(torch_native.explain("cross_entropy_backward", *backward).plan)
+        return Plan(tuple(launch for plan in plans if plan for launch in plan.launches))
+    op, *extra = ("reduce", LogSumExp()) if case.op == "logsumexp" else (case.op,)
+    return torch_native.explain(op, argument, *extra, **case.options).plan or Plan(())
+
+
+def _warm(peer: str, case: Case) -> None:
+    if function := CONTESTANTS[peer](case):
+        function(case.make())
+    torch.cuda.empty_cache()
+
+
+def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
+    """Fills a peer's own disk cache in parallel, so that the timed run does not compile one case after another.
+
+    What its autotuner picks on so crowded a card is not kept: it picks again in the timed run.
+    """
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for future in tqdm([pool.submit(_warm, peer, case) for case in cases], f"compiling {peer}", disable=None):
+            future.exception()  # a peer that fails here fails again in the timed run, which reports it
+
+
+def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
+    if case.op in COPIES:
+        strides = expected.stride()
+        expected = expected.clone()
+        if case.op == "copy_":
+            argument[0].zero_()
+        result = function(argument)
+        if result.dtype != expected.dtype or not torch.equal(result, expected) or result.stride() != strides:
+            raise ValueError(f"wrong result for {case.name}")
+        return
+    if isinstance(case, AtenCall):
+        dtype = case.inputs[0].dtype
+        if not max(errors(function(argument), expected)) <= (
+            4 * torch.finfo(dtype).eps + 1e-3 if dtype.is_floating_point else 0
+        ):
+            raise ValueError(f"wrong result for {case.name}")
+        return
+    if case.op == "fill_":
+        argument.copy_(torch.logical_not(expected))
+    for result, wanted in zip(tensors_of(function(argument)), tensors_of(expected), strict=True):
+        if case.op in (*JOINS, "fill_") or not wanted.is_floating_point():
+            correct = result.dtype == wanted.dtype and torch.equal(result, wanted)
+        else:  # sums of random signs can cancel, so errors are held against the typical size of an output
+            spread = (case.read_bytes / wanted.nbytes) ** (
+                -0.5 if "mean" in case.op else 0.5 if case.op == "sum" else 0
+            )
+            tolerance = 4 * torch.finfo(wanted.dtype).eps + 1e-4
+            correct = result.shape == wanted.shape and torch.allclose(result, wanted, tolerance, tolerance * spread)
+        if not correct:
+            raise ValueError(f"wrong result for {case.name}")
+        if case.op != "fill_" and any(shares_storage(result, tensor) for tensor in tensors_of(argument)):
+            raise ValueError(f"the result for {case.name} is an input, not a new tensor")

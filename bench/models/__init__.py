@@ -1,0 +1,1 @@
+"""The whole models that are timed."""

@@ -1,0 +1,5 @@
+"""`python -m bench.report`."""
+
+from bench.report.page import main
+
+main()

@@ -1,0 +1,61 @@
+"""The benchmark times only a contestant that has done the work, and records what it measured."""
+
+import json
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from bench.harness import record
+from bench.harness.contestants import aten, check
+from bench.report.page import page
+from bench.report.summary import Standing, contested
+from bench.suites.case import Case, Input
+from tests.support import ROOT
+from torch_native.hw_caps import B200
+
+CAT = Case("test", "empty_cache", "cat", (Input.dense(0), Input.dense(4, 8)), {"dim": 0})
+FILL = Case("test", "fill", "fill_", (Input.dense(4, 8),), {"value": 1.5})
+
+
+class ResultCheck(unittest.TestCase):
+    def assert_refused(self, case, function, reason):
+        argument = case.make("cpu")
+        expected = aten(case)(argument).clone()
+        check(case, aten(case), argument, expected)
+        with self.assertRaisesRegex(ValueError, reason):
+            check(case, function, argument, expected)
+
+    def test_wrong_values_are_refused(self):
+        self.assert_refused(CAT, lambda inputs: torch.cat(inputs) + 1, "wrong result")
+
+    def test_an_input_does_not_pass_for_its_copy(self):
+        self.assert_refused(CAT, lambda inputs: inputs[1], "is an input")
+
+    def test_a_fill_must_write_its_input(self):
+        self.assert_refused(FILL, lambda x: x, "wrong result")
+
+
+class Peers(unittest.TestCase):
+    def test_only_cases_that_every_peer_ran_are_compared(self):
+        times = [{"aten": 4, "compile": 2}, {"aten": 4, "compile": 0.98}, {"aten": 0.5, "compile": 1}, {"aten": 90}]
+        results = [{"graph": {"ours": 1, **each}} for each in times]
+        self.assertEqual(str(Standing.against("best", contested(results))), "0.99x, 0.98x, 1")
+        self.assertEqual(contested(results[3:]), [])
+
+
+class ResultsFile(unittest.TestCase):
+    def test_another_card_is_reported_beside_the_first(self):
+        before = json.loads((ROOT / "docs/results.json").read_text())
+        path = Path(self.enterContext(tempfile.TemporaryDirectory()), "results.json")
+        path.write_text(json.dumps(before))
+        options = record.parser_for("bench", None).parse_args(["--json", str(path), "--commit", "abc"])
+        with mock.patch("torch_native.caps", return_value=B200):
+            record.save(options, "cliffs", rates=[7e6, 6e6, 5e6], results=before["cliffs"]["results"])
+
+        after = json.loads(path.read_text())
+        self.assertIn(f"{B200.name}, whose limit is 7.00 TB/s to read", page(after))
+        del after[f"cliffs on {B200.name}"]
+        self.assertEqual(after, before)

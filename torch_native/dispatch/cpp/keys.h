@@ -1,0 +1,182 @@
+// A call's key is all that Python's decision may depend on: the layouts of its tensors, its other arguments, the
+// thread's dispatch state, and the CUDA context.
+
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <bit>
+
+#include "setup.h"
+#include "streams.h"
+
+namespace torch_native {
+
+using c10::DispatchKey;
+using Key = c10::SmallVector<int64_t, 256>;
+
+inline size_t hash_of(c10::IntArrayRef key) {
+  size_t hash = 0;
+  for (auto word : key) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+  return hash ^ (hash >> 32);
+}
+
+// One pass over the arguments of a call, whether they come from the dispatcher or from Python.
+class Call {
+ public:
+  Key key;
+  bool has_key = true;  // false if an argument is of a kind that a key cannot describe
+  c10::SmallVector<const at::Tensor*, 32> tensors;
+
+  explicit Call(const void* entry) {
+    auto local = c10::impl::tls_local_dispatch_key_set();
+    Modes modes = {
+        .dispatch_modes = uint16_t(c10::impl::TorchDispatchModeTLS::stack_len()),
+        .autocast_dtype = at::autocast::get_autocast_dtype(at::kCUDA),
+        .default_dtype = c10::get_default_dtype_as_scalartype(),
+        .has_function_mode = at::impl::torch_function_mode_enabled(),
+        .records_gradients = c10::GradMode::is_enabled(),
+        .is_inference = c10::InferenceMode::is_enabled(),
+    };
+    int64_t included = local.included_.raw_repr();
+    int64_t excluded = local.excluded_.raw_repr();
+    key.append({int64_t(entry), included, excluded, std::bit_cast<int64_t>(modes)});
+  }
+
+  void add(const c10::IValue& value) {
+    if (value.isTensor()) {
+      add(value.toTensor());
+    } else if (value.isNone()) {
+      key.push_back(kNone);
+    } else if (value.isBool()) {
+      key.append({kBool, value.toBool()});
+    } else if (value.isInt()) {
+      key.append({kInt, value.toInt()});
+    } else if (value.isDouble()) {
+      add(value.toDouble());
+    } else if (value.isComplexDouble()) {
+      add(value.toComplexDouble().real(), value.toComplexDouble().imag());
+    } else if (value.isString()) {
+      add(std::string_view(value.toStringRef()));
+    } else if (value.isList()) {
+      key.append({kList, int64_t(value.toListRef().size())});
+      for (const auto& item : value.toListRef()) add(item);
+    } else {
+      has_key = false;
+    }
+  }
+
+  void add(PyObject* value) {
+    if (THPVariable_CheckExact(value)) {
+      add(THPVariable_Unpack(value));
+    } else if (PyLong_CheckExact(value)) {
+      int overflow = 0;
+      key.append({kInt, PyLong_AsLongLongAndOverflow(value, &overflow)});
+      has_key &= !overflow;
+    } else if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value) || THPMemoryFormat_Check(value)) {
+      key.append({kSingleton, int64_t(value)});
+    } else if (THPDevice_Check(value)) {
+      c10::Device device = reinterpret_cast<THPDevice*>(value)->device;
+      key.append({kDevice, int64_t(std::hash<c10::Device>{}(device))});
+      has_key &= device.has_index();  // otherwise it means the current one
+    } else if (PyFloat_CheckExact(value)) {
+      add(PyFloat_AS_DOUBLE(value));
+    } else if (PyComplex_CheckExact(value)) {
+      add(PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value));
+    } else if (PyUnicode_CheckExact(value)) {
+      add(py::handle(value).cast<std::string_view>());
+    } else if (PyTuple_Check(value) || PyList_Check(value)) {
+      key.append({kList, PySequence_Fast_GET_SIZE(value)});
+      for (auto at = 0; at < PySequence_Fast_GET_SIZE(value); ++at) add(PySequence_Fast_GET_ITEM(value, at));
+    } else {
+      has_key = false;
+    }
+  }
+
+ private:
+  enum Tag : uint8_t { kNone, kBool, kInt, kFloat, kComplex, kString, kSingleton, kDevice, kList, kTensor };
+
+  // Each of these two fills one word of a key, with no padding.
+  struct Modes {
+    uint16_t dispatch_modes;
+    at::ScalarType autocast_dtype;
+    at::ScalarType default_dtype;
+    bool has_function_mode;
+    bool records_gradients;
+    bool is_inference;
+    uint8_t unused = 0;
+  };
+
+  struct TensorTraits {
+    uint64_t tag : 8;
+    uint64_t rank : 16;
+    uint64_t dtype : 8;
+    uint64_t device : 8;
+    uint64_t misalignment : 4;
+    uint64_t has_memory : 1;
+    uint64_t requires_grad : 1;
+    uint64_t has_tangent : 1;
+    uint64_t unused : 17 = 0;
+  };
+
+  void add(double value) { key.append({kFloat, std::bit_cast<int64_t>(value)}); }
+
+  void add(double real, double imaginary) {
+    key.append({kComplex, std::bit_cast<int64_t>(real), std::bit_cast<int64_t>(imaginary)});
+  }
+
+  void add(std::string_view text) {
+    key.append({kString, int64_t(text.size())});
+    key.append(text.begin(), text.end());
+  }
+
+  static bool is_dense(const c10::TensorImpl& self) {
+    constexpr auto views = c10::DispatchKeySet({DispatchKey::Negative, DispatchKey::Conjugate});
+    constexpr auto plain = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset | views;
+    auto keys = self.key_set() - plain;
+    bool is_plain = keys == c10::DispatchKeySet(DispatchKey::CUDA) || keys == c10::DispatchKeySet(DispatchKey::CPU);
+    return is_plain && self.unsafe_storage();
+  }
+
+  void add(const at::Tensor& tensor) {
+    if (!tensor.defined()) {
+      key.push_back(kNone);
+      return;
+    }
+    const auto& self = *tensor.unsafeGetTensorImpl();
+    if (!is_dense(self)) {
+      has_key = false;
+      return;
+    }
+    auto sizes = self.sizes();
+    auto strides = self.strides();
+    bool has_autograd = self.autograd_meta() != nullptr;
+    TensorTraits traits = {
+        .tag = kTensor,
+        .rank = sizes.size(),
+        .dtype = uint8_t(tensor.scalar_type()),
+        .device = uint8_t(self.device().index()),
+        .misalignment = address_of(tensor) % 16,
+        .has_memory = self.unsafe_storage().data() != nullptr,
+        .requires_grad = has_autograd && self.requires_grad(),
+        .has_tangent = has_autograd && tensor._fw_grad(0).defined(),
+    };
+    key.push_back(std::bit_cast<int64_t>(traits));
+    key.push_back(self.key_set().raw_repr());
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      key.push_back(sizes[dim]);
+      key.push_back(strides[dim]);
+    }
+    if (tensors.empty() && self.is_cuda()) key.push_back(current_context(self.device().index()));
+    tensors.push_back(&tensor);
+  }
+};
+
+}  // namespace torch_native

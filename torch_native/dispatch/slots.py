@@ -1,0 +1,73 @@
+"""Our kernel in one slot of the dispatcher's table: the C++ one, or a Python one where there is no compiler."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+from torch_native.dispatch import native
+from torch_native.dispatch.declaration import Op
+from torch_native.dispatch.overloads import Callers, Overload, Takeover
+from torch_native.dispatch.registration import as_kernel
+from torch_native.dispatch.replay import NOT_YET, Decide, Entry, Serve, Way
+from torch_native.locks import fork_safe_lock
+from torch_native.torch_private import has_kernel, key_set, register_torchs_own_overrides, schema_of, unregister
+
+lock = fork_safe_lock()  # for every change to the table
+
+
+class DispatcherSlot:
+    """That of one overload and dispatch key. A call that `decide` declines goes to the kernel that was there before."""
+
+    def __init__(self, op: Op, overload: Overload, key: str, decide: Decide, detour: Serve) -> None:
+        assert overload.aten
+        self.aten = overload.aten
+        self.overload = overload
+        self.key = key
+        self.is_on = False
+        waiting = None
+        if overload.takeover is Takeover.KERNEL_ONCE_REPEATED:
+            waiting = NOT_YET if overload.callers is Callers.USERS else ""
+        self.entry = Entry(
+            op.name, Way.OVERRIDE, decide, self._call_beneath, detour, op.result_type, overload.returns_list, waiting
+        )
+        self.library: torch.library.Library | None = None
+        self.registered = ""  # how torch describes the Python kernel, if that is registered
+
+    def switch(self, on: bool) -> None:
+        self.is_on = on
+        if compiled := self.entry.compiled:
+            schema = schema_of(self.aten)
+            native.loaded().override(schema.name, schema.overload_name, self.key, compiled if on else None)
+        elif self.overload.callers is Callers.USERS and not self._is_covered():
+            self._register_in_python(on)
+
+    def _is_covered(self) -> bool:
+        """Whether another library's kernel lies over ours. It may hand calls on, so ours has to stay."""
+        return bool(self.library) and repr(torch.library.get_kernel(self.aten, self.key)) != self.registered
+
+    def _register_in_python(self, on: bool) -> None:
+        if self.library:
+            unregister(self.library)
+        if has_kernel(self.aten, self.key):
+            self.beneath = torch.library.get_kernel(self.aten, self.key)
+        self.library = torch.library.Library("aten", "IMPL") if on else None
+        if self.library:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self.library.impl(self.overload.name, as_kernel(self.entry), self.key, allow_override=True)
+            self.registered = repr(torch.library.get_kernel(self.aten, self.key))
+
+    def _call_beneath(self, *args: object, **kwargs: object) -> object:
+        try:
+            return self.beneath.call_boxed(key_set(self.key), *args, **kwargs)
+        except RuntimeError as error:  # torch has no other way to tell that its library has removed the kernel
+            if not str(error).startswith("SafeKernelFunction has been invalidated"):
+                raise
+        with lock:
+            if self._is_covered():
+                self._register_in_python(False)
+                register_torchs_own_overrides()
+            self._register_in_python(self.is_on)
+        return self.beneath.call_boxed(key_set(self.key), *args, **kwargs)

@@ -1,1 +1,0 @@
-"""The scalar language that reductions and casts are written in. It records arithmetic and runs none."""

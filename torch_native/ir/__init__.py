@@ -1,0 +1,1 @@
+"""What the layers hand each other: values, formats, monoids, formulas, the domain, plans and parameter blocks."""

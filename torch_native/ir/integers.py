@@ -1,0 +1,24 @@
+"""The integer arithmetic of planning."""
+
+from __future__ import annotations
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def ceil_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length() if value > 1 else 1
+
+
+def floor_power_of_two(value: int) -> int:
+    return 1 << (value.bit_length() - 1) if value > 1 else 1
+
+
+def log2(value: int) -> int:
+    """Rounded down."""
+    return value.bit_length() - 1

@@ -1,0 +1,80 @@
+"""What planning hands to the runtime."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch_native.errors import Declined
+from torch_native.ir.configs.copy import CopyConfig
+from torch_native.ir.configs.parameters import HEADER
+from torch_native.ir.configs.reduce import ReduceConfig
+from torch_native.ir.configs.rows import RowConfig
+from torch_native.ir.limits import MAX_GRID
+
+Config = ReduceConfig | RowConfig | CopyConfig
+
+
+def check_grid(blocks: int) -> None:
+    if blocks > MAX_GRID:
+        raise Declined("it has more elements than one grid can take")
+
+
+class Launch(NamedTuple):
+    config: Config
+    grid: int  # blocks in all
+    block: int  # threads in each
+    cluster: int
+    shared_bytes: int
+    dependent: bool  # may start while the launch before it still runs
+    # The packed block. Each operand in it is a position in the call's list: inputs, outputs, scalars, scratch.
+    parameter: bytes
+    grid_y: int = 1
+
+    @property
+    def header(self) -> bytes:
+        return HEADER.pack(
+            grid=self.grid,
+            block=self.block,
+            cluster=self.cluster,
+            shared_bytes=self.shared_bytes,
+            dependent=self.dependent,
+            grid_y=self.grid_y,
+        )
+
+    @property
+    def kernel(self) -> str:
+        """A short description of the kernel."""
+        return self.config.name
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.config.vector_bytes
+
+
+class Plan(NamedTuple):
+    launches: tuple[Launch, ...]
+    scratch: tuple[int, ...] = ()  # the size of each buffer, in bytes
+    batch_invariant: bool = True  # if not, the result is still the same from run to run
+
+
+class Draft:
+    """A plan that is being added to. The call has so many `operands` before its scratch."""
+
+    def __init__(self, operands: int) -> None:
+        self.operands = operands
+        self.launches: list[Launch] = []
+        self.scratch: list[int] = []
+
+    def add(self, launch: Launch) -> None:
+        """A call's first launch is never dependent."""
+        if launch.dependent and not self.launches:
+            launch = launch._replace(dependent=False)
+        self.launches.append(launch)
+
+    def add_scratch(self, size: int) -> int:
+        """Returns the buffer's position among the operands."""
+        self.scratch.append(size)
+        return self.operands + len(self.scratch) - 1
+
+    def plan(self, batch_invariant: bool) -> Plan:
+        return Plan(tuple(self.launches), tuple(self.scratch), batch_invariant)

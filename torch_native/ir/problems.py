@@ -1,0 +1,62 @@
+"""What ops hand to planning: a program, and the axes of its domain."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch_native.ir.axes import Axis
+from torch_native.ir.programs import Cast, Program
+from torch_native.ir.row_programs import RowProgram
+
+
+class ReduceProblem(NamedTuple):
+    """Its operands are the input, the outputs and the program's parameters. Neither list of axes is empty."""
+
+    program: Program
+    kept: tuple[Axis, ...]  # with strides for the input, and then for each output
+    reduced: tuple[Axis, ...]  # for the input, and then for the index that the program may take
+    misalignment: int  # of the input's address, from 16 bytes
+    outputs_aligned: bool
+    count: int  # type: ignore[assignment]  # elements behind each output
+    partials: bool = False  # the input is what an earlier launch wrote
+
+
+def one_output(program: Program) -> tuple[Axis, ...]:
+    """The kept axes of a problem that reduces everything."""
+    return (Axis(1, (0, *program.output_bytes)),)
+
+
+class RowProblem(NamedTuple):
+    """Its operands are the inputs, the outputs and the program's parameters. An axis has a stride for each tensor."""
+
+    program: RowProgram
+    rows: tuple[Axis, ...]  # neither list is empty
+    columns: tuple[Axis, ...]
+    misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
+    # So many consecutive rows are joined: they share each reduction, as the channels of a group do. 0 if none are.
+    joined: int = 0
+
+
+class Copy(NamedTuple):
+    """One strided copy. A stride of the source is negative along a reversed axis, and 0 along a broadcast one."""
+
+    source: int | None  # its position among the call's operands, or None for the problem's constant
+    cast: Cast | None
+    axes: tuple[Axis, ...]  # not empty, and in the order of the target's strides
+    misalignment: int = 0  # of the source's address, from 16 bytes
+    source_offset: int = 0  # from that address to the first element
+    target_offset: int = 0
+
+
+class CopyProblem(NamedTuple):
+    """Copies into one target."""
+
+    copies: tuple[Copy, ...]
+    target: int  # its position among the call's operands
+    item: int  # bytes in an element of the target
+    misalignment: int
+    rows: int = 1  # how many times the copies take turns in the target's memory
+    constant: tuple[int, ...] = ()  # the positions of two words, which are a vector full of one value
+
+    def source_item(self, copy: Copy) -> int:
+        return copy.cast.source_bytes if copy.cast else self.item

@@ -1,0 +1,1 @@
+"""What one thread does: instructions, control flow, memory accesses and index arithmetic."""

@@ -1,0 +1,1 @@
+"""Ops that are a table of strided copies."""

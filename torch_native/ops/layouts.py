@@ -1,0 +1,116 @@
+"""What a plan needs to know about a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_native.contexts import current_context
+from torch_native.dispatch.cards import card_of, planning_for
+from torch_native.errors import Declined
+from torch_native.ir.axes import axes_of, merge
+from torch_native.ir.formats import Format
+from torch_native.ir.limits import VECTOR_BYTES
+from torch_native.planning.tuning import Card
+from torch_native.runtime import devices
+from torch_native.runtime.devices import INTERPRETER, Device
+from torch_native.torch_private import has_storage, is_functional, storage_address, suggest_memory_format
+
+_HAS_NAMED_TENSORS = hasattr(Tensor, "has_names")
+_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}  # the dims, innermost first
+_format = cache(Format)
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    format: Format
+    device: Device
+    misalignment: int  # of its address, from 16 bytes
+    context: int  # the CUDA context that a launch would run in, or 0 on another device
+
+
+def describe(tensor: object) -> Layout:
+    if not isinstance(tensor, Tensor):
+        raise Declined(f"{type(tensor).__name__} is not a tensor")
+    is_cuda = tensor.is_cuda
+    index = tensor.get_device()
+    device = index if is_cuda else _other_device(tensor)
+    if not has_storage(tensor) or tensor.is_nested or is_functional(tensor):
+        raise Declined("the tensor is not dense")
+    if _HAS_NAMED_TENSORS and tensor.has_names():  # type: ignore[attr-defined, unused-ignore]
+        raise Declined("the tensor has named dims")
+    storage = storage_address(tensor)
+    if not storage and tensor.numel() and not tensor.is_meta:
+        raise Declined("the tensor has no memory")
+    dtype = tensor.dtype
+    misalignment = (storage + tensor.storage_offset() * dtype.itemsize) % VECTOR_BYTES
+    if misalignment % dtype.itemsize:
+        raise Declined("a tensor's address is not a multiple of its element size")
+    format = _format(dtype, tensor.is_neg(), tensor.is_conj())
+    context = current_context(index) if is_cuda else 0
+    return Layout(tensor.shape, tensor.stride(), format, device, misalignment, context)
+
+
+def _other_device(tensor: Tensor) -> Device:
+    if tensor.is_cpu and devices.interpreting:
+        return INTERPRETER
+    if tensor.is_meta and (caps := planning_for.get()):
+        return caps
+    raise Declined(f"the tensor is on the {tensor.device.type} device")
+
+
+def card_for(first: Layout, *others: Layout | None) -> Card:
+    """The card that all of these tensors are on."""
+    for other in others:
+        if other and other.device != first.device:
+            raise Declined("the tensors are on different devices")
+    return card_of(first.device, first.context)
+
+
+def has_shared_elements(layout: Layout) -> bool:
+    if 0 in layout.shape or 0 not in layout.strides:
+        return False
+    return any(extent > 1 and not stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
+
+
+def is_dense(layout: Layout) -> bool:
+    """Whether its elements fill their span, in any order."""
+    return [axis.strides for axis in merge(axes_of(layout.shape, layout.strides))] in ([], [(1,)])
+
+
+def new_layout(like: Layout, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype | None = None) -> Layout:
+    """That of a tensor which the call allocates."""
+    return Layout(tuple(shape), tuple(strides), _format(dtype or like.format.dtype), like.device, 0, like.context)
+
+
+def layout_like(
+    like: Layout, memory_format: torch.memory_format | None = None, dtype: torch.dtype | None = None
+) -> Layout:
+    """That of `torch.empty_like`."""
+    is_preserved = memory_format is None or memory_format is torch.preserve_format
+    if is_preserved and is_dense(like) and 0 not in like.shape:
+        return new_layout(like, like.shape, like.strides, dtype)  # the meta kernel would change a dim of size 1's
+    try:
+        made = torch.empty_like(_on_meta(like), memory_format=memory_format)
+    except (RuntimeError, TypeError):
+        raise Declined(f"the tensor cannot have the memory format {memory_format}") from None
+    return new_layout(like, like.shape, made.stride(), dtype)
+
+
+def dim_order_for(*layouts: Layout) -> Sequence[int]:
+    """The dims of a result, innermost first: those of channels_last if torch suggests that for every input."""
+    rank = len(layouts[0].shape)
+    for layout in layouts:
+        could_be = len(layout.shape) in _CHANNELS_LAST and layout.strides[1] <= layout.strides[-1]  # asking is slow
+        if not could_be or suggest_memory_format(_on_meta(layout)) is torch.contiguous_format:
+            return range(rank - 1, -1, -1)
+    return _CHANNELS_LAST[rank]
+
+
+def _on_meta(layout: Layout) -> Tensor:
+    return torch.empty_strided(layout.shape, layout.strides, device="meta")

@@ -1,0 +1,1 @@
+"""Ops that are row programs: the norms, softmax and the loss."""

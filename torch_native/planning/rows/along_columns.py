@@ -1,0 +1,137 @@
+"""Launch policy for a row program whose input is contiguous across its rows. Each thread is a strip.
+
+Joined rows keep their bits in any batch here too: only the rows that lie side by side have a say.
+"""
+
+from __future__ import annotations
+
+from math import gcd, lcm
+
+from torch_native.ir.axes import side_by_side, volume
+from torch_native.ir.exchange import Exchange
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
+from torch_native.ir.limits import (
+    GATHER,
+    MAX_REGISTERS,
+    MAX_SHARED_BYTES,
+    MAX_THREADS,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+)
+from torch_native.ir.problems import RowProblem
+from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.planning.rows.registers import register_bound, rereads, vector_words
+from torch_native.planning.tilings import RowTiling
+from torch_native.planning.tuning import Card, ProgramTuning
+
+
+def tile_along_columns(problem: RowProblem, card: Card) -> RowTiling:
+    program = problem.program
+    tuning = card.tuning.programs
+    strides = [axis.source for axis in problem.rows]
+    adjacent, _ = side_by_side([axis.extent for axis in problem.rows], strides, strides[0])
+    rows = adjacent if problem.joined else volume(problem.rows)
+    length = volume(problem.columns)
+
+    width = repeat = 1
+    sms = card.caps.sm_count
+    if _stores_along_rows(problem):
+        width = gcd(length, VECTOR_BYTES // program.widest)
+    elif problem.joined > 1 or rows * max(length, sms) > tuning.small_threads_per_sm * sms:
+        repeat = _rows_in_a_vector(program, adjacent, tuning)
+    vectors = ceil_div(length, width)
+    words = vector_words(program, Kind.FULL, repeat) * width or 1
+    room = max(1, card.tuning.strips.column_thread_words // max(words, repeat * width))
+
+    lanes = 1 if vectors <= room else max(GATHER, ceil_power_of_two(ceil_div(vectors, room)))
+    most_across = ceil_power_of_two(rows // repeat)
+    least_across = min(tuning.least_across, most_across)
+    fits_a_block = lanes <= min(MAX_THREADS // least_across, GATHER * WARP) and problem.joined <= 1
+    is_streamed = bool(program.stages) and not fits_a_block
+    if is_streamed and width == 1 and rereads(program) and (resident := _resident(problem, adjacent, card)):
+        return resident
+    if is_streamed or not program.stages:
+        lanes = min(lanes, max(GATHER, tuning.chunk_threads // min(WARP, most_across)))
+    depth = min(room, ceil_power_of_two(ceil_div(vectors, lanes)))
+    tiling = RowTiling(
+        along_rows=False,
+        width=width,
+        depth=depth,
+        strip=1,
+        repeat=repeat,
+        lanes=lanes,
+        across=max(least_across, tuning.chunk_threads // lanes),
+        chunks=ceil_div(vectors, lanes * depth),
+        streamed=is_streamed,
+    )
+    return _looped(tiling, problem, rows, words, card) if tiling.chunks > 1 else tiling
+
+
+def _stores_along_rows(problem: RowProblem) -> bool:
+    """Whether the first full output is contiguous along a row. A thread's vectors then lie that way too."""
+    for store in problem.program.stores:
+        if store.kind is Kind.FULL:
+            tensor = len(problem.program.inputs) + store.outputs[0]
+            return problem.columns[0].strides[tensor] == store.item
+    return False
+
+
+def _rows_in_a_vector(program: RowProgram, adjacent: int, tuning: ProgramTuning) -> int:
+    return gcd(adjacent, tuning.most_repeat, VECTOR_BYTES // program.widest)
+
+
+def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | None:
+    """A block or a cluster holds a narrow tile of neighbouring rows: whole sets of joined rows, and whole sectors.
+
+    None if it outgrows a cluster. The largest clusters wait long for room, so they take only what is one wave.
+    """
+    program = problem.program
+    caps = card.caps
+    tuning = card.tuning.programs
+    item = program.inputs[0].item
+    length = volume(problem.columns)
+    repeat = _rows_in_a_vector(program, adjacent, tuning)
+    multiple = lcm(problem.joined or 1, gcd(adjacent, SECTOR_BYTES // item), repeat * WARP // GATHER)
+    tile_rows = ceil_div(tuning.narrow_tile_bytes, multiple * item) * multiple
+    across = tile_rows // repeat
+
+    words = max(2, vector_words(program, Kind.FULL, repeat))
+    most_depth = min(tuning.narrow_tile_depth, card.tuning.strips.most_words // words)
+    room = max(tuning.narrow_tile_words // words, most_depth)
+    most_lanes = floor_power_of_two(tuning.chunk_threads // across)
+    lanes = max(GATHER, min(most_lanes, ceil_power_of_two(ceil_div(length, room))))
+    depth = min(floor_power_of_two(room), ceil_power_of_two(ceil_div(length, lanes)))
+    chunks = ceil_div(length, lanes * depth)
+
+    threads = lanes * across
+    shared_bytes = sum(
+        Exchange.between_lanes(merge, tile_rows, lanes, chunks + 1).table_bytes for merge in program.merges
+    )
+    if threads > MAX_THREADS or shared_bytes >= MAX_SHARED_BYTES:
+        return None
+    registers = MAX_REGISTERS
+    if threads <= tuning.chunk_threads:
+        registers = register_bound(depth * words + tuning.spare_registers + tuning.row_registers * repeat, tuning)
+
+    grid = chunks * ceil_div(volume(problem.rows), tile_rows)
+    is_one_wave = not problem.joined and caps.waves(grid, threads, registers) <= card.tuning.columns.cluster_room
+    if chunks > (caps.max_cluster if is_one_wave else min(caps.max_cluster, tuning.narrow_tile_blocks)):
+        return None
+    return RowTiling(
+        False, 1, depth, strip=1, repeat=repeat, lanes=lanes, across=across, chunks=chunks, registers=registers
+    )
+
+
+def _looped(tiling: RowTiling, problem: RowProblem, rows: int, words: int, card: Card) -> RowTiling:
+    """One wave of blocks, which leaves few partials. Each of a thread's vectors takes so many words."""
+    tuning = card.tuning.programs
+    wave = card.caps.sm_count * card.caps.blocks_per_sm(tiling.lanes * tiling.across, tuning.looped_registers)
+    tiles = ceil_div(rows, tiling.across * tiling.repeat)
+    most_chunks = max(1, tuning.looped_waves * wave // tiles)
+    room = min(tuning.looped_words // words, tuning.looped_elements // (tiling.repeat * tiling.width))
+    depth = floor_power_of_two(room)
+    sets = ceil_div(volume(problem.columns), tiling.width * tiling.lanes * depth)
+    least_trips = min(sets, tuning.joined_trips) if problem.joined else 1
+    trips = max(ceil_div(sets, most_chunks), least_trips)
+    return tiling._replace(depth=depth, chunks=ceil_div(sets, trips), trips=trips, registers=tuning.looped_registers)

@@ -1,0 +1,195 @@
+"""The driver of row programs: asks the policy for a tiling, and turns that into launches.
+
+A resident program is one launch. A streamed one has a launch for each stage, and one for the outputs. `TileReduce`
+merges the partials that any of them stores. A large tensor that lies across the threads is staged: the program has it
+in scratch, which a packed tile copies from or to it.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from torch_native.ir.axes import Axis, axes_of, merge, packed_strides, volume
+from torch_native.ir.configs.rows import Access
+from torch_native.ir.integers import round_up
+from torch_native.ir.limits import SECTOR_BYTES
+from torch_native.ir.plan import Draft, Plan
+from torch_native.ir.problems import ReduceProblem, RowProblem, one_output
+from torch_native.ir.programs import Program, reading_partials, writing_partials
+from torch_native.ir.row_programs import Input, Kind, RowProgram, Store, streamed
+from torch_native.planning.copy.driver import add_copy
+from torch_native.planning.reduce.driver import add_reduction
+from torch_native.planning.rows.along_columns import tile_along_columns
+from torch_native.planning.rows.along_rows import tile_along_rows
+from torch_native.planning.rows.launches import RowGrid, Strided, access_to, row_launch
+from torch_native.planning.tilings import RowTiling
+from torch_native.planning.tuning import Card
+
+
+def plan_rows(problem: RowProblem, card: Card) -> Plan:
+    tiling = _tiling(problem, card)
+    if card.tuning.retile:
+        tiling = card.tuning.retile(problem, tiling)
+    return _Planner(problem, tiling, card).plan()
+
+
+def _tiling(problem: RowProblem, card: Card) -> RowTiling:
+    """Threads lie along the rows, unless the first input is contiguous across them.
+
+    Even then they do if an output is contiguous along long rows: staging the input beats streaming it.
+    """
+    down = problem.rows[0]
+    along = problem.columns[0]
+    has_gaps = along.extent > 1 and along.source > problem.program.inputs[0].item
+    is_across = has_gaps and down.extent > 1 and 0 < down.source < along.source
+    if is_across and not problem.program.column_words:
+        tiling = tile_along_columns(problem, card)
+        if not tiling.streamed or tiling.width == 1 or problem.joined:
+            return tiling
+    return tile_along_rows(problem, card)
+
+
+class _Planner:
+    def __init__(self, problem: RowProblem, tiling: RowTiling, card: Card) -> None:
+        self.problem = problem
+        self.tiling = tiling
+        self.card = card
+        self.rows = volume(problem.rows)
+        self.length = volume(problem.columns)
+        self.joined = problem.joined or 1
+        self.first_output = len(problem.program.inputs)
+        row_strides = zip(*[axis.strides for axis in problem.rows], strict=True)
+        column_strides = zip(*[axis.strides for axis in problem.columns], strict=True)
+        self.given = list(map(Strided, itertools.count(), row_strides, column_strides, problem.misalignments))
+        self.tensors = self.given.copy()  # with scratch in the place of those that are staged
+        self.draft = Draft(len(self.given) + problem.program.parameters)
+
+    def plan(self) -> Plan:
+        program = self.problem.program
+        for number, role in enumerate(program.inputs):
+            if self.stage(number, role):
+                self.copy(self.given[number], self.tensors[number], role.item)
+        full = {self.first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
+        staged = [number for number, store in full.items() if self.stage(number, store)]
+
+        inputs = self.tensors[: self.first_output]
+        for part in streamed(program) if self.tiling.streamed and self.rows else [program]:
+            inputs += self.add_part(part, inputs)
+        for number in staged:
+            self.copy(self.tensors[number], self.given[number], full[number].item)
+
+        is_contiguous = self.given[0].columns == packed_strides(self.problem.columns, program.inputs[0].item)
+        return self.draft.plan(batch_invariant=self.length <= 1 or is_contiguous or self.problem.joined > 0)
+
+    def stage(self, number: int, role: Input | Store) -> bool:
+        """Puts scratch in a tensor's place if each thread would touch a sector for one element. Says whether it did."""
+        tiling = self.tiling
+        tensor = self.given[number]
+        if role.kind is not Kind.FULL or self.rows * self.length < self.card.tuning.staged_elements:
+            return False
+        between_threads = tensor.columns[0] if tiling.along_rows else tensor.rows[0]
+        if between_threads < SECTOR_BYTES or min(tensor.columns + tensor.rows) != role.item:
+            return False
+        loads_whole_sectors = tiling.along_rows and tiling.across * tiling.repeat * role.item >= SECTOR_BYTES
+        if isinstance(role, Input) and loads_whole_sectors:  # L1 then serves the block's other rows
+            return False
+        if access_to(role, tensor, self.problem, tiling) is not Access.STRIDED:
+            return False
+        size = self.rows * self.length * role.item
+        if tiling.along_rows:
+            self.tensors[number] = self.scratch(size, row_stride=self.length * role.item, column_stride=role.item)
+        else:
+            self.tensors[number] = self.scratch(size, row_stride=role.item, column_stride=self.rows * role.item)
+        return True
+
+    def copy(self, source: Strided, target: Strided, item: int) -> None:
+        extents = [axis.extent for axis in self.problem.columns + self.problem.rows]
+        add_copy(self.draft, self.card, source.located, target.located, extents, item)
+
+    def add_part(self, program: RowProgram, inputs: list[Strided]) -> list[Strided]:
+        """Adds a launch, and those that merge its partials. Returns the accumulators of the stage that it streams."""
+        tiling = self.tiling
+        if program.known == len(program.stages) and all(store.kind is Kind.ROW for store in program.stores):
+            rows = self.card.tuning.programs.threads  # nothing is left to read, so a thread takes a row
+            tiling = RowTiling(True, 1, 1, strip=1, repeat=1, lanes=1, across=rows, streamed=tiling.streamed)
+        grid = RowGrid.of(self.problem, program, tiling)
+
+        targets = [self.target(store, grid) for store in program.stores]
+        if self.rows:
+            self.draft.add(row_launch(self.problem, program, grid, inputs + targets, self.draft, self.card.tuning))
+        known = []
+        for store, partials in zip(program.stores, targets, strict=True):
+            if store.merge and store.outputs:
+                self.sum_over_rows(store, store.merge, partials, grid)
+            elif store.merge:
+                known.append(self.merge_stage(store.merge, partials, grid.lines))
+        return known
+
+    def target(self, store: Store, grid: RowGrid) -> Strided:
+        """The output that a store writes, or new scratch for its partials."""
+        item = store.item
+        if not store.merge:
+            return self.tensors[self.first_output + store.outputs[0]]
+        if store.kind is Kind.COLUMN:
+            line = round_up(self.length, grid.tiling.width) * item
+            return self.scratch(grid.tiles * line, row_stride=0, column_stride=item, line=line)
+        lines = 1 if store.outputs and store.kind is Kind.ROW else grid.lines
+        size = self.rows * lines * item
+        # Contiguous partials are merged in the same order however many rows there are.
+        if grid.tiling.along_rows or (self.problem.joined and not store.outputs):
+            return self.scratch(size, row_stride=lines * item, column_stride=0, line=item)
+        return self.scratch(size, row_stride=item, column_stride=0, line=self.rows * item)
+
+    def scratch(self, size: int, row_stride: int, column_stride: int, line: int = 0) -> Strided:
+        rows = packed_strides(self.problem.rows, row_stride)
+        columns = packed_strides(self.problem.columns, column_stride)
+        return Strided(self.draft.add_scratch(size), rows, columns, line=line)
+
+    def sum_over_rows(self, store: Store, program: Program, partials: Strided, grid: RowGrid) -> None:
+        """Reduces the lines of partials, and the dims along which the outputs are broadcast."""
+        outputs = [self.tensors[self.first_output + number] for number in store.outputs]
+        kept = []
+        reduced = []
+        if store.kind is Kind.ROW:
+            outermost = Axis(self.rows, (store.item, 0))
+        else:
+            outermost = Axis(grid.tiles if store.kind is Kind.COLUMN else grid.lines, (partials.line, 0))
+            extents = [axis.extent for axis in self.problem.columns + self.problem.rows]
+            for axis in axes_of(extents, *[each.columns + each.rows for each in (partials, *outputs)]):
+                if axis.source and axis.target:
+                    kept.append(axis)
+                elif axis.source:
+                    reduced.append(Axis(axis.extent, (axis.source, 0)))
+        self.merge_partials(program, merge(kept), merge([*reduced, outermost]) or (outermost,), partials, outputs)
+
+    def merge_stage(self, program: Program, partials: Strided, lines: int) -> Strided:
+        """Returns the accumulator of each row. Joined rows share one."""
+        size = program.partial_bytes
+        count = self.rows // self.joined
+        strides = [rows // self.joined * size for rows in packed_strides(self.problem.rows, 1)]
+        merged = Strided(self.draft.add_scratch(count * size), tuple(strides), (0,) * len(self.problem.columns))
+        kept = Axis(count, (self.joined * partials.rows[0], size))
+        reduced = Axis(self.joined * lines, (partials.line, 0))
+        self.merge_partials(writing_partials(program), merge([kept]), (reduced,), partials, [merged])
+        return merged
+
+    def merge_partials(
+        self,
+        program: Program,
+        kept: tuple[Axis, ...],
+        reduced: tuple[Axis, ...],
+        partials: Strided,
+        outputs: list[Strided],
+    ) -> None:
+        if not volume(kept):
+            return
+        problem = ReduceProblem(
+            program=reading_partials(program),
+            kept=kept or one_output(program),
+            reduced=reduced,
+            misalignment=0,
+            outputs_aligned=True,
+            count=volume(reduced),
+            partials=True,
+        )
+        add_reduction(self.draft, problem, self.card, partials.operand, [output.operand for output in outputs])

@@ -1,0 +1,33 @@
+"""What a row program asks of a thread's registers."""
+
+from __future__ import annotations
+
+from torch_native.ir.integers import ceil_div
+from torch_native.ir.limits import MAX_REGISTERS
+from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.planning.tuning import ProgramTuning
+
+
+def vector_words(program: RowProgram, kind: Kind, width: int) -> int:
+    """The registers that one vector takes, of each input of this kind."""
+    words = 0
+    for number in program.loaded:
+        if program.inputs[number].kind is kind:
+            words += ceil_div(width * program.inputs[number].item, 4)
+    return words
+
+
+def words_per_load(program: RowProgram, width: int, repeat: int = 1) -> int:
+    """The registers that each level of a thread's depth takes."""
+    for_columns = vector_words(program, Kind.COLUMN, width) + width * program.column_words
+    return repeat * vector_words(program, Kind.FULL, width) + for_columns
+
+
+def rereads(program: RowProgram) -> bool:
+    """Whether it reads its rows more than once if it is streamed."""
+    return len(program.stages) > 1 or any(store.kind is not Kind.ROW for store in program.stores)
+
+
+def register_bound(needed: int, tuning: ProgramTuning) -> int:
+    """The compiler takes all the registers that it may, so a kernel is held to the next step of occupancy."""
+    return next((bound for bound in tuning.register_steps if needed <= bound), MAX_REGISTERS)
