@@ -24,15 +24,12 @@ struct Output {
 };
 
 struct Launch {
-  static constexpr size_t kMostWords = 4112;  // for a header, and the largest parameter that CUDA takes
-
   Address function;                   // a tvm-ffi handle, which takes the address of the words and a stream
   std::vector<size_t> operand_words;  // each holds a position among the operands: inputs, outputs, scalars, scratch
   std::vector<uint64_t> words;
 
   void run(c10::ArrayRef<uint64_t> operands, Address stream) const {
-    std::array<uint64_t, kMostWords> filled;
-    std::copy(words.begin(), words.end(), filled.begin());
+    std::vector<uint64_t> filled = words;
     for (auto at : operand_words) filled[at] = operands[filled[at]];
     TVMFFIAny arguments[] = {integer(Address(filled.data())), integer(stream)};
     TVMFFIAny result = {};

@@ -47,7 +47,6 @@ RecordPointer record_of_plan(Address tally, int device, vector<size_t> inputs, v
   }
   for (auto& [function, operand_words, block] : launches) {
     vector<uint64_t> words(block.size() / sizeof(uint64_t));
-    TORCH_CHECK(words.size() <= Launch::kMostWords, "a parameter block is too large");
     std::memcpy(words.data(), block.data(), block.size());
     record->launches.push_back({function, std::move(operand_words), std::move(words)});
   }
