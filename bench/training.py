@@ -26,7 +26,6 @@ from bench.fusion import in_turns, training_step
 from bench.harness import record
 from bench.models.catalogue import MODELS, versions_of
 from bench.report.summary import Result, training_table
-from torch_native.dispatch import native
 
 ATEN_REDUCTIONS = re.compile(
     r"::reduce_kernel|LpNorm|lpnorm|oftMax|softmax_warp|_norm_|Moments|GammaBeta|bn_[fb]w|batchnorm"
@@ -48,7 +47,7 @@ class Trial:
         usual, small = (setup.loss(self.model, batch) for batch in (setup.batch, max(1, setup.batch // SMALL_SHARE)))
         self.steps = {who: partial(step, partial(usual, each)) for who, each in versions_of(self.model, peers).items()}
         self.small_step = partial(step, partial(small, self.model))
-        self.first_seconds = dict.fromkeys(self.steps, 0.0) | {"ours": _seconds(native.module)}
+        self.first_seconds = dict.fromkeys(self.steps, 0.0)
 
     def count_modules(self) -> int:
         return len(list(self.model.modules()))

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TORCH_NATIVE_IDLE_JOBS", "0")  # the tests keep every core busy themselves
     if config.getoption("--python-route"):
-        native._missing = []
+        native._is_settled = True
 
 
 @pytest.fixture(autouse=True)
 def extension(request):
     """The unit tests do without it."""
     if not request.config.getoption("--python-route") and request.path.parent != Path(__file__).with_name("unit"):
-        assert native.module(), "the op tests run through the C++ extension"
+        assert native.wait(), "the op tests run through the C++ extension"

@@ -94,6 +94,15 @@ def configs(*args, **kwargs):
     return [launch.config for launch in torch_native.explain(*args, **kwargs).plan.launches]
 
 
+def python_route(name, *args):
+    """The results of an op as Python plans and launches it, with no record and no rule."""
+    call = OPS[name].prepare_direct(args, {})
+    executable = call.executable
+    kernels = executable.load(call.kernel_name(name))
+    written = executable.run(kernels, call.inputs, call.outputs, call.scalars or executable.scalars)
+    return [written[number] for number in call.returned]
+
+
 def run_python(*arguments, check=True, **environment):
     environment = {**os.environ, **environment}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_native import contexts
-from torch_native.ir.integers import floor_power_of_two, round_up
+from torch_native.ir.integers import ceil_div, floor_power_of_two, round_up
 
 # Allocation rules that the driver does not report. They are the same from SM80 on.
 REGISTER_GRANULE = 256  # registers go to a warp in multiples of this
@@ -73,7 +73,7 @@ class HWCaps:
         if registers_per_thread:
             per_warp = round_up(registers_per_thread * self.warp, REGISTER_GRANULE)
             resident_warps = min(resident_warps, self.registers_per_sm // REGISTER_FILES // per_warp * REGISTER_FILES)
-        by_warps = resident_warps // math.ceil(threads_per_block / self.warp)
+        by_warps = resident_warps // ceil_div(threads_per_block, self.warp)
         by_shared = self.shared_bytes_per_sm // round_up(shared_bytes + SHARED_RESERVED, SHARED_GRANULE)
         return max(1, min(self.max_blocks_per_sm, by_warps, by_shared))
 

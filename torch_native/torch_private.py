@@ -21,6 +21,8 @@ __all__ = ["FakeTensorMode", "OpOverload", "suggest_memory_format", "tree_map_on
 
 Hidden = TypeVar("Hidden", bound=Callable[..., object])
 
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
+
 Extent = Any  # of a traced tensor: an int, or an expression of sympy's
 
 _C: Any = torch._C
@@ -54,6 +56,16 @@ PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
 def address_of(tensor: torch.Tensor) -> int:
     """Unlike `data_ptr`, this leaves a copy-on-write tensor as it is, and tells where an empty one would start."""
     return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[no-any-return]
+
+
+def implementation_address(tensor: torch.Tensor) -> int:
+    """That of its TensorImpl."""
+    return tensor._cdata
+
+
+def opaque_tensor(kind: type[Subclass]) -> Subclass:
+    """Even a question about its sizes goes to the class's `__torch_dispatch__`."""
+    return kind._make_wrapper_subclass(kind, (), device="cpu", dispatch_sizes_strides_policy="sizes")
 
 
 def is_traced() -> bool:

@@ -36,7 +36,6 @@ assert kernel_cache.compiled_count == 0
 class Precompiling(unittest.TestCase):
     def setUp(self):
         """The cache starts with no kernel."""
-        native.module()
         built, self.folder = extension.path_for(native.SOURCE), Path(self.enterContext(tempfile.TemporaryDirectory()))
         (self.folder / built.name).write_bytes(built.read_bytes())
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR=str(self.folder)))

@@ -14,7 +14,7 @@ import torch_native
 from tests.support import HAS_GPU, NO_COMPILER, configs, meta, random_matrices, run_python
 from torch_native.commands.precompile import caps_for, configs_for
 from torch_native.hw_caps import H100
-from torch_native.runtime import disk_cache, kernel_cache, keys, toolchain
+from torch_native.runtime import disk_cache, kernel_cache
 
 SUM = """
 import torch, torch_native
@@ -44,46 +44,23 @@ class DiskCache(unittest.TestCase):
             self.assertEqual([self.compiles(), self.compiles()], [1, 0])
 
     def test_a_writer_that_is_killed_leaves_no_entry(self):
-        script = "import os, zipfile; zipfile.ZipFile.writestr = lambda *_: os.kill(os.getpid(), 9)\n" + SUM.format(
-            device="cpu"
-        )
+        script = f"""
+import os, pathlib, zipfile
+from torch_native.runtime import entries
+zipfile.ZipFile.writestr = lambda *_: os.kill(os.getpid(), 9)
+with entries.building(path := pathlib.Path({str(self.path)!r}), 0):
+    entries.write(path, cubin=b"")
+"""
         self.assertEqual(run_python("-c", script, check=False).returncode, -9)
-        self.assertEqual([path.suffix for path in self.folder.glob("sm_*")], [".draft"])
+        self.assertEqual({path.suffix for path in self.folder.glob("sm_*")}, {".draft", ".lock"})
         self.assertEqual([self.compiles(), self.compiles()], [1, 0])
 
     def test_a_folder_that_cannot_be_written(self):
-        self.compiles()
-        with mock.patch("zipfile.ZipFile.writestr", side_effect=PermissionError):
-            self.assertEqual(self.compiles(), 0)
-            self.path.unlink()
-            self.assertEqual([self.compiles(), self.compiles()], [1, 1])
         with mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR=os.path.join(os.devnull, "cache")):
-            self.assertEqual(self.compiles(), 1)
-
-    def test_the_key_covers_the_kernel_the_toolchain_and_the_processor(self):
-        paths = {
-            self.path,
-            kernel_cache.entry_path(self.config, "sm_100a"),
-            kernel_cache.entry_path(self.config._replace(index64=True), "sm_90a"),
-        }
-
-        def forget():
-            for cached in (keys._body_digest, keys._machine, toolchain.compiler().settings):
-                cached.cache_clear()
-
-        self.addCleanup(forget)
-        for patch in (
-            mock.patch.object(Path, "read_bytes", return_value=b"edited"),
-            mock.patch("importlib.metadata.distributions", return_value=[mock.Mock(version="9")]),
-            mock.patch.object(Path, "read_text", return_value="flags : sse2"),
-            mock.patch.object(Path, "read_text", return_value="flags : sse2 avx512f"),
-            mock.patch("cutlass.CUDA_VERSION", "12.9"),
-            mock.patch("cutlass.CUDA_VERSION", "13.4"),
-        ):
-            forget()
-            with patch:
-                paths.add(kernel_cache.entry_path(self.config, "sm_90a"))
-        self.assertEqual(len(paths), 9)
+            self.assertEqual([self.compiles(), self.compiles()], [1, 1])
+        self.compiles()
+        with mock.patch("os.utime", side_effect=PermissionError):
+            self.assertEqual(self.compiles(), 0)
 
     def test_the_folder_does_not_follow_the_hub(self):
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_CACHE_DIR="", TORCH_HOME=str(self.folder)))
@@ -128,7 +105,7 @@ import os, sys, torch, torch_native
 from hw_caps import caps
 from examples.logsumexp import LogSumExp
 torch_native.explain("reduce", torch.empty(9, device="meta"), LogSumExp())
-assert not {{"cutlass", "tvm_ffi", "torch._dynamo"}} & set(sys.modules) and not torch.cuda.is_initialized()
+assert not {{"cutlass", "sympy", "torch._dynamo"}} & set(sys.modules) and not torch.cuda.is_initialized()
 if os.fork() == 0:
     exec({SUM.format(device="cuda" if HAS_GPU else "cpu")!r})
 else:

@@ -1,4 +1,4 @@
-"""The CuTe DSL's switches, its import and its host code. Each case takes a process of its own."""
+"""The CuTe DSL's switches, and what may happen while it compiles. Each case takes a process of its own."""
 
 import os
 import tempfile
@@ -12,6 +12,7 @@ from tests.support import HAS_GPU, NO_COMPILER, run_python
 DEVICE = "cuda" if HAS_GPU else "cpu"
 SUMS = f"""
 import torch, torch_native
+from unittest import mock
 def sums(device={DEVICE!r}):
     with torch_native.interpret():
         x = torch.ones(4, 10001, device=device)
@@ -42,52 +43,30 @@ class Toolchain(unittest.TestCase):
         (odd := self.folder / "it's \"a {b}, $c\\ é").mkdir()
         run_python("-c", SUMS + "sums()", TMPDIR=str(odd))
 
-    def test_ctrl_c_during_the_import(self):
+    def test_ctrl_c_during_a_compile(self):
         script = """
-import os, signal, time
-from importlib.machinery import SourceFileLoader
-usual = SourceFileLoader.exec_module
-def interrupting(loader, module):  # once the module has registered a dialect, which cannot be done twice
-    usual(loader, module)
-    if module.__name__.endswith("_lir_ops_gen"):
-        SourceFileLoader.exec_module = usual
-        os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(0.2)
-SourceFileLoader.exec_module = interrupting
+import os, signal
+os.setsid()
 signal.signal(signal.SIGINT, signal.default_int_handler)
-try:
-    sums()
-except KeyboardInterrupt:
-    sums()
-    print("recovered")
+with mock.patch("torch_native.dispatch.replay.foretell", lambda *unused: os.killpg(0, signal.SIGINT)):
+    try:
+        sums()
+    except KeyboardInterrupt:
+        print("interrupted")
+sums()
 """
-        self.assertEqual(run_python("-c", SUMS + script).stdout, "recovered\n")
-
-    def test_a_call_imports_nothing_that_a_fork_could_interrupt(self):
-        script = """
-import sys, threading
-class Watcher:
-    def find_spec(self, name, *_):
-        if threading.current_thread() is threading.main_thread():
-            print(name)
-torch.ones(1).sum(), torch.cuda.device(-1).__enter__()
-sys.meta_path.insert(0, Watcher())
-sums("cpu")
-"""
-        self.assertEqual(run_python("-W", "ignore", "-c", SUMS + script).stdout, "")
+        done = run_python("-W", "ignore", "-c", SUMS + script)
+        self.assertEqual((done.stdout, done.stderr), ("interrupted\n", ""))
 
     def test_a_fork_while_another_thread_compiles(self):
         script = """
 import os, signal, sys, threading, time
-from torch_native.kernels.reduce.body import TileReduce
 started = threading.Event()
-usual = TileReduce.run
-TileReduce.run = lambda *args: (started.set(), time.sleep(0.5), usual(*args))[2]
+torch_native.dispatch.replay.foretell = lambda *unused: (started.set(), time.sleep(0.5))
 threading.Thread(target=sums, args=["cpu"]).start()
 started.wait()
 if os.fork() == 0:
     signal.alarm(120)
-    assert torch_native.runtime.kernel_cache.compiled_count, "the child has half a compile"
     torch.set_num_threads(1)
     with torch_native.interpret():
         os._exit(torch_native.amax(torch.ones(3, 64)).item() != 1)

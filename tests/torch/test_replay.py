@@ -167,25 +167,18 @@ class Replay(OpTest):
             most = max(most, native.module().record_bytes())
         self.assertTrue(HOST.record_bytes / 2 < most <= HOST.record_bytes, most)
 
-    def test_a_small_cat_is_left_to_aten_until_it_repeats(self):
-        def served(lengths):
-            for length in lengths:
-                self.assertEqual(torch.cat([x[:length], x[:8]]).shape, (length + 8,))
-            return torch_native.report(reset=True).served["cat"]
-
+    def test_a_copy_in_a_graph_is_planned_at_once(self):
+        if self.device != "cuda":
+            self.skipTest("Hopper+ required")
         x = self.random(1 << 16)
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
-        self.enterContext(torch_native.enabled())
-        with self.only_replays():
-            self.assertEqual(served(range(8, 8000, 8)), 0)
-        self.assertEqual(served([8000] * 3), 2)
-        self.assertEqual(served(length for length in range(8008, 9608, 8) for _ in range(2)), HOST.free_plans - 1)
-        self.assertEqual(served([16000] * (HOST.repeats + 2)), 3)
-        if self.device == "cuda":
-            large = self.random(HOST.small_copy_bytes // 4)
-            torch.cat([large, x])
+        self.enterContext(mock.patch("torch_native.dispatch.replay.rule_for", return_value=None))
+        with torch_native.enabled():
+            for length in range(8, 800, 8):
+                torch.cat([x[:length], x[:8]])
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                self.assertEqual(served([7]), 2)
+                torch.cat([x[:7], x[:8]])
+        self.assertEqual(torch_native.report().served["cat"], HOST.free_plans + 1)
 
 
 class Interpreter(OpTest):

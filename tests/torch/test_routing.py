@@ -3,6 +3,7 @@
 import os
 import unittest
 from dataclasses import replace
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -12,7 +13,7 @@ from tests.support import OpTest, also_on_gpu, configs
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
 from torch_native.planning.tuning import HOPPER
-from torch_native.runtime import toolchain
+from torch_native.runtime.artifact import ARCHITECTURES
 
 
 @also_on_gpu
@@ -46,8 +47,8 @@ class Routing(OpTest):
                 self.assert_same_bits(x.sum(1), expected)
 
     def test_the_architectures_are_the_dsls(self):
-        known = {name for name in toolchain.compiler().cutlass.Arch.__members__ if name.endswith("a")}
-        self.assertEqual(set(toolchain.ARCHITECTURES), known - {"sm_101a"})  # CUDA 12's name for sm_110a
+        known = {name for name in import_module("cutlass").Arch.__members__ if name.endswith("a")}
+        self.assertEqual(set(ARCHITECTURES), known - {"sm_101a"})  # CUDA 12's name for sm_110a
 
     def test_only_a_deliberate_refusal_goes_to_torch(self):
         x = self.random(11, 13)

@@ -8,4 +8,4 @@ from torch_native.runtime import kernel_cache
 def nothing_is_built(monkeypatch):
     """That keeps `make quick` quick, on an empty cache too."""
     monkeypatch.setattr(native, "module", lambda: pytest.fail("a unit test asked for the C++ extension"))
-    monkeypatch.setattr(kernel_cache, "artifact", lambda *args: pytest.fail("a unit test asked for a kernel"))
+    monkeypatch.setattr(kernel_cache, "artifacts", lambda *args: pytest.fail("a unit test asked for a kernel"))

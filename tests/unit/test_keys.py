@@ -1,5 +1,6 @@
 """Which edits give a kernel a new place in the disk cache."""
 
+import os
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -14,7 +15,7 @@ class Keys(unittest.TestCase):
     def keys(self):
         keys._body_digest.cache_clear()
         self.addCleanup(keys._body_digest.cache_clear)
-        return {body: keys.kernel_key(configs(*call)[0], "sm_90a", {}) for body, call in CALLS.items()}
+        return {body: keys.kernel_key(configs(*call)[0], "sm_90a") for body, call in CALLS.items()}
 
     def recompiled_after_editing(self, edited):
         before = self.keys()
@@ -35,6 +36,22 @@ class Keys(unittest.TestCase):
             self.assertEqual(self.recompiled_after_editing(path), set(CALLS), path)
         for path in ("kernels/collectives/merges.py", "kernels/collectives/shared.py", "ir/exchange.py"):
             self.assertEqual(self.recompiled_after_editing(ROOT / "torch_native" / path), {"reduce", "rows"}, path)
+
+    def test_the_key_covers_the_compiler_and_the_switches_that_affect_code(self):
+        def key(driver=13, versions=("4.9.0",), compilers=(12, 13), **environment):
+            def installed(package):
+                return list(versions) if not package[-1].isdigit() or int(package[-2:]) in compilers else []
+
+            for cached in (keys._toolchain, keys.switches):
+                cached.cache_clear()
+                self.addCleanup(cached.cache_clear)
+            machine = mock.patch.multiple(keys, _driver_version=lambda: driver, _versions_of=installed)
+            with machine, mock.patch.dict(os.environ, environment):
+                return self.keys()["rows"]
+
+        self.assertEqual(len({key(), key(driver=12), key(versions=["4.8.0"]), key(CUTE_DSL_LINEINFO="1")}), 4)
+        self.assertEqual(len({key(), key(driver=14), key(CUTE_DSL_LIBS="/here"), key(CUTE_DSL_CACHE_DIR="/there")}), 1)
+        self.assertEqual(key(driver=12), key(compilers=[12]))
 
     def test_an_edit_to_policy_recompiles_nothing(self):
         self.assertEqual(self.recompiled_after_editing(ROOT / "torch_native/planning/tuning.py"), set())

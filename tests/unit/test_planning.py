@@ -29,12 +29,12 @@ class Blocks(unittest.TestCase):
     def test_what_is_packed_by_name_is_read_by_name(self):
         entry = Struct(extent=Integer(4)).padded()
         schema = Schema(count=Integer(8), source=Slot(), entries=Table(entry, 3, unused=9), last=Integer(4))
-        block = schema.pack(count=2**40, source=1, entries=[Axis(5, ()), Axis(6, ())], last=7)
+        block = schema.pack(*schema.flatten(count=2**40, source=1, entries=[Axis(5, ()), Axis(6, ())], last=7))
         found = schema.unpack(block)
         self.assertEqual((found.count, found.source, found.last), (2**40, 1, 7))
         self.assertEqual([found.entries.at(number).extent for number in range(3)], [5, 6, 9])
         self.assertEqual((len(block), schema.operand_words), (48, (1,)))
-        self.assertRaisesRegex(TypeError, "last", schema.pack, count=1, source=0, entries=[])
+        self.assertRaisesRegex(TypeError, "last", schema.flatten, count=1, source=0, entries=[])
 
     def test_a_reductions_block(self):
         (launch,) = explain("aminmax", meta(300, 24), dim=1).plan.launches
@@ -48,7 +48,7 @@ class Blocks(unittest.TestCase):
     def test_divisor(self, bits, data):
         value, number = (data.draw(st.integers(low, 2 ** (bits - 1) - 1)) for low in (1, 0))
         schema = Schema(divisor=Divisor(Integer(bits // 8)))
-        _, multiplier, shift = schema.unpack(schema.pack(divisor=value)).divisor
+        _, multiplier, shift = schema.unpack(schema.pack(*schema.flatten(divisor=value))).divisor
         self.assertLess(multiplier, 2**bits)
         self.assertEqual(((number * multiplier >> bits) + number) >> shift, number // value)
 

@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 
 from torch_native.dispatch import native
-from torch_native.dispatch.cards import planning_for, present_caps
+from torch_native.dispatch.cards import planning_on, present_caps
 from torch_native.dispatch.declaration import find_op, with_parts
 from torch_native.dispatch.explaining import explain_call
 from torch_native.dispatch.precompiling import precompiling
 from torch_native.hw_caps import H100, PRESETS, HWCaps
 from torch_native.ir.plan import Config
 from torch_native.runtime import disk_cache
+from torch_native.runtime.artifact import ARCHITECTURES
 from torch_native.runtime.kernel_cache import precompile
-from torch_native.runtime.toolchain import ARCHITECTURES
 
 DTYPES = (
     "bfloat16",
@@ -49,16 +49,13 @@ def caps_for(architecture: str) -> HWCaps:
 
 
 def configs_for(ops: Sequence[str], dtypes: Sequence[str], architecture: str) -> list[Config]:
-    token = planning_for.set(caps_for(architecture))
-    try:
-        configs: list[Config] = []
+    configs: list[Config] = []
+    with planning_on(caps_for(architecture)):
         for op, dtype in product(with_parts(map(find_op, ops)), dtypes):
             for args, kwargs in op.examples(getattr(torch, dtype)):
                 if plan := explain_call(op.name, op.prepare_direct, args, kwargs).plan:
                     configs += [launch.config for launch in plan.launches]
-        return list(dict.fromkeys(configs))
-    finally:
-        planning_for.reset(token)
+    return list(dict.fromkeys(configs))
 
 
 def _check_cache() -> None:
@@ -86,7 +83,8 @@ def precompile_ops(ops: Sequence[str], dtypes: Sequence[str], architecture: str 
     if architecture not in ARCHITECTURES:
         raise ValueError(f"expected one of the architectures {', '.join(ARCHITECTURES)}, not {architecture}")
     _check_cache()
-    native.module()
+    native.module()  # which starts its build
     configs = configs_for(ops, dtypes, architecture)
     compiled = precompile(configs, architecture, jobs)
+    native.wait()
     print(f"{len(configs)} kernels for {architecture} are in {disk_cache.directory()}; {compiled} were compiled now")

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
+from torch_native.dispatch.stand_ins import original_of
 from torch_native.errors import Declined
 from torch_native.runtime.executable import Executable
+
+_SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
 class Call(NamedTuple):
@@ -24,6 +27,7 @@ class Call(NamedTuple):
     repeatable: bool = True  # false if it rests on the contents of a tensor
     results: Sequence[int | None] | None = None  # the outputs to return, or None in place of one; by default all
     program: object = None  # what `explain` prints of a traced function
+    name: str = ""  # of its kernels in a profile, if that is not the op's
 
     @property
     def versioned(self) -> list[Tensor]:
@@ -34,6 +38,12 @@ class Call(NamedTuple):
     def returned(self) -> Sequence[int | None]:
         return self.results or list(range(len(self.executable.allocations)))
 
+    def kernel_name(self, op: str) -> str:
+        """What a profiler shows, such as `torch_native_layer_norm_backward_bf16`."""
+        dtype = self.inputs[0].dtype if self.inputs else self.executable.allocations[0].dtype
+        short = _SHORT_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+        return f"torch_native_{(self.name or op).strip('_')}_{short}"
+
 
 Prepare = Callable[..., Call]  # it may raise `Declined`
 
@@ -41,7 +51,7 @@ Prepare = Callable[..., Call]  # it may raise `Declined`
 def prepare_direct(prepare: Prepare, args: Args, kwargs: Kwargs) -> Call:
     """For arguments that torch has not parsed or dispatched."""
     for tensor in tensors_of(args, kwargs):
-        if type(tensor) not in PLAIN_TYPES:
+        if type(original_of(tensor)) not in PLAIN_TYPES:
             raise Declined(f"{type(tensor).__name__} is not a plain tensor")
     try:
         call = prepare(*args, **kwargs)
@@ -51,6 +61,6 @@ def prepare_direct(prepare: Prepare, args: Args, kwargs: Kwargs) -> Call:
         except TypeError as mismatch:
             raise Declined(f"its arguments do not fit: {mismatch}") from None
         raise
-    if call.outputs and any(map(Tensor.is_inference, call.versioned)) and not torch.is_inference_mode_enabled():
+    if call.outputs and any(each.is_inference() for each in call.versioned) and not torch.is_inference_mode_enabled():
         raise Declined("an inference tensor is changed outside inference mode")
     return call

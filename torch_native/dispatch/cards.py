@@ -18,8 +18,8 @@ from torch_native.locks import fork_safe_lock
 from torch_native.planning.cache import plans
 from torch_native.planning.tuning import Card, Tuning
 from torch_native.runtime import devices
+from torch_native.runtime.artifact import ARCHITECTURES
 from torch_native.runtime.devices import INTERPRETER, Device
-from torch_native.runtime.toolchain import ARCHITECTURES
 
 planning_for: ContextVar[HWCaps | None] = ContextVar("planning_for", default=None)  # the card that meta tensors are on
 
@@ -62,6 +62,16 @@ def present_caps() -> HWCaps | None:
         return card_of(index, current_context(index)).caps
     except Declined:
         return None
+
+
+@contextmanager
+def planning_on(caps: HWCaps) -> Iterator[None]:
+    """Meta tensors are on this card, in this thread."""
+    token = planning_for.set(caps)
+    try:
+        yield
+    finally:
+        planning_for.reset(token)
 
 
 def forget_plans() -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
-from torch_native.dispatch.cards import planning_for
+from torch_native.dispatch.cards import planning_for, planning_on
 from torch_native.dispatch.declaration import find_op
 from torch_native.errors import Declined
 from torch_native.hw_caps import H100, HWCaps
@@ -67,13 +67,11 @@ def explain(op: str | Callable[..., object], /, *args: object, **kwargs: object)
 
 
 def explain_call(name: str, prepare: Callable[[Args, Kwargs], Call], args: Args, kwargs: Kwargs) -> Explanation:
-    token = planning_for.set(planning_for.get() or H100)
     try:
-        call = prepare(args, kwargs)
+        with planning_on(planning_for.get() or H100):
+            call = prepare(args, kwargs)
     except Declined as refusal:
         return Explanation(name, str(refusal))
-    finally:
-        planning_for.reset(token)
     executable = call.executable
     outputs = tuple(executable.allocations[number] for number in call.returned if number is not None)
     return Explanation(name, None, executable.plan, executable.caps, outputs, str(call.program or ""))

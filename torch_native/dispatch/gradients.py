@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call
-from torch_native.dispatch.declaration import Derivative, Op
+from torch_native.dispatch.declaration import DECLARED, Derivative, Op
 from torch_native.dispatch.replay import DETOUR, Detour
 from torch_native.dispatch.snapshots import snapshot
 from torch_native.torch_private import has_only_plain_modes, hidden_from_dynamo, is_checkpointed
@@ -82,6 +82,15 @@ def differentiate(op: Op, *args: object) -> Tensor | tuple[Tensor, ...]:
         args = tuple([snapshots.get(id(each), each) for each in args])
     results: Tensor | tuple[Tensor, ...] = Differentiated.apply(partial(_forward, op.function, op.derivative), *args)
     return results
+
+
+def backward_call(op: Op, results: Sequence[Tensor], args: Args) -> Call | None:
+    """The `Sequel` of an op. Its first argument tells whether the call is part of training."""
+    if not op.derivative or not args or not cast(Tensor, args[0]).requires_grad:
+        return None
+    function, arguments, targets = op.derivative.backward(results if len(results) > 1 else results[0], *args)
+    mask = [isinstance(each, Tensor) and each.requires_grad for each in (args[target] for target in targets)]
+    return DECLARED[function].prepare(results[0], *arguments, *([mask] if len(mask) > 1 else []))
 
 
 def _forward(function: Callable[..., object], derivative: Derivative, *args: object) -> Forward:

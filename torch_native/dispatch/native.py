@@ -1,44 +1,92 @@
-"""Loads `cpp/replay.cpp`, at the first call that needs it."""
+"""The C++ extension, `cpp/replay.cpp`. Until it is built, calls are made from Python, with the same bits."""
 
 from __future__ import annotations
 
 import ctypes
+import os
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Protocol
+from typing import NamedTuple
 
-from torch_native.dispatch.arguments import Args, Kwargs
+import torch
+
+from torch_native.cuda_driver import address_in_library
 from torch_native.dispatch.strict import LENIENT
+from torch_native.locks import fork_safe_lock
 from torch_native.planning.tuning import HOST
-from torch_native.runtime import extension, interpreted, toolchain
+from torch_native.runtime import extension, interpreted, launcher
 from torch_native.runtime.devices import has_driver
+from torch_native.torch_private import hidden_from_dynamo, implementation_address
 
 SOURCE = Path(__file__).parent / "cpp" / "replay.cpp"
-_STREAM_FUNCTIONS = (  # in the order of `streams.h`
+_CUDA_FUNCTIONS = (  # in the order of `cuda.h`
     ("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"),
     ("libcuda.so.1", "cuStreamIsCapturing"),
     ("libcuda.so.1", "cuStreamGetCtx"),
     ("libcuda.so.1", "cuCtxGetId"),
+    ("libcuda.so.1", "cuLaunchKernelEx"),
 )
+_MOST_BUILDS = 3  # if they keep being killed
 
+when_loaded: list[Callable[[], None]] = []  # called by the thread that loads it
+
+_lock = fork_safe_lock()
 _module: ModuleType | None = None
-_missing: list[str] | None = None  # once loading has been tried: why that failed, until the user has been told
+_is_settled = False  # it is loaded, or never will be
+_build: extension.Build | None = None
+_builds = 0
+
+# Without torch's largest headers, C++ cannot throw an exception of Python's in a form that torch hands back to Python.
+# So it calls this op, which raises it.
+_LIBRARY = torch.library.Library("torch_native_internal", "DEF")
+_LIBRARY.define("raise_pending() -> ()")
+_LIBRARY.impl("raise_pending", lambda: loaded().raise_pending(), "CPU")
 
 
-class CompiledEntry(Protocol):
-    call: Callable[[Args, Kwargs], object]
+class _Setup(NamedTuple):
+    """`Setup` in `cpp/setup.h` describes these."""
+
+    cuda_functions: list[int]
+    recover: Callable[[int, int], None]
+    open_stream: Callable[..., int]
+    close_stream: Callable[[int], None]
+    interpreter_launch: int
+    lenient: tuple[str, ...]
+    record_bytes: int
+    tensor_type: type = torch.Tensor
+    parameter_type: type = torch.nn.Parameter
 
 
+@hidden_from_dynamo
 def module() -> ModuleType | None:
-    """The extension, or None if it cannot be built."""
-    while _missing is None:
-        toolchain.uninterrupted(_load)
-    while _missing:
+    """The extension if it is ready. The first call starts its build, and none waits for that."""
+    if _is_settled:
+        return _module
+    try:
+        with _lock:
+            is_new = not _is_settled and _advance()
+    except (extension.BuildError, ImportError, OSError, RuntimeError) as error:
         consequence = "torch_native will make its calls from Python, which gives the same results in more host time"
-        warnings.warn(f"{_missing.pop()}. {consequence}.", RuntimeWarning, stacklevel=1)
+        warnings.warn(f"{error}. {consequence}.", RuntimeWarning, stacklevel=1)
+        return None
+    if is_new:
+        for callback in when_loaded:
+            callback()
     return _module
+
+
+def wait() -> ModuleType | None:
+    """The extension, or None if it cannot be built."""
+    while not module() and not _is_settled:
+        time.sleep(0.05)
+    return _module
+
+
+def is_building() -> bool:
+    return _build is not None
 
 
 def loaded() -> ModuleType:
@@ -56,22 +104,53 @@ def forget_records() -> None:
         _module.forget()
 
 
-def _load() -> None:
-    global _module, _missing
-    if _missing is not None:
-        return
+def _advance() -> bool:
+    """Returns whether it has now loaded the extension."""
+    global _module, _is_settled
     try:
-        built = extension.load(SOURCE)
-    except InterruptedError:  # which says nothing about the next attempt
-        return
-    except (extension.BuildError, ImportError) as error:
-        _missing = [str(error)]
-        return
-    for_streams = [_address(*each) if has_driver() else 0 for each in _STREAM_FUNCTIONS]
-    built.set_up(for_streams, interpreted.run, LENIENT, HOST.record_bytes)
-    _module = built
-    _missing = []
+        if not (library := _library()):
+            return False
+        _module = _set_up(extension.load(library))
+    except Exception:
+        _is_settled = True
+        raise
+    _is_settled = True
+    return True
 
 
-def _address(library: str, function: str) -> int:
-    return ctypes.cast(getattr(ctypes.CDLL(library), function), ctypes.c_void_p).value or 0
+def _library() -> bytes | None:
+    """None while it is being built."""
+    global _build, _builds
+    if _build and _build.process == os.getpid():
+        if not _build.has_ended():
+            return None
+        ended = _build
+        _build = None
+        if library := ended.result():
+            return library
+    _build = None
+    if library := extension.cached(SOURCE):
+        return library
+    if _builds == _MOST_BUILDS:
+        raise extension.BuildError(f"the C++ build was killed {_builds} times")
+    _builds += 1
+    _build = extension.Build(SOURCE)
+    return None
+
+
+def _set_up(built: ModuleType) -> ModuleType:
+    sample = torch.Tensor()
+    built.set_up(
+        _Setup(
+            cuda_functions=[address_in_library(*each) if has_driver() else 0 for each in _CUDA_FUNCTIONS],
+            recover=launcher.recover,
+            open_stream=interpreted.open_stream,
+            close_stream=interpreted.close_stream,
+            interpreter_launch=ctypes.cast(interpreted.launch, ctypes.c_void_p).value or 0,
+            lenient=LENIENT,
+            record_bytes=HOST.record_bytes,
+        ),
+        sample,
+        implementation_address(sample),
+    )
+    return built

@@ -19,7 +19,7 @@ class Takeover(Enum):
 
     NEVER = auto()  # ATen makes it of ops that are taken over, or has no such op
     KERNEL = auto()
-    KERNEL_ONCE_REPEATED = auto()  # it has ATen's bits, so a small call may be left to ATen until it is worth a plan
+    KERNEL_WHEN_READY = auto()  # it has ATen's bits, so ATen may serve a call until it has its kernel and its plan
     COMPOSITE = auto()  # above autograd, since ATen's op is made of others
     AUTOCAST = auto()  # above CUDA autocast, before that casts the arguments
 

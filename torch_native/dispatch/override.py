@@ -20,7 +20,7 @@ from torch_native.dispatch.registration import prepare_dispatched
 from torch_native.dispatch.replay import DETOUR, Detour
 from torch_native.dispatch.slots import DispatcherSlot
 from torch_native.errors import Declined, NotOurs, Unfused
-from torch_native.runtime import devices
+from torch_native.runtime import compile_client, devices
 from torch_native.torch_private import is_checkpointed, is_watched, without_torch_function
 
 Names = Iterable[str | Callable[..., object]] | str | None
@@ -71,11 +71,28 @@ def _push(include: Names, exclude: Names) -> set[Op]:
     by_default = [op for op in OPS.values() if op.selection is Selection.BY_DEFAULT]
     selection = _select(include, by_default) - _select(exclude, ())
     if _devices():
-        native.module()  # outside the lock: the first time, this builds it
+        _warm_up()
     with slots.lock:
         _selections.append(selection)
         _install()
     return selection
+
+
+def _warm_up() -> None:
+    """Loads the extension, or starts its build. A cache that lacks it will lack the kernels too."""
+    native.module()
+    if native.is_building():
+        compile_client.start_server()
+
+
+def _hand_over() -> None:
+    """From the Python kernels to those of the extension, which has just been loaded."""
+    with slots.lock:
+        for slot in _installed:
+            slot.switch(True)
+
+
+native.when_loaded.append(_hand_over)
 
 
 def _devices() -> list[str]:
@@ -107,7 +124,7 @@ def _slots(op: Op, device: str) -> list[DispatcherSlot]:
 
 
 def _slot(op: Op, overload: Overload, key: str) -> DispatcherSlot:
-    is_kernel = overload.takeover in (Takeover.KERNEL, Takeover.KERNEL_ONCE_REPEATED)
+    is_kernel = overload.takeover in (Takeover.KERNEL, Takeover.KERNEL_WHEN_READY)
     is_cpu = key.endswith("CPU")
 
     def decide(args: Args, kwargs: Kwargs) -> Call | Detour:
@@ -116,7 +133,7 @@ def _slot(op: Op, overload: Overload, key: str) -> DispatcherSlot:
         if not is_kernel:
             return _decide_above_autograd(op, overload, args, kwargs)
         call = prepare_dispatched(overload.prepare_override or op.prepare, overload, args, kwargs)
-        put_off_if_new(call.executable)
+        put_off_if_new(call.executable, call.kernel_name(op.name), overload.takeover is Takeover.KERNEL_WHEN_READY)
         return call
 
     slot = DispatcherSlot(op, overload, key, decide, partial(_detour, op))

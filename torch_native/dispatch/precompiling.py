@@ -1,16 +1,21 @@
-"""`precompiling()`: finds the kernels that a model needs by running it, and compiles them side by side."""
+"""Calls that go to ATen while they lack a kernel: all of them inside `precompiling()`, and otherwise the copies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from torch_native.dispatch import native
+from torch_native.dispatch.strict import is_strict
 from torch_native.errors import NotOurs
-from torch_native.runtime import kernel_cache
+from torch_native.planning.tuning import HOST
+from torch_native.runtime import compile_client, kernel_cache
+from torch_native.runtime.devices import INTERPRETER
 from torch_native.runtime.executable import Executable
 
-_blocks: list[list[Executable]] = []  # for each open block, the calls that it has put off
+_blocks: list[list[tuple[Executable, str]]] = []  # for each open block, the calls that it has put off, with their names
 
 
 @contextmanager
@@ -20,8 +25,8 @@ def precompiling(jobs: int | None = None) -> Iterator[None]:
     Under `enable()`, a call that lacks a kernel runs on ATen, and has ATen's bits. When the block ends, so many
     processes compile those kernels side by side; by default there is one for each core. It holds for every thread.
     """
-    put_off: list[Executable] = []
-    module = native.module()
+    put_off: list[tuple[Executable, str]] = []
+    module = native.wait()
     _blocks.append(put_off)
     if module:
         module.hurry(1)
@@ -31,18 +36,25 @@ def precompiling(jobs: int | None = None) -> Iterator[None]:
         _blocks[:] = [block for block in _blocks if block is not put_off]
         if module:
             module.hurry(-1)
-    for architecture in {each.caps.architecture for each in put_off}:
-        plans = (each.plan for each in put_off if each.caps.architecture == architecture)
+    for architecture in {each.caps.architecture for each, _ in put_off}:
+        plans = (each.plan for each, _ in put_off if each.caps.architecture == architecture)
         kernel_cache.precompile((launch.config for plan in plans for launch in plan.launches), architecture, jobs)
-    for each in put_off:
-        each.load()
+    for executable, name in put_off:
+        executable.load(name)
 
 
-def put_off_if_new(executable: Executable) -> None:
-    """For a call that ATen can serve in our place."""
+def put_off_if_new(executable: Executable, name: str, has_atens_bits: bool) -> None:
+    """For a call that ATen can serve in our place. Outside a block, that must not change a bit."""
+    if not (_blocks or has_atens_bits) or not (missing := executable.uncompiled(name)):
+        return
     for block in _blocks[-1:]:
-        if not all(
-            kernel_cache.is_compiled(each.config, executable.caps.architecture) for each in executable.plan.launches
-        ):
-            block.append(executable)
-            raise NotOurs
+        block.append((executable, name))
+        raise NotOurs
+    is_captured = executable.device != INTERPRETER and torch.cuda.is_current_stream_capturing()
+    if is_strict() or is_captured or not compile_client.idle_workers():
+        return
+    architecture = executable.caps.architecture
+    kernel_cache.compile_when_idle(dict.fromkeys(missing, HOST.copy_rank), architecture)
+    # The kernel may never arrive: the cache can be read-only, and the cores busy.
+    if all(kernel_cache.seconds_left_to_idle_cores(each, architecture) < HOST.put_off_seconds for each in missing):
+        raise NotOurs

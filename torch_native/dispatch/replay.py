@@ -1,19 +1,23 @@
-"""Python's half of replay: it decides a call once, and turns the decision into a record for `cpp/replay.cpp`."""
+"""Python's half of replay: it decides a call once, and gives `cpp/replay.cpp` a record of it, and a rule."""
 
 from __future__ import annotations
 
+import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from torch_native.dispatch import native, tally
 from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call
+from torch_native.dispatch.foretelling import Sequel, foretell
+from torch_native.dispatch.records import Decision, Record, record_of
+from torch_native.dispatch.rules import Rule, is_worth_a_rule, rule_for
 from torch_native.dispatch.strict import object_if_strict
 from torch_native.errors import Declined, NotOurs, Overlapping
 from torch_native.planning.tuning import HOST
@@ -26,7 +30,7 @@ from torch_native.torch_private import (
     tree_map_only,
 )
 
-NOT_YET = "it is small, and has not repeated enough to be worth a plan"
+NOT_YET = "its shape has not repeated enough to be worth a plan"
 
 
 class Detour:
@@ -48,10 +52,41 @@ class Way(Enum):
     OVERRIDE = auto()  # only these are counted
 
 
+class Answer(NamedTuple):
+    """What C++ gets for a call that it is to replay."""
+
+    decision: Decision
+    tally: int  # the address at which it is counted, or 0
+    words: bytes = b""
+    kernels: Sequence[int] = ()
+    rule: Rule | None = None
+
+
+class _Patience(NamedTuple):
+    refusal: Answer
+    free_plans: int = HOST.free_plans
+    least_call_bytes: int = HOST.least_call_bytes
+    plan_bytes: int = HOST.plan_bytes
+
+
+class _EntryFields(NamedTuple):
+    on_miss: Callable[..., object]
+    reference: Callable[..., object]
+    detour: Serve | None
+    result_type: Callable[..., object]
+    on_strict: Callable[[str], None]  # takes the reason of a refusal
+    event: str | None  # for the profiler
+    bumps_versions: bool
+    returns_list: bool
+    patience: _Patience | None
+    answer_type: type = Answer
+
+
 class Entry:
     """One way into an op. `call` serves a call, and hands a declined one to `reference`.
 
-    With a `waiting` reason, a small call is left to `reference` until it has repeated. An empty one is not reported.
+    With a `waiting` reason, a call that is costly to plan is left to `reference` until it has repeated. An empty one is
+    not reported.
     """
 
     def __init__(
@@ -64,6 +99,7 @@ class Entry:
         result_type: Callable[..., object] = tuple,
         returns_list: bool = False,
         waiting: str | None = None,
+        sequel: Sequel | None = None,
     ) -> None:
         self.name = name
         self.way = way
@@ -73,20 +109,14 @@ class Entry:
         self.result_type = result_type
         self.returns_list = returns_list
         self.waiting = waiting
+        self.sequel = sequel
         self.event = f"torch_native::{name}" if way is Way.DIRECT else None
-        self.call: Serve = self._in_python  # until a call is worth loading the extension for
-        self._served = self._tally_address(None)
+        self.call: Serve = self._in_python  # until the extension is loaded
 
     @cached_property
-    def compiled(self) -> native.CompiledEntry | None:
-        """This entry in C++, or None without a compiler."""
-        if not (module := native.module()):
-            return None
-        patience = None
-        if self.waiting is not None:
-            refusal = self._refusal(self.waiting, is_kept=False)
-            patience = module.Patience(HOST.small_copy_bytes, HOST.free_plans, HOST.repeats, refusal)
-        entry: native.CompiledEntry = module.Entry(
+    def compiled(self) -> Serve:
+        """This entry in the extension, which has to be loaded."""
+        fields = _EntryFields(
             on_miss=self._on_miss,
             reference=self.reference,
             detour=self._on_detour if self.way is Way.OVERRIDE else self.detour,
@@ -95,14 +125,14 @@ class Entry:
             event=self.event,
             bumps_versions=self.way is Way.DIRECT,
             returns_list=self.returns_list,
-            patience=patience,
+            patience=None if self.waiting is None else _Patience(self._passing(self.waiting)),
         )
-        return entry
+        return cast(Serve, native.loaded().entry(fields))
 
     @hidden_from_dynamo
     def _in_python(self, args: Args, kwargs: Kwargs) -> object:
-        if native.is_loaded() and self.compiled:
-            self.call = self.compiled.call
+        if native.is_loaded():
+            self.call = self.compiled
             return self.call(args, kwargs)
         try:
             decision = self.decide(args, kwargs)
@@ -111,10 +141,10 @@ class Entry:
         else:
             if not isinstance(decision, Call | Detour):
                 return decision
-            if native.module():
+            if native.module():  # only a call that we serve is worth the build
                 return self._in_python(args, kwargs)
             if isinstance(decision, Call):
-                return self._run(decision)
+                return self._run(decision, args)
             with suppress(NotOurs):
                 return self._take_detour(args, kwargs)
             reason = ""
@@ -125,16 +155,53 @@ class Entry:
         return result
 
     @hidden_from_dynamo
-    def _on_miss(self, args: Args, kwargs: Kwargs, has_key: bool) -> object:
-        """A record for C++ to replay, or the result of a call that no record can describe."""
+    def _on_miss(
+        self, args: Args, kwargs: Kwargs, sizes: list[int] | None = None, decided: int = 0, derived: int = 0
+    ) -> object:
+        """An `Answer`, or the result of a call that no record can describe. A call with no key has no sizes.
+
+        `decided` and `derived` are the family's `History`, in `cpp/record_cache.h`.
+        """
+        kernels: Sequence[int] = ()
         try:
             decision = self.decide(args, kwargs)
-            if isinstance(decision, Call):
-                record = self._record(decision, args, kwargs) if has_key else None
-                return record or self._run(decision)
-            return native.loaded().detour() if decision is DETOUR else decision
+        except (Overlapping, NotOurs) as refusal:
+            return self._passing(refusal.reported)
         except Declined as refusal:
-            return self._refusal(refusal.reported, is_kept=not isinstance(refusal, Overlapping | NotOurs))
+            record = Record(Decision(refusal.reported))
+        else:
+            if isinstance(decision, Detour):
+                record = Record(Decision(is_detour=True))
+            elif not isinstance(decision, Call):
+                return decision
+            elif sizes is not None and (found := self._record(decision, args, kwargs)):
+                record = found
+                kernels = self._load(decision, args)
+            else:
+                return self._run(decision, args)
+
+        rule = None
+        if sizes is not None and is_worth_a_rule(len(sizes), decided, derived):
+            rule = rule_for(record, self._traced, args, kwargs, sizes)
+        words = struct.pack(f"<{record.codes}", *record.integers)
+        return Answer(record.decision, self._tally_address(record.decision.refusal), words, kernels, rule)
+
+    def _record(self, call: Call, args: Args, kwargs: Kwargs) -> Record | None:
+        tensors = tensors_of(args, kwargs)
+        if len(set(map(id, tensors))) < len(tensors):  # a tensor that is passed twice leaves its roles open
+            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+            return self._record(cast(Call, self.decide(args, kwargs)), args, kwargs)
+        return record_of(call, tensors)
+
+    def _traced(self, args: Args, kwargs: Kwargs) -> Record | None:
+        """The record of a call on stand-ins."""
+        try:
+            decision = self.decide(args, kwargs)
+        except Declined as refusal:
+            return Record(Decision(refusal.reported))
+        if isinstance(decision, Call):
+            return record_of(decision, tensors_of(args, kwargs))
+        return Record(Decision(is_detour=True)) if decision is DETOUR else None
 
     @hidden_from_dynamo
     def _on_detour(self, args: Args, kwargs: Kwargs) -> object:
@@ -142,7 +209,7 @@ class Entry:
         try:
             return self._take_detour(args, kwargs)
         except NotOurs:
-            return self._refusal("", is_kept=False)
+            return self._passing("")
 
     def _take_detour(self, args: Args, kwargs: Kwargs) -> object:
         assert self.detour
@@ -150,8 +217,12 @@ class Entry:
         self._count(None)
         return result
 
-    def _run(self, call: Call) -> object:
+    def _load(self, call: Call, args: Args) -> list[int]:
+        return call.executable.load(call.kernel_name(self.name), partial(foretell, call, args, self.sequel))
+
+    def _run(self, call: Call, args: Args) -> object:
         executable = call.executable
+        kernels = self._load(call, args)
         self._count(None)
         with profiler_event(self.event) if self.event else nullcontext():
             if executable.warning:
@@ -161,7 +232,7 @@ class Entry:
                     _resize(output, allocation)
             if call.outputs and self.way is Way.DIRECT:
                 increment_versions(call.versioned)
-            written = executable.run(call.inputs, call.outputs, call.scalars or executable.scalars)
+            written = executable.run(kernels, call.inputs, call.outputs, call.scalars or executable.scalars)
         results = [None if number is None else written[number] for number in call.returned]
         return results[0] if len(results) == 1 and not self.returns_list else self.result_type(results)
 
@@ -172,40 +243,9 @@ class Entry:
     def _tally_address(self, reason: str | None) -> int:
         return tally.address_for((self.name, reason)) if self.way is Way.OVERRIDE and reason != "" else 0
 
-    def _refusal(self, reason: str, is_kept: bool) -> object:
-        return native.loaded().refusal(self._tally_address(reason), reason, is_kept)
-
-    def _record(self, call: Call, args: Args, kwargs: Kwargs) -> object:
-        """None if the call warns, or if it reads a tensor that is not one of its arguments."""
-        tensors = tensors_of(args, kwargs)
-        positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-        if len(positions) < len(tensors):  # a tensor that is passed twice would leave open which place has which role
-            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-            return self._record(cast(Call, self.decide(args, kwargs)), args, kwargs)
-
-        executable = call.executable
-        inputs = [positions.get(id(each)) for each in call.inputs]
-        if executable.warning or not call.repeatable or None in inputs:
-            return None
-        written: list[int | None] = [None] * len(executable.allocations)
-        for number, output in enumerate(call.outputs or ()):
-            if output is None:
-                continue
-            if output.numel() and output.shape != executable.allocations[number].shape:  # resizing it warns
-                return None
-            written[number] = positions[id(output)]
-        launches = [(kernel.handle, kernel.operand_words, block) for kernel, block in executable.load()]
-        return native.loaded().record(
-            self._served,
-            executable.device,
-            inputs,
-            written,
-            executable.allocations,
-            call.scalars or executable.scalars,
-            executable.plan.scratch,
-            launches,
-            call.returned,
-        )
+    def _passing(self, reason: str) -> Answer:
+        """A refusal that is not kept."""
+        return Answer(Decision(reason, is_kept=False), self._tally_address(reason))
 
 
 def _resize(out: Tensor, allocation: Allocation) -> None:

@@ -1,13 +1,15 @@
-"""Our kernel in one slot of the dispatcher's table: the C++ one, or a Python one where there is no compiler."""
+"""Our kernel in one slot of the dispatcher's table: the C++ one, or a Python one until that is built."""
 
 from __future__ import annotations
 
 import warnings
+from functools import partial
 
 import torch
 
 from torch_native.dispatch import native
 from torch_native.dispatch.declaration import Op
+from torch_native.dispatch.gradients import backward_call
 from torch_native.dispatch.overloads import Callers, Overload, Takeover
 from torch_native.dispatch.registration import as_kernel
 from torch_native.dispatch.replay import NOT_YET, Decide, Entry, Serve, Way
@@ -27,29 +29,51 @@ class DispatcherSlot:
         self.key = key
         self.is_on = False
         waiting = None
-        if overload.takeover is Takeover.KERNEL_ONCE_REPEATED:
+        if overload.takeover is Takeover.KERNEL_WHEN_READY:
             waiting = NOT_YET if overload.callers is Callers.USERS else ""
         self.entry = Entry(
-            op.name, Way.OVERRIDE, decide, self._call_beneath, detour, op.result_type, overload.returns_list, waiting
+            op.name,
+            Way.OVERRIDE,
+            decide,
+            self._call_beneath,
+            detour,
+            op.result_type,
+            overload.returns_list,
+            waiting,
+            partial(backward_call, op),
         )
         self.library: torch.library.Library | None = None
         self.registered = ""  # how torch describes the Python kernel, if that is registered
 
     def switch(self, on: bool) -> None:
         self.is_on = on
-        if compiled := self.entry.compiled:
-            schema = schema_of(self.aten)
-            native.loaded().override(schema.name, schema.overload_name, self.key, compiled if on else None)
-        elif self.overload.callers is Callers.USERS and not self._is_covered():
+        if self._is_covered():
+            return
+        if native.is_loaded():
+            self._register_in_cpp(on)
+        elif self.overload.callers is Callers.USERS:
             self._register_in_python(on)
+
+    def _register_in_cpp(self, on: bool) -> None:
+        """It goes over the Python kernel before that leaves, so that no other thread's call reaches ATen between."""
+        schema = schema_of(self.aten)
+        beneath = getattr(self, "beneath", None) if self.library and on else None
+        native.loaded().override(
+            schema.name, schema.overload_name, self.key, self.entry.compiled if on else None, beneath
+        )
+        self._remove_python_kernel()
+
+    def _remove_python_kernel(self) -> None:
+        if self.library:
+            unregister(self.library)
+            self.library = None
 
     def _is_covered(self) -> bool:
         """Whether another library's kernel lies over ours. It may hand calls on, so ours has to stay."""
         return bool(self.library) and repr(torch.library.get_kernel(self.aten, self.key)) != self.registered
 
     def _register_in_python(self, on: bool) -> None:
-        if self.library:
-            unregister(self.library)
+        self._remove_python_kernel()
         if has_kernel(self.aten, self.key):
             self.beneath = torch.library.get_kernel(self.aten, self.key)
         self.library = torch.library.Library("aten", "IMPL") if on else None
@@ -57,7 +81,8 @@ class DispatcherSlot:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self.library.impl(self.overload.name, as_kernel(self.entry), self.key, allow_override=True)
-            self.registered = repr(torch.library.get_kernel(self.aten, self.key))
+            self.python_kernel = torch.library.get_kernel(self.aten, self.key)  # kept, since a thread may be in it
+            self.registered = repr(self.python_kernel)
 
     def _call_beneath(self, *args: object, **kwargs: object) -> object:
         try:

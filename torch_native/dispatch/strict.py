@@ -10,8 +10,12 @@ from torch_native.torch_private import hidden_from_dynamo
 LENIENT = ("", "0", "false", "no", "off", "n", "f")
 
 
+def is_strict() -> bool:
+    return os.environ.get("TORCH_NATIVE_STRICT", "").lower() not in LENIENT
+
+
 @hidden_from_dynamo
 def object_if_strict(op: str, reason: str) -> None:
     """Call this once torch has served the call, since an invalid one must get torch's error."""
-    if reason and os.environ.get("TORCH_NATIVE_STRICT", "").lower() not in LENIENT:
+    if reason and is_strict():
         raise StrictError(f"{op} went to torch because {reason}, and TORCH_NATIVE_STRICT is set")

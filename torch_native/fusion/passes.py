@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call, Prepare
+from torch_native.dispatch.foretelling import Sequel
 from torch_native.dispatch.gradients import Differentiated, Forward, Gradients
 from torch_native.dispatch.replay import Entry, Way
 from torch_native.dispatch.snapshots import snapshot
@@ -75,12 +76,20 @@ def _backward_call(number: int, tensors: Sequence[Tensor], statistics: Sequence[
     return programs.backward(tensors, statistics, gradients)
 
 
-def _entry_for(prepare: Prepare) -> Entry:
+def _backward_after(outputs: Sequence[Tensor], args: Args) -> Call:
+    number, tensors = cast("tuple[int, Sequence[Tensor]]", args)
+    programs: Programs = numbered[number]
+    results = outputs[: len(programs.results)]
+    gradients = [result if tangent else None for result, tangent in zip(results, programs.traced.tangents, strict=True)]
+    return programs.backward(tensors, outputs[len(results) :], gradients)
+
+
+def _entry_for(prepare: Prepare, sequel: Sequel | None = None) -> Entry:
     def decide(args: Args, kwargs: Kwargs) -> Call:
         with without_torch_function():
             return prepare(*args)
 
-    return Entry("fuse", Way.DIRECT, decide, reference=lambda *args: ())
+    return Entry("fuse", Way.DIRECT, decide, reference=lambda *args: (), sequel=sequel)
 
 
 def _run(entry: Entry, *args: object) -> tuple[Tensor, ...]:
@@ -89,5 +98,5 @@ def _run(entry: Entry, *args: object) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (cast(Tensor, results),)
 
 
-_FORWARD = _entry_for(_forward_call)
+_FORWARD = _entry_for(_forward_call, _backward_after)
 _BACKWARD = _entry_for(_backward_call)

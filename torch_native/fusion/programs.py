@@ -17,6 +17,7 @@ from torch_native.fusion.tracing import Placement, Traced, symbols_of
 from torch_native.ir.domain import SCALAR, Dims, Domain
 from torch_native.ir.formats import compute_type
 from torch_native.ir.formulas import sum_over_rows
+from torch_native.ir.symbols import pinned
 from torch_native.ir.values import Value, argument, constant
 from torch_native.ops.norms.checks import per_row_result
 from torch_native.ops.norms.problem import Float64, Formula, Operand, Result, row_call
@@ -35,7 +36,8 @@ class Programs:
     The input numbered `lead` has the shape of the domain.
     """
 
-    def __init__(self, traced: Traced, placements: Sequence[Placement], lead: int) -> None:
+    def __init__(self, name: str, traced: Traced, placements: Sequence[Placement], lead: int) -> None:
+        self.name = name
         self.traced = traced
         self.lead = lead
         self.dims = [tuple(dim for dim in placement if dim is not None) for placement in placements]
@@ -138,7 +140,7 @@ class Programs:
         domain = self._domain(tensors)
         results = [self._result(output, domain, tensors) for output in self.results]
         saved = [per_row_result(tensors[self.lead], domain, dtype) for dtype in self.saved]
-        return self._call(self._forward, domain, tensors, results + saved, {})
+        return self._call(self._forward, domain, tensors, results + saved, {})._replace(name=self.name)
 
     def backward(self, tensors: Sequence[Tensor], saved: Sequence[Tensor], gradients: Gradients) -> Call:
         domain = self._domain(tensors)
@@ -149,12 +151,12 @@ class Programs:
             self._result(output, domain, tensors) if output and output.node not in silent else None
             for output in self.gradients
         ]
-        return self._call(self._backward, domain, tensors, results, operands)
+        return self._call(self._backward, domain, tensors, results, operands)._replace(name=f"{self.name}_backward")
 
     def _domain(self, tensors: Sequence[Tensor]) -> Domain:
         """The traced one, with the extents of this call."""
         domain = Domain.of(tensors[self.lead].shape, self.traced.domain.per_column)
-        if not all(condition.subs(self._sizes(domain)) for condition in self.traced.conditions):
+        if not all(_evaluate(condition, self._sizes(domain)) for condition in self.traced.conditions):
             raise Declined("its code branches on the batch size")
         return domain
 
@@ -166,7 +168,7 @@ class Programs:
         like = tensor_of(output.node)
         if not output.is_unsummed:
             sizes = self._sizes(domain)
-            return Result(output.dims, like.dtype, [int(_evaluate(expression_of(n), sizes)) for n in like.shape])
+            return Result(output.dims, like.dtype, [_extent(expression_of(n), sizes) for n in like.shape])
         shape = [extent if dim in output.dims else 1 for dim, extent in enumerate(tensors[self.lead].shape)]
         return Result(output.dims, compute_type(like.dtype), shape)
 
@@ -197,5 +199,12 @@ class Programs:
         return "\n".join([f"takes {', '.join(inputs)}", *lines, f"returns {', '.join(map(str, self.traced.results))}"])
 
 
+def _extent(expression: Extent, sizes: dict[Extent, int]) -> int:
+    """Most are a dim of the domain. Those do not go through sympy, so a rule need not pin them."""
+    return sizes[expression] if expression in sizes else int(_evaluate(expression, sizes))
+
+
 def _evaluate(number: Extent, sizes: dict[Extent, int]) -> float:
-    return cast(float, number.subs(sizes) if hasattr(number, "subs") else number)
+    if not hasattr(number, "subs"):
+        return cast(float, number)
+    return cast(float, number.subs({symbol: pinned(sizes[symbol]) for symbol in number.free_symbols}))

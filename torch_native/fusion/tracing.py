@@ -9,8 +9,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.overrides import TorchFunctionMode
 
 from torch_native.dispatch.arguments import Args, Kwargs
@@ -115,6 +113,10 @@ def trace(
 
     The gradients of the `wanted` tensors are traced too. Ops are decomposed, unless their names are `kept`.
     """
+    # These import sympy, which takes half a second.
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
     environment = ShapeEnv()
     watch = _ShapeWatch()
     mode = FakeTensorMode(shape_env=environment)

@@ -50,7 +50,7 @@ class Version:
     def programs(self, args: Args, kwargs: Kwargs) -> Programs:
         """Those of the first way to line the tensors up in rows that can be lowered."""
         tensors = tensors_of(args, kwargs)
-        if not any(map(Tensor.dim, tensors)):
+        if not any(each.dim() for each in tensors):
             raise Declined("no argument has rows")
         lead = max(range(len(tensors)), key=lambda at: (tensors[at].dim(), prod(n or 2 for n in tensors[at].shape)))
         full = tensors[lead].shape
@@ -97,7 +97,7 @@ class Version:
             first_line = str(error).partition("\n")[0]
             return first_line if isinstance(error, Declined) else f"it could not be traced: {first_line}"
         try:
-            programs = Programs(traced, dims, lead)
+            programs = Programs(self.name, traced, dims, lead)
         except Declined as refusal:
             return str(refusal)
         programs.number = _numbered_now(programs)

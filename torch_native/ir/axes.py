@@ -12,7 +12,7 @@ SOURCE = 0
 TARGET = 1
 INDEX = 1  # along a reduced axis, the index that a reduction may take stands in the target's place
 
-_BROADCAST = 1 << 63
+_BROADCAST = 1 << 62
 
 
 class Axis(NamedTuple):

@@ -69,5 +69,10 @@ def definition_of(reduction: Reduction) -> Definition:
 
 
 def parameters_of(reduction: Reduction) -> tuple[int | float, ...]:
-    values = filter(is_parameter, vars(reduction).values())
-    return tuple([int(value) if isinstance(value, int) else float(value) for value in values])
+    return tuple([_plain(value) for value in vars(reduction).values() if is_parameter(value)])
+
+
+def _plain(number: float) -> float:
+    """An instance of a subclass, such as numpy's float64, becomes an int or a float. A symbol stays."""
+    kind = int if isinstance(number, int) else float
+    return number if number.__class__ is kind else kind(number)

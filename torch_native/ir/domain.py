@@ -18,6 +18,7 @@ from torch_native.ir.row_programs import Kind
 Dims = tuple[int, ...]  # of a domain, in rising order
 
 SCALAR: Dims = ()
+CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}  # the dims, innermost first
 
 
 class Domain(NamedTuple):

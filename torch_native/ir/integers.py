@@ -1,14 +1,24 @@
-"""The integer arithmetic of planning."""
+"""The integer arithmetic of planning. Unlike that of `math`, it also works on symbols."""
 
 from __future__ import annotations
 
+from torch_native.ir.symbols import gcd as gcd
+
 
 def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+    return (value + (divisor - 1)) // divisor
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
+
+
+def lcm(*values: int) -> int:
+    """Of positive numbers."""
+    multiple = 1
+    for value in values:
+        multiple *= value // gcd(multiple, value)
+    return multiple
 
 
 def ceil_power_of_two(value: int) -> int:

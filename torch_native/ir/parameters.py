@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import TypeGuard
 
@@ -10,6 +9,7 @@ import torch
 
 from torch_native.ir import formats
 from torch_native.ir.formats import Number
+from torch_native.ir.symbols import float_bits
 from torch_native.ir.values import argument
 
 
@@ -23,8 +23,8 @@ def _float_type(dtype: torch.dtype) -> torch.dtype:
 
 def parameter_words(parameters: Sequence[int | float], dtype: torch.dtype) -> tuple[int, ...]:
     """Those of a program over elements of `dtype`, as 64-bit words."""
-    real = ctypes.c_double if _float_type(dtype) == torch.float64 else ctypes.c_float
-    return tuple([int.from_bytes(ctypes.c_int64(x) if isinstance(x, int) else real(x), "little") for x in parameters])
+    size = _float_type(dtype).itemsize
+    return tuple([int(x) % 2**64 if isinstance(x, int) else float_bits(x, size) for x in parameters])
 
 
 def parameter(number: int, kind: type, dtype: torch.dtype) -> Number:

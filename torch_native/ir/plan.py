@@ -26,13 +26,17 @@ class Launch(NamedTuple):
     cluster: int
     shared_bytes: int
     dependent: bool  # may start while the launch before it still runs
-    # The packed block. Each operand in it is a position in the call's list: inputs, outputs, scalars, scratch.
-    parameter: bytes
+    # Those of its parameter block. An operand is a position in the call's list: inputs, outputs, scalars, scratch.
+    integers: tuple[int, ...]
     grid_y: int = 1
 
     @property
-    def header(self) -> bytes:
-        return HEADER.pack(
+    def parameter(self) -> bytes:
+        return self.config.schema.pack(*self.integers)
+
+    @property
+    def header(self) -> tuple[int, ...]:
+        return HEADER.flatten(
             grid=self.grid,
             block=self.block,
             cluster=self.cluster,
@@ -45,6 +49,11 @@ class Launch(NamedTuple):
     def kernel(self) -> str:
         """A short description of the kernel."""
         return self.config.name
+
+    @property
+    def suffix(self) -> str:
+        """What a profiler shows after the op's name."""
+        return "_merge" if isinstance(self.config, ReduceConfig) and self.config.reads_partials else ""
 
     @property
     def vector_bytes(self) -> int:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -81,10 +80,14 @@ class Reciprocal(NamedTuple):
     shift: int
 
 
-@lru_cache(maxsize=1024)
-def _reciprocal(value: int, bits: int) -> tuple[int, int, int]:
+def _reciprocal(value: int, size: int) -> tuple[int, ...]:
+    """The multiplier comes as 32-bit digits, lowest first, so that a rule can compute it in 64 bits."""
     shift = (value - 1).bit_length()
-    return value, (((1 << shift) - value) << bits) // value + 1, shift
+    excess = (1 << shift) - value << 32
+    if size == 4:
+        return value, excess // value + 1, shift
+    carry, low = divmod((excess % value << 32) // value + 1, 1 << 32)
+    return value, low, excess // value + carry, shift
 
 
 class Divisor(Type):
@@ -93,10 +96,10 @@ class Divisor(Type):
     def __init__(self, part: Integer) -> None:
         self.part_size = part.size
         self.size = 3 * part.size
-        self.codes = 3 * part.codes
+        self.codes = part.codes + "I" * (part.size // 4) + part.codes
 
     def integers(self, value: str) -> str:
-        return f"*reciprocal({value}, {8 * self.part_size}),"
+        return f"*reciprocal({value}, {self.part_size}),"
 
     def read(self, fetch: Fetch, offset: int) -> Reciprocal:
         return Reciprocal(*(fetch(at, self.part_size) for at in range(offset, offset + self.size, self.part_size)))
@@ -177,16 +180,16 @@ class Struct(Items):
 
 
 class Schema(Struct):
-    """A whole block. `pack` takes each field as a keyword, and returns the bytes."""
+    """A whole block. `flatten` takes each field as a keyword, and returns the integers that `pack` makes bytes of."""
 
     def __init__(self, **fields: Type) -> None:
         super().__init__(**fields)
         self.operand_words = tuple(self.operands(0))
         # Generated, as a dataclass's methods are: walking the types would double the time that a plan takes.
         integers = "".join(each.integers(name) for name, each in fields.items())
-        source = f"lambda *, {', '.join(fields)}: pack({integers})"
-        names = {"pack": struct.Struct(f"<{self.padded().codes}").pack, "reciprocal": _reciprocal}
-        self.pack: Callable[..., bytes] = eval(source, names)
+        source = f"lambda *, {', '.join(fields)}: ({integers})"
+        self.flatten: Callable[..., tuple[int, ...]] = eval(source, {"reciprocal": _reciprocal})
+        self.pack = struct.Struct(f"<{self.padded().codes}").pack
 
     def unpack(self, block: bytes) -> Fields:
         return self.read(lambda offset, size: int.from_bytes(block[offset : offset + size], "little"), 0)

@@ -9,6 +9,7 @@ from numbers import Real
 import torch
 
 from torch_native.errors import Declined
+from torch_native.ir.symbols import pinned
 
 DimArgument = int | Sequence[int] | None
 
@@ -20,6 +21,8 @@ class DimOutOfRange(Declined):
 
 
 def as_index(dim: object) -> int:
+    if dim.__class__ is int:  # or a symbol
+        return dim
     try:
         if not isinstance(dim, bool):
             return operator.index(dim)  # type: ignore[arg-type]  # which raises the TypeError
@@ -47,7 +50,7 @@ def as_one_dim(dim: object) -> int | None:
 def wrap_dim(dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
         raise DimOutOfRange(f"dim {dim} is out of range for a tensor of {rank} dims")
-    return dim % rank
+    return pinned(dim) % rank
 
 
 def as_real(number: object) -> float:

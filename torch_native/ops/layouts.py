@@ -4,24 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from torch_native.contexts import current_context
 from torch_native.dispatch.cards import card_of, planning_for
+from torch_native.dispatch.stand_ins import original_of
 from torch_native.errors import Declined
 from torch_native.ir.axes import axes_of, merge
+from torch_native.ir.domain import CHANNELS_LAST, dense_strides
 from torch_native.ir.formats import Format
 from torch_native.ir.limits import VECTOR_BYTES
+from torch_native.ir.symbols import pinned
 from torch_native.planning.tuning import Card
 from torch_native.runtime import devices
 from torch_native.runtime.devices import INTERPRETER, Device
 from torch_native.torch_private import has_storage, is_functional, storage_address, suggest_memory_format
 
 _HAS_NAMED_TENSORS = hasattr(Tensor, "has_names")
-_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}  # the dims, innermost first
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _format = cache(Format)
 
 
@@ -34,9 +38,10 @@ class Layout(NamedTuple):
     context: int  # the CUDA context that a launch would run in, or 0 on another device
 
 
-def describe(tensor: object) -> Layout:
-    if not isinstance(tensor, Tensor):
-        raise Declined(f"{type(tensor).__name__} is not a tensor")
+def describe(given: object) -> Layout:
+    if not isinstance(given, Tensor):
+        raise Declined(f"{type(given).__name__} is not a tensor")
+    tensor = original_of(given)
     is_cuda = tensor.is_cuda
     index = tensor.get_device()
     device = index if is_cuda else _other_device(tensor)
@@ -45,7 +50,7 @@ def describe(tensor: object) -> Layout:
     if _HAS_NAMED_TENSORS and tensor.has_names():  # type: ignore[attr-defined, unused-ignore]
         raise Declined("the tensor has named dims")
     storage = storage_address(tensor)
-    if not storage and tensor.numel() and not tensor.is_meta:
+    if not storage and given.numel() and not tensor.is_meta:
         raise Declined("the tensor has no memory")
     dtype = tensor.dtype
     misalignment = (storage + tensor.storage_offset() * dtype.itemsize) % VECTOR_BYTES
@@ -53,7 +58,7 @@ def describe(tensor: object) -> Layout:
         raise Declined("a tensor's address is not a multiple of its element size")
     format = _format(dtype, tensor.is_neg(), tensor.is_conj())
     context = current_context(index) if is_cuda else 0
-    return Layout(tensor.shape, tensor.stride(), format, device, misalignment, context)
+    return Layout(given.shape, given.stride(), format, device, misalignment, context)
 
 
 def _other_device(tensor: Tensor) -> Device:
@@ -92,25 +97,39 @@ def layout_like(
     like: Layout, memory_format: torch.memory_format | None = None, dtype: torch.dtype | None = None
 ) -> Layout:
     """That of `torch.empty_like`."""
-    is_preserved = memory_format is None or memory_format is torch.preserve_format
-    if is_preserved and is_dense(like) and 0 not in like.shape:
-        return new_layout(like, like.shape, like.strides, dtype)  # the meta kernel would change a dim of size 1's
+    return new_layout(like, like.shape, _strides_like(like, memory_format), dtype)
+
+
+def _strides_like(like: Layout, memory_format: torch.memory_format | None) -> Sequence[int]:
+    """Torch is asked only in rare cases, since that pins every size."""
+    rank = len(like.shape)
+    if 0 not in like.shape:
+        if memory_format is torch.contiguous_format:
+            return dense_strides(like.shape)
+        if memory_format and memory_format is _FORMATS.get(rank):
+            return dense_strides(like.shape, CHANNELS_LAST[rank])
+        if memory_format in (None, torch.preserve_format) and is_dense(like):
+            return like.strides
+        if memory_format in (None, torch.preserve_format) and 0 not in like.strides:
+            order = sorted(range(rank), key=lambda dim: (like.strides[dim], like.shape[dim], -dim))
+            return dense_strides(like.shape, order)
+    on_meta = torch.empty_strided(list(map(pinned, like.shape)), list(map(pinned, like.strides)), device="meta")
     try:
-        made = torch.empty_like(_on_meta(like), memory_format=memory_format)
+        return torch.empty_like(on_meta, memory_format=memory_format).stride()
     except (RuntimeError, TypeError):
         raise Declined(f"the tensor cannot have the memory format {memory_format}") from None
-    return new_layout(like, like.shape, made.stride(), dtype)
 
 
 def dim_order_for(*layouts: Layout) -> Sequence[int]:
     """The dims of a result, innermost first: those of channels_last if torch suggests that for every input."""
     rank = len(layouts[0].shape)
-    for layout in layouts:
-        could_be = len(layout.shape) in _CHANNELS_LAST and layout.strides[1] <= layout.strides[-1]  # asking is slow
-        if not could_be or suggest_memory_format(_on_meta(layout)) is torch.contiguous_format:
-            return range(rank - 1, -1, -1)
-    return _CHANNELS_LAST[rank]
+    return CHANNELS_LAST[rank] if all(map(_suggests_channels_last, layouts)) else range(rank - 1, -1, -1)
 
 
-def _on_meta(layout: Layout) -> Tensor:
-    return torch.empty_strided(layout.shape, layout.strides, device="meta")
+def _suggests_channels_last(layout: Layout) -> bool:
+    shape = layout.shape
+    strides = layout.strides
+    if len(shape) not in CHANNELS_LAST or strides[1] > strides[-1]:  # asking is slow
+        return False
+    like_a_tensor = SimpleNamespace(layout=torch.strided, ndim=len(shape), shape=shape, stride=lambda: strides)
+    return suggest_memory_format(cast(Tensor, like_a_tensor)) is not torch.contiguous_format

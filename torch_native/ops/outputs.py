@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_native.dispatch.stand_ins import StandIn
 from torch_native.errors import Declined
 from torch_native.ops.layouts import Layout, has_shared_elements
 from torch_native.runtime.executable import Allocation
@@ -37,6 +38,8 @@ def span(allocation: Allocation) -> int:
 
 def overlaps(out: Tensor, resized: Allocation, other: Tensor, other_resized: Allocation | None = None) -> bool:
     """Whether writing to `out`, once it is resized, could change the other."""
+    if type(out) is StandIn:
+        return False  # a rule knows no addresses: C++ leaves any call that overlaps to Python
     if not shares_storage(out, other) and (out.shape != resized.shape or out.is_meta):
         return False  # it will stay within its own storage, wherever that moves
     start = address_of(out)

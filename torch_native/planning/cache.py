@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Protocol, TypeVar
 
 from torch_native.caching import BoundedCache
+from torch_native.ir import symbols
 from torch_native.planning.tuning import HOST
 
 _ENTRY_BYTES = 1024  # of Python's own objects
@@ -24,6 +25,8 @@ plans: BoundedCache[_Sized] = BoundedCache(HOST.plan_cache_bytes)
 
 def planned(planner: Callable[..., Planned], *arguments: Hashable) -> Planned:
     """`planner(*arguments)`, remembered. Evicting a plan never unloads its kernels."""
+    if symbols.current.get():  # a key would pin every size
+        return planner(*arguments)
     key = (planner, arguments, *map(type, arguments))  # True is not 1
     found = plans.get(key)
     if found is None:

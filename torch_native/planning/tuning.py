@@ -373,14 +373,32 @@ class HostTuning:
 
     # About 7,000 usual plans, which is more than a model has distinct calls.
     plan_cache_bytes: int = 32 << 20
-    # The same for the records that C++ replays.
+    # The same for the records and rules of C++.
     record_bytes: int = 32 << 20
-    # The override leaves a copy of up to this size to ATen until it repeats. A larger one hides the host's time.
-    small_copy_bytes: int = 16 << 20
-    # So many of an op's small copies get a plan as soon as they repeat.
-    free_plans: int = 16
-    # A later one has to come so many times, since in a running model a plan takes as long as that many replays save.
-    repeats: int = 128
+    # A rule takes about seven times as long as a plan. A family gets so many, and one for each shape that they serve.
+    free_rules: int = 16
+    # But no more than these, which C++ may all have to try.
+    most_rules: int = 512
+    # A call with more sizes, such as a list of a model's gradients, gets one only once its family has seen two shapes.
+    few_sizes: int = 128
+    # The override plans so many copies of a family at once. It leaves later ones that no rule covers to ATen at first.
+    free_plans: int = 6
+    # Such a copy has earned a plan once its repeats have moved this much, which saves about the time that a rule takes.
+    plan_bytes: int = 2 << 30
+    # A smaller one counts as so many bytes, for the host time that it saves.
+    least_call_bytes: int = 16 << 20
+    # For so many seconds the override leaves a copy to ATen while idle cores compile its kernel. Then it waits.
+    put_off_seconds: float = 20
+    # Idle cores take it before the kernels of problems that are more than so many octaves from one that has run.
+    copy_rank: float = 1.5
+    # The most kernels that one wait foretells for each pass.
+    foretold_kernels: int = 64
+    # Those of problems with up to so many octaves more or fewer rows, and longer or shorter ones.
+    foretold_octaves: int = 8
+    # A length that changes from batch to batch is tried over so many octaves each way.
+    foretold_length_octaves: int = 3
+    # And so many times in each.
+    foretold_steps: int = 8
     # A snapshot of a weight of up to this size is a real copy, which costs little more than its launch.
     copied_snapshot_bytes: int = 1 << 20
 

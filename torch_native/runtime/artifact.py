@@ -1,22 +1,34 @@
-"""A kernel as the compiler gives it, and as the loader does."""
+"""What the compiler is asked for, and what it gives."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import NamedTuple
 
-SYMBOL = "launch"  # of the host function in an object file
+from torch_native.ir.plan import Config
+from torch_native.runtime import entries
+
+# The DSL's own list from SM90 on. It is repeated here because only a helper imports the DSL.
+ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_110a", "sm_120a", "sm_121a")
 
 
 class Artifact(NamedTuple):
-    object_file: bytes  # the host function, with the machine code of its kernel
+    cubin: bytes
     ptx: str
 
+    @classmethod
+    def read(cls, path: Path) -> Artifact | None:
+        found = entries.read(path, "cubin", "ptx")
+        return cls(found[0], found[1].decode()) if found else None
 
-class HostFunction(Protocol):
-    """A tvm-ffi function that launches one kernel."""
+    def write(self, path: Path) -> None:
+        entries.write(path, cubin=self.cubin, ptx=self.ptx.encode())
 
-    def __call__(self, address: int, stream: int, /) -> None:
-        """The address is that of a header and a parameter block."""
 
-    def __chandle__(self) -> int:
-        """The same function, for C."""
+class Job(NamedTuple):
+    """A kernel to compile into the disk cache."""
+
+    config: Config
+    architecture: str
+    path: Path
+    rank: float | None = None  # idle cores take the lowest first. A job with none is awaited, and starts at once.

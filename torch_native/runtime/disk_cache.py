@@ -1,43 +1,27 @@
-"""The disk cache of compiled code. It is disposable: whatever cannot be read is compiled again."""
+"""Where the disk cache is, and how large it may grow."""
 
 from __future__ import annotations
 
 import os
-import uuid
-import zipfile
-import zlib
-from contextlib import suppress
 from pathlib import Path
 
 from torch_native.torch_private import torch_home
 
+DEFAULT_MEGABYTES = 1000  # about 30,000 kernels
+
 
 def directory() -> Path:
-    return Path(os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch_home(), "torch_native")).expanduser()
+    named = os.environ.get("TORCH_NATIVE_CACHE_DIR") or Path(torch_home(), "torch_native")
+    return Path(named).expanduser().absolute()
 
 
 def entry_path(key: str) -> Path:
     return directory() / f"{key}.zip"
 
 
-def read_entry(path: Path, *suffixes: str) -> list[bytes] | None:
-    """An entry's checksums catch damage, and the names inside it a file that was put in another's place."""
-    try:
-        with zipfile.ZipFile(path) as entry:
-            return [entry.read(f"{path.stem}.{suffix}") for suffix in suffixes]
-    except (OSError, zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, RuntimeError):
-        return None
-
-
-def write_entry(path: Path, **by_suffix: bytes) -> None:
-    """Readers see a whole entry or none. A folder that cannot be written costs only the next process's time."""
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as entry:
-                for suffix, content in by_suffix.items():
-                    entry.writestr(f"{path.stem}.{suffix}", content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+def limit() -> int:
+    """In bytes."""
+    megabytes = os.environ.get("TORCH_NATIVE_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise ValueError(f"TORCH_NATIVE_CACHE_MB must be a whole number, not {megabytes!r}")
+    return int(megabytes) * 10**6

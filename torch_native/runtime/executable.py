@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -13,9 +12,10 @@ from torch import Tensor
 
 from torch_native.hw_caps import HWCaps
 from torch_native.ir.plan import Config, Plan
-from torch_native.runtime import interpreted, kernel_cache
+from torch_native.ir.problems import ReduceProblem, RowProblem
+from torch_native.runtime import interpreted, kernel_cache, launcher, loader
+from torch_native.runtime.artifact import Artifact
 from torch_native.runtime.devices import INTERPRETER, Device
-from torch_native.runtime.launcher import LoadedKernel, LoadedLaunch, launch_all
 from torch_native.torch_private import address_of, current_stream, empty_cpu, empty_cuda
 
 
@@ -25,13 +25,14 @@ class Allocation(NamedTuple):
     dtype: torch.dtype
 
 
-@cache
-def _load(config: Config, architecture: str, device: Device) -> LoadedKernel:
-    if device == INTERPRETER:
-        function = interpreted.host_function(config, architecture)
-    else:
-        function = kernel_cache.host_function(config, architecture, device)
-    return LoadedKernel.of(config, function)
+class _Kernel(NamedTuple):
+    config: Config
+    name: str
+    architecture: str
+    device: Device
+
+
+_loaded: dict[_Kernel, int] = {}  # the handle of each. It is never emptied: a CUDA graph may hold any of them.
 
 
 @dataclass(slots=True, eq=False)
@@ -44,35 +45,66 @@ class Executable:
     allocations: Sequence[Allocation]
     scalars: Sequence[int] = ()
     warning: str = ""
+    problem: ReduceProblem | RowProblem | None = None  # which foretells the kernels of other shapes
 
     @property
     def nbytes(self) -> int:
-        return sum([512 + len(launch.parameter) for launch in self.plan.launches])
+        return sum([512 + 24 * len(launch.integers) for launch in self.plan.launches])
 
-    def load(self) -> list[LoadedLaunch]:
-        """Compiles and loads each kernel that is new."""
-        architecture = self.caps.architecture
-        device = self.device
-        return [
-            LoadedLaunch(_load(each.config, architecture, device), each.header + each.parameter)
-            for each in self.plan.launches
-        ]
+    def uncompiled(self, name: str) -> list[Config]:
+        """The kernels that `load` would wait for."""
+        new = [kernel for kernel in self._kernels(name) if kernel not in _loaded]
+        return [kernel.config for kernel in new if not kernel_cache.is_compiled(kernel.config, kernel.architecture)]
+
+    def load(self, name: str, while_compiling: Callable[[], None] = lambda: None) -> list[int]:
+        """The handle of each launch's kernel. Profilers show them by this name."""
+        kernels = self._kernels(name)
+        if new := [kernel for kernel in dict.fromkeys(kernels) if kernel not in _loaded]:
+            found = kernel_cache.artifacts([kernel.config for kernel in new], self.caps.architecture, while_compiling)
+            for kernel in new:
+                _loaded[kernel] = self._load(kernel, found[kernel.config])
+        return [_loaded[kernel] for kernel in kernels]
 
     def run(
-        self, inputs: Sequence[Tensor], given: Sequence[Tensor | None] | None, scalars: Sequence[int]
+        self,
+        kernels: Sequence[int],
+        inputs: Sequence[Tensor],
+        given: Sequence[Tensor | None] | None,
+        scalars: Sequence[int],
     ) -> Sequence[Tensor]:
-        launches = self.load()
-        is_interpreted = self.device == INTERPRETER
-        with torch.cuda.device(self.device):  # which does nothing for a negative index
-            empty = empty_cpu if is_interpreted else empty_cuda
+        """`kernels` are what `load` returned."""
+        device = self.device
+        assert isinstance(device, int)
+        with torch.cuda.device(device):  # which does nothing for a negative index
+            empty = empty_cpu if device == INTERPRETER else empty_cuda
             pairs = zip_longest(given or (), self.allocations)
             outputs = [empty(*allocation) if output is None else output for output, allocation in pairs]
             scratch = [empty((size,), (1,), torch.uint8) for size in self.plan.scratch]
             written = [output.data_ptr() for output in outputs]  # a copy-on-write tensor gets memory of its own
             operands = [*map(address_of, inputs), *written, *scalars, *map(address_of, scratch)]
-            launch = partial(launch_all, launches, operands)
-            if is_interpreted:
-                interpreted.run(inputs, outputs, scratch, launch)
+            if device == INTERPRETER:
+                stream = interpreted.open_stream(inputs, outputs, scratch)
+                self._launch(interpreted.launch, kernels, operands, stream, device)
+                interpreted.close_stream(stream)
             else:
-                launch(current_stream(self.device))
+                self._launch(launcher.launch_on_cuda(), kernels, operands, current_stream(device), device)
         return outputs
+
+    def _kernels(self, name: str) -> list[_Kernel]:
+        return [
+            _Kernel(launch.config, name + launch.suffix, self.caps.architecture, self.device)
+            for launch in self.plan.launches
+        ]
+
+    def _load(self, kernel: _Kernel, artifact: Artifact) -> int:
+        assert isinstance(self.device, int)
+        if self.device == INTERPRETER:
+            return interpreted.load(kernel.config, kernel.architecture)
+        return loader.load(artifact, kernel.name, self.device, self.caps)
+
+    def _launch(
+        self, function: launcher.LaunchFunction, kernels: Sequence[int], operands: list[int], stream: int, device: int
+    ) -> None:
+        for kernel, launch in zip(kernels, self.plan.launches, strict=True):
+            while status := launcher.run(function, kernel, launch, operands, stream):
+                launcher.recover(status, device)

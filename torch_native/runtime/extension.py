@@ -1,38 +1,29 @@
-"""Builds a C++ file into the disk cache, and loads it."""
+"""Has a helper build a C++ file into the disk cache, and loads it."""
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import importlib.util
 import os
 import shlex
-import shutil
-import signal
-import subprocess
-import sys
 import sysconfig
-import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from importlib.machinery import ExtensionFileLoader
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 
 import torch
-from filelock import FileLock
-from tqdm import tqdm
 
-from torch_native.runtime import disk_cache
+from torch_native.runtime import disk_cache, entries, helpers
+from torch_native.runtime.extension_builder import Recipe
 
 _NAME = "torch_native_replay"
-FLAGS = ("-O2", "-DNDEBUG", "-std=c++20", "-fvisibility=hidden", "-Wall", "-Wextra")
-_BUILD = """
-import sys, tvm_ffi, torch.utils.cpp_extension as builder
-name, source, folder, *flags = sys.argv[1:]
-try:
-    builder.load(name, [source], flags, build_directory=folder, verbose=True)
-except Exception as error:
-    sys.exit(str(error))
-"""
+_FLAGS = (
+    "-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-Wall", "-Wextra", "-DNDEBUG",
+    "-DAT_PER_OPERATOR_HEADERS", "-DPY_SSIZE_T_CLEAN",
+)  # fmt: skip
+_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python")
 
 
 class BuildError(Exception):
@@ -40,59 +31,52 @@ class BuildError(Exception):
 
 
 def path_for(source: Path) -> Path:
-    identity = repr((torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"), FLAGS))
+    identity = repr((torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"), _FLAGS))
     code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
     return disk_cache.entry_path(f"{source.stem}-{hashlib.sha256(identity.encode() + code).hexdigest()[:32]}")
 
 
-def _tvm_ffi_folder() -> str:
-    """The package is not imported, since that starts CUDA's driver."""
-    (folder,) = importlib.util.find_spec("tvm_ffi").submodule_search_locations  # type: ignore[union-attr, misc]
-    return folder
+def command_for(source: Path) -> list[str]:
+    """It lacks only the output."""
+    root = Path(torch.__file__).parent
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    includes = ["-isystem", str(root / "include"), "-isystem", sysconfig.get_config_var("INCLUDEPY")]
+    return [*compiler, *_FLAGS, *includes, str(source), f"-L{root / 'lib'}", *_LIBRARIES]
 
 
-def build(source: Path, folder: Path) -> str:
-    """Builds in a process of its own, and returns the compiler's output."""
-    compiler = os.environ.get("CXX", "c++")
-    if not shutil.which(compiler.split()[0]):
-        raise BuildError(f"there is no C++ compiler ({compiler} was not found)")
-    flags = (*FLAGS, "-isystem", shlex.quote(f"{_tvm_ffi_folder()}/include"))
-    path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])  # ninja is beside Python
-    with tqdm(
-        desc="torch_native: building the C++ call path, once", total=1, bar_format="{desc}", leave=False, disable=None
-    ):
-        done = subprocess.run(
-            [sys.executable, "-c", _BUILD, _NAME, source, folder, *flags],
-            env=os.environ | {"PATH": path},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-    if done.returncode == -signal.SIGINT:
-        raise InterruptedError(f"the build of {source.name} was interrupted")
-    if done.returncode:
-        errors = [line for line in done.stdout.splitlines() if "error" in line.lower()]
-        raise BuildError(f"{compiler} could not build {source.name}: {(errors or [done.stdout])[0].strip()}")
-    return done.stdout
+def cached(source: Path) -> bytes | None:
+    found = entries.read(path_for(source), "so")
+    return found[0] if found else None
 
 
-def load(source: Path) -> ModuleType:
-    """Processes that start together wait for one build. A killed one leaves no lock and no entry."""
-    ctypes.CDLL(f"{_tvm_ffi_folder()}/lib/libtvm_ffi.so", ctypes.RTLD_GLOBAL)  # the extension leaves its symbols open
-    path = path_for(source)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as locks:
-        binary = Path(folder, f"{_NAME}.so")
-        if (found := disk_cache.read_entry(path, "so")) is None:
-            with suppress(OSError):  # the cache may be read-only
-                locks.enter_context(FileLock(path.with_suffix(".lock")))
-            found = disk_cache.read_entry(path, "so")
-        if found is None:
-            build(source, Path(folder))
-            disk_cache.write_entry(path, so=binary.read_bytes())
-        else:
-            binary.write_bytes(found[0])
-        spec = importlib.util.spec_from_file_location(_NAME, binary)
-        assert spec is not None
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)  # type: ignore[union-attr]
-        return module
+class Build:
+    """One that is under way. It goes on if this process ends, and processes that start together share it."""
+
+    def __init__(self, source: Path) -> None:
+        self.process = os.getpid()  # a forked child must not take its parent's answer
+        socket = helpers.start("torch_native.runtime.extension_builder", os.environ, is_silent=True)
+        self._connection = Connection(socket.detach())
+        with suppress(ConnectionError):
+            self._connection.send(Recipe(command_for(source), path_for(source)))
+
+    def has_ended(self) -> bool:
+        return self._connection.poll()
+
+    def result(self) -> bytes | None:
+        """The library, or None if the build was killed."""
+        answer: bytes | str | None = None
+        with self._connection, suppress(EOFError, OSError):
+            answer = self._connection.recv()
+        if isinstance(answer, str):
+            raise BuildError(answer)
+        return answer
+
+
+def load(library: bytes) -> ModuleType:
+    """From memory, so that it works on a full disk, and where temporary files may not be executed."""
+    descriptor = os.memfd_create(_NAME)  # it stays open, since the loader knows a library by its path
+    path = Path(f"/proc/self/fd/{descriptor}")
+    path.write_bytes(library)
+    spec = importlib.util.spec_from_loader(_NAME, ExtensionFileLoader(_NAME, str(path)), origin=str(path))
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)

@@ -1,37 +1,77 @@
-"""Launches loaded kernels from Python. `dispatch/cpp/records.h` has the same loop."""
+"""Launches loaded kernels from Python. `dispatch/cpp/launches.h` does the same."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, POINTER, Structure, c_int, c_uint, c_uint64, c_void_p, pointer
+from functools import cache
 
-from torch_native.ir.configs.parameters import HEADER
-from torch_native.ir.plan import Config
-from torch_native.ir.schema import WORD_BYTES
-from torch_native.runtime.artifact import HostFunction
+from torch_native.cuda_driver import address_in_library, checked, driver
+from torch_native.ir.plan import Launch
 
-
-class LoadedKernel(NamedTuple):
-    function: HostFunction
-    handle: int  # the same function, for C
-    operand_words: list[int]  # the words that hold a position among a call's operands, and are to hold that operand
-
-    @classmethod
-    def of(cls, config: Config, function: HostFunction) -> LoadedKernel:
-        first = HEADER.size // WORD_BYTES
-        return cls(function, function.__chandle__(), [first + at for at in config.schema.operand_words])
+# The ids of launch attributes.
+CLUSTER = 4
+DEPENDENT = 6
 
 
-class LoadedLaunch(NamedTuple):
-    kernel: LoadedKernel
-    block: bytes  # the header and the parameter block
+class Attribute(Structure):
+    """CUlaunchAttribute."""
+
+    _fields_ = (("id", c_uint64), ("value", c_uint * 16))
 
 
-def launch_all(launches: Sequence[LoadedLaunch], operands: Sequence[int], stream: int) -> None:
-    for kernel, block in launches:
-        words = array("Q", block)
-        for at in kernel.operand_words:
-            words[at] = operands[words[at]]
-        address, _ = words.buffer_info()
-        kernel.function(address, stream)
+class LaunchConfig(Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+# That of cuLaunchKernelEx, which the interpreter has too.
+LAUNCH_TYPE = CFUNCTYPE(c_int, POINTER(LaunchConfig), c_void_p, POINTER(c_void_p), c_void_p)
+LaunchFunction = Callable[..., int]
+
+
+@cache
+def launch_on_cuda() -> LaunchFunction:
+    return LAUNCH_TYPE(address_in_library("libcuda.so.1", "cuLaunchKernelEx"))
+
+
+def run(function: LaunchFunction, kernel: int, launch: Launch, operands: Sequence[int], stream: int) -> int:
+    """Returns the driver's status."""
+    words = array("Q", launch.parameter)
+    for at in launch.config.schema.operand_words:
+        words[at] = operands[words[at]]
+    address, _ = words.buffer_info()
+
+    attributes = []
+    if launch.cluster > 1:
+        attributes.append(Attribute(CLUSTER, (launch.cluster, 1, 1)))
+    if launch.dependent:
+        attributes.append(Attribute(DEPENDENT, (1,)))
+    config = LaunchConfig(
+        grid=(launch.grid // launch.grid_y, launch.grid_y, 1),
+        block=(launch.block, 1, 1),
+        shared_bytes=launch.shared_bytes,
+        stream=stream,
+        attributes=(Attribute * len(attributes))(*attributes),
+        attribute_count=len(attributes),
+    )
+    return function(config, kernel, pointer(c_void_p(address)), None)
+
+
+def recover(status: int, device: int) -> None:
+    """After a launch has failed: gives the thread a context if it has none yet, as CUDA's runtime would, or raises."""
+    cuda = driver()
+    found, context = cuda.cuCtxGetCurrent()
+    if found or int(context):
+        checked(cuda.CUresult(status))
+    primary = checked(*cuda.cuDevicePrimaryCtxRetain(checked(*cuda.cuDeviceGet(device))))
+    checked(*cuda.cuCtxSetCurrent(primary))

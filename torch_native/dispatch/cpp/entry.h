@@ -4,88 +4,118 @@
 
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include "patience.h"
 
 namespace torch_native {
 
-// `Entry` in `replay.py` describes the fields.
+// What Python says about a call. If there is no record, it has served the call itself.
+struct Answer {
+  RecordPointer record;
+  std::optional<Rule> rule;
+};
+
+// `_EntryFields` in `replay.py` describes the fields.
 struct Entry {
-  py::object on_miss;
-  py::object reference;
-  py::object detour;
-  py::object result_type;
-  py::object on_strict;
+  PyObject* on_miss;
+  PyObject* answer_type;
+  PyObject* reference;
+  PyObject* detour;
+  PyObject* result_type;
+  PyObject* on_strict;
   std::optional<std::string> event;
   bool bumps_versions;
   bool returns_list;
-  std::shared_ptr<Patience> patience;
+  std::unique_ptr<Patience> patience;
 
-  // The call's record. If there is none, `ask` has Python decide, and that may serve the call and return null.
+  // The call's record. If there is none, `ask` has Python decide, and that may serve the call and leave it null.
   template <class Ask>
   RecordPointer record_for(const Call& call, Ask ask) {
-    RecordPointer record = call.has_key ? records.find(call.key) : nullptr;
+    RecordPointer record = call.has_key ? records.find(call) : nullptr;
     if (record && !record->has_overlap(call)) return record;
     if (!record && patience && patience->waits(call)) return patience->refusal;
     int64_t generation = records.generation;
-    record = ask();
-    if (record && record->is_kept && call.has_key) records.keep(call.key, record, generation);
-    return record;
+    Answer answer = ask();
+    bool is_kept = answer.record && answer.record->decision->is_kept && call.has_key;
+    if (is_kept) records.keep(call, answer.record, std::move(answer.rule), generation);
+    return answer.record;
+  }
+
+  Object decide(const Call& call, PyObject* args, PyObject* kwargs) {
+    if (!call.has_key) return call_python(on_miss, args, kwargs);
+    History history = records.history_of(call);
+    return call_python(on_miss, args, kwargs, c10::IntArrayRef(call.sizes), history.decided, history.derived);
+  }
+
+  Answer answer_in(PyObject* reply) const {
+    Answer answer;
+    if (reinterpret_cast<PyObject*>(Py_TYPE(reply)) == answer_type) {
+      read(reply, answer.record);
+      read_field(reply, "rule", answer.rule);
+    }
+    return answer;
   }
 
   // Torch has had its say first, so that an invalid call gets torch's error.
-  void object_if_strict(const Record& record) {
-    if (record.refusal->empty() || !is_strict()) return;
-    py::gil_scoped_acquire gil;
-    on_strict(*record.refusal);
+  void object_if_strict(const Decision& decision) {
+    if (decision.refusal->empty() || !is_strict()) return;
+    in_python([&] { call_python(on_strict, std::string_view(*decision.refusal)); });
   }
 
-  py::object call_from_python(py::handle args, py::handle kwargs) {
+  Object call_from_python(PyObject* args, PyObject* kwargs) {
     Call call(this);
-    call.add(args.ptr());
-    for (auto [name, value] : py::reinterpret_borrow<py::dict>(kwargs)) {
-      call.add(name.ptr());
-      call.add(value.ptr());
+    call.add(args);
+    PyObject* name;
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, &name, &value);) {
+      call.add(name);
+      call.add(value);
     }
-    py::object answer;
-    RecordPointer record = record_for(call, [&]() -> RecordPointer {
-      answer = on_miss(args, kwargs, call.has_key);
-      return py::isinstance<Record>(answer) ? answer.cast<RecordPointer>() : nullptr;
+    Object reply;
+    RecordPointer record = record_for(call, [&] {
+      reply = decide(call, args, kwargs);
+      return answer_in(reply);
     });
-    if (!record) return answer;
-    if (record->is_detour) return detour(args, kwargs);
-    record->count();
-    return record->refusal ? call_reference(*record, args, kwargs) : replay(*record, call);
+    if (!record) return reply;
+    const Decision& decision = *record->decision;
+    if (decision.is_detour) return call_python(detour, args, kwargs);
+    decision.count();
+    return decision.refusal ? call_reference(decision, args, kwargs) : replay(*record, call);
   }
 
  private:
-  py::object call_reference(const Record& record, py::handle args, py::handle kwargs) {
-    PyObject* keywords = PyDict_GET_SIZE(kwargs.ptr()) ? kwargs.ptr() : nullptr;  // torch searches an empty dict too
-    auto result = py::reinterpret_steal<py::object>(PyObject_Call(reference.ptr(), args.ptr(), keywords));
-    if (!result) throw py::error_already_set();
-    object_if_strict(record);
+  Object call_reference(const Decision& decision, PyObject* args, PyObject* kwargs) {
+    PyObject* keywords = PyDict_GET_SIZE(kwargs) ? kwargs : nullptr;  // torch searches an empty dict too
+    Object result(PyObject_Call(reference, args, keywords));
+    object_if_strict(decision);
     return result;
   }
 
-  py::object replay(const Record& record, const Call& call) {
+  Object replay(const Record& record, const Call& call) {
     at::RecordFunction profiled(at::RecordScope::FUNCTION);
     if (event && profiled.isActive()) profiled.before(*event);
     Tensors results;
     {
-      py::gil_scoped_release no_gil;  // a launch waits if the GPU's queue is full
+      WithoutGil no_gil;  // a launch waits if the GPU's queue is full
       results = record.replay(call, bumps_versions);
     }
-    if (results.size() == 1 && !returns_list) return py::cast(std::move(results[0]));
-    return result_type(at::TensorList(results).vec());
+    if (results.size() == 1 && !returns_list) return to_python(results[0]);
+    return call_python(result_type, at::TensorList(results));
   }
 };
 
-// `entry.call(args, kwargs)`. It is a bare CPython function, which skips pybind11's dispatch.
-inline PyObject* call_entry(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(arguments[0]) && PyDict_Check(arguments[1]), "expected args and kwargs");
-  auto& entry = *static_cast<Entry*>(PyCapsule_GetPointer(capsule, nullptr));
-  return entry.call_from_python(arguments[0], arguments[1]).release().ptr();
-  END_HANDLE_TH_ERRORS
+inline void read(PyObject* object, Entry& entry) {
+  read_field(object, "on_miss", entry.on_miss);
+  read_field(object, "answer_type", entry.answer_type);
+  read_field(object, "reference", entry.reference);
+  read_field(object, "detour", entry.detour);
+  read_field(object, "result_type", entry.result_type);
+  read_field(object, "on_strict", entry.on_strict);
+  read_field(object, "event", entry.event);
+  read_field(object, "bumps_versions", entry.bumps_versions);
+  read_field(object, "returns_list", entry.returns_list);
+  read_field(object, "patience", entry.patience);
 }
 
 }  // namespace torch_native

@@ -1,37 +1,35 @@
-// A call's key is all that Python's decision may depend on: the layouts of its tensors, its other arguments, the
-// thread's dispatch state, and the CUDA context.
+// A call's key is all that Python's decision may depend on. It has two parts. The sizes are the shapes and strides of
+// its tensors, and its ints. All else is its family: the tensors' dtypes, ranks and alignments, the other arguments,
+// the thread's dispatch state, and the CUDA context.
 
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/autocast_mode.h>
+#include <ATen/core/ivalue.h>
 #include <c10/core/DefaultDtype.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/csrc/Device.h>
-#include <torch/csrc/Dtype.h>
-#include <torch/csrc/MemoryFormat.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
 
 #include "setup.h"
-#include "streams.h"
 
 namespace torch_native {
 
 using c10::DispatchKey;
-using Key = c10::SmallVector<int64_t, 256>;
+using Words = c10::SmallVector<int64_t, 128>;
 
-inline size_t hash_of(c10::IntArrayRef key) {
+inline size_t hash_of(c10::IntArrayRef words) {
   size_t hash = 0;
-  for (auto word : key) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+  for (auto word : words) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
   return hash ^ (hash >> 32);
 }
 
 // One pass over the arguments of a call, whether they come from the dispatcher or from Python.
 class Call {
  public:
-  Key key;
+  Words family;
+  Words sizes;
   bool has_key = true;  // false if an argument is of a kind that a key cannot describe
   c10::SmallVector<const at::Tensor*, 32> tensors;
 
@@ -47,18 +45,18 @@ class Call {
     };
     int64_t included = local.included_.raw_repr();
     int64_t excluded = local.excluded_.raw_repr();
-    key.append({int64_t(entry), included, excluded, std::bit_cast<int64_t>(modes)});
+    family.append({int64_t(entry), included, excluded, std::bit_cast<int64_t>(modes)});
   }
 
   void add(const c10::IValue& value) {
     if (value.isTensor()) {
       add(value.toTensor());
     } else if (value.isNone()) {
-      key.push_back(kNone);
+      family.push_back(kNone);
     } else if (value.isBool()) {
-      key.append({kBool, value.toBool()});
+      family.append({kBool, value.toBool()});
     } else if (value.isInt()) {
-      key.append({kInt, value.toInt()});
+      add_size(kInt, value.toInt());
     } else if (value.isDouble()) {
       add(value.toDouble());
     } else if (value.isComplexDouble()) {
@@ -66,7 +64,7 @@ class Call {
     } else if (value.isString()) {
       add(std::string_view(value.toStringRef()));
     } else if (value.isList()) {
-      key.append({kList, int64_t(value.toListRef().size())});
+      family.append({kList, int64_t(value.toListRef().size())});
       for (const auto& item : value.toListRef()) add(item);
     } else {
       has_key = false;
@@ -74,26 +72,28 @@ class Call {
   }
 
   void add(PyObject* value) {
-    if (THPVariable_CheckExact(value)) {
-      add(THPVariable_Unpack(value));
+    if (is_plain_tensor(value)) {
+      add(tensor_in(value));
     } else if (PyLong_CheckExact(value)) {
       int overflow = 0;
-      key.append({kInt, PyLong_AsLongLongAndOverflow(value, &overflow)});
+      add_size(kInt, PyLong_AsLongLongAndOverflow(value, &overflow));
       has_key &= !overflow;
-    } else if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value) || THPMemoryFormat_Check(value)) {
-      key.append({kSingleton, int64_t(value)});
+    } else if (THPDtype_Check(value)) {
+      add_size(kDtype, int64_t(from_python<at::ScalarType>(value)));  // since the dispatcher has it as an int
+    } else if (value == Py_None || PyBool_Check(value) || THPMemoryFormat_Check(value)) {
+      family.append({kSingleton, int64_t(value)});
     } else if (THPDevice_Check(value)) {
       c10::Device device = reinterpret_cast<THPDevice*>(value)->device;
-      key.append({kDevice, int64_t(std::hash<c10::Device>{}(device))});
+      family.append({kDevice, int64_t(std::hash<c10::Device>{}(device))});
       has_key &= device.has_index();  // otherwise it means the current one
     } else if (PyFloat_CheckExact(value)) {
       add(PyFloat_AS_DOUBLE(value));
     } else if (PyComplex_CheckExact(value)) {
       add(PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value));
     } else if (PyUnicode_CheckExact(value)) {
-      add(py::handle(value).cast<std::string_view>());
+      add(from_python<std::string_view>(value));
     } else if (PyTuple_Check(value) || PyList_Check(value)) {
-      key.append({kList, PySequence_Fast_GET_SIZE(value)});
+      family.append({kList, PySequence_Fast_GET_SIZE(value)});
       for (auto at = 0; at < PySequence_Fast_GET_SIZE(value); ++at) add(PySequence_Fast_GET_ITEM(value, at));
     } else {
       has_key = false;
@@ -101,7 +101,7 @@ class Call {
   }
 
  private:
-  enum Tag : uint8_t { kNone, kBool, kInt, kFloat, kComplex, kString, kSingleton, kDevice, kList, kTensor };
+  enum Tag : uint8_t { kNone, kBool, kInt, kDtype, kFloat, kComplex, kString, kSingleton, kDevice, kList, kTensor };
 
   // Each of these two fills one word of a key, with no padding.
   struct Modes {
@@ -126,15 +126,20 @@ class Call {
     uint64_t unused : 17 = 0;
   };
 
-  void add(double value) { key.append({kFloat, std::bit_cast<int64_t>(value)}); }
+  void add_size(Tag tag, int64_t size) {
+    family.push_back(tag);
+    sizes.push_back(size);
+  }
+
+  void add(double value) { family.append({kFloat, std::bit_cast<int64_t>(value)}); }
 
   void add(double real, double imaginary) {
-    key.append({kComplex, std::bit_cast<int64_t>(real), std::bit_cast<int64_t>(imaginary)});
+    family.append({kComplex, std::bit_cast<int64_t>(real), std::bit_cast<int64_t>(imaginary)});
   }
 
   void add(std::string_view text) {
-    key.append({kString, int64_t(text.size())});
-    key.append(text.begin(), text.end());
+    family.append({kString, int64_t(text.size())});
+    family.append(text.begin(), text.end());
   }
 
   static bool is_dense(const c10::TensorImpl& self) {
@@ -147,7 +152,7 @@ class Call {
 
   void add(const at::Tensor& tensor) {
     if (!tensor.defined()) {
-      key.push_back(kNone);
+      family.push_back(kNone);
       return;
     }
     const auto& self = *tensor.unsafeGetTensorImpl();
@@ -155,12 +160,11 @@ class Call {
       has_key = false;
       return;
     }
-    auto sizes = self.sizes();
-    auto strides = self.strides();
+    auto shape = self.sizes();
     bool has_autograd = self.autograd_meta() != nullptr;
     TensorTraits traits = {
         .tag = kTensor,
-        .rank = sizes.size(),
+        .rank = shape.size(),
         .dtype = uint8_t(tensor.scalar_type()),
         .device = uint8_t(self.device().index()),
         .misalignment = address_of(tensor) % 16,
@@ -168,13 +172,11 @@ class Call {
         .requires_grad = has_autograd && self.requires_grad(),
         .has_tangent = has_autograd && tensor._fw_grad(0).defined(),
     };
-    key.push_back(std::bit_cast<int64_t>(traits));
-    key.push_back(self.key_set().raw_repr());
-    for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      key.push_back(sizes[dim]);
-      key.push_back(strides[dim]);
-    }
-    if (tensors.empty() && self.is_cuda()) key.push_back(current_context(self.device().index()));
+    family.push_back(std::bit_cast<int64_t>(traits));
+    family.push_back(self.key_set().raw_repr());
+    for (auto extent : shape) sizes.push_back(extent);
+    for (auto stride : self.strides()) sizes.push_back(stride);
+    if (tensors.empty() && self.is_cuda()) family.push_back(current_context(self.device().index()));
     tensors.push_back(&tensor);
   }
 };

@@ -13,40 +13,66 @@
 
 namespace torch_native {
 
-inline py::object to_python(const c10::IValue& value, const c10::TypePtr& type) {
-  if (value.isNone()) return py::none();
-  if (auto optional = type->cast<c10::OptionalType>()) return to_python(value, optional->getElementType());
-  if (value.isTensor()) return py::cast(value.toTensor());
-  if (type->kind() == c10::TypeKind::ScalarTypeType) return py::cast(value.toScalarType());
-  if (value.isScalar()) return py::cast(value.toScalar());
-  if (value.isString()) return py::cast(value.toStringRef());
-  py::list items;
-  for (const auto& item : value.toListRef()) items.append(to_python(item, type->containedType(0)));
+inline Object argument_to_python(const c10::IValue& value, const c10::TypePtr& type) {
+  if (value.isNone()) return none();
+  if (auto optional = type->cast<c10::OptionalType>()) return argument_to_python(value, optional->getElementType());
+  if (value.isTensor()) return to_python(value.toTensor());
+  if (type->kind() == c10::TypeKind::ScalarTypeType) {
+    return to_python(reinterpret_cast<PyObject*>(torch::getTHPDtype(value.toScalarType())));
+  }
+  if (value.isBool()) return Object(PyBool_FromLong(value.toBool()));
+  if (value.isInt()) return to_python(value.toInt());
+  if (value.isUnsigned()) return Object(PyLong_FromUnsignedLongLong(value.toUInt()));
+  if (value.isDouble()) return Object(PyFloat_FromDouble(value.toDouble()));
+  if (value.isComplexDouble()) {
+    return Object(PyComplex_FromDoubles(value.toComplexDouble().real(), value.toComplexDouble().imag()));
+  }
+  if (value.isString()) return to_python(value.toStringView());
+  Object items(PyList_New(0));
+  for (const auto& item : value.toListRef()) PyList_Append(items, argument_to_python(item, type->containedType(0)));
   return items;
 }
 
-// Calls `function(args, kwargs, more...)`. That returns a record, or else serves the call, which fills in `results`.
-template <class... More>
-RecordPointer ask_python(const py::object& function, const c10::FunctionSchema& schema,
-                         c10::ArrayRef<c10::IValue> arguments, Tensors& results, More... more) {
-  py::gil_scoped_acquire gil;
-  py::list args;
-  py::dict kwargs;
-  for (size_t at = 0; at < arguments.size(); ++at) {
-    const auto& parameter = schema.arguments()[at];
-    py::object value = to_python(arguments[at], parameter.real_type());
-    if (parameter.kwarg_only()) {
-      kwargs[parameter.name().c_str()] = value;
-    } else {
-      args.append(value);
+// `ask(args, kwargs)` calls Python. That gives a record, or else serves the call, which fills in `results`.
+template <class Ask>
+Answer ask_python(const Entry& entry, const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
+                  Tensors& results, Ask ask) {
+  return in_python([&] {
+    Object args(PyList_New(0));
+    Object kwargs(PyDict_New());
+    for (size_t at = 0; at < arguments.size(); ++at) {
+      const auto& parameter = schema.arguments()[at];
+      Object value = argument_to_python(arguments[at], parameter.real_type());
+      if (parameter.kwarg_only()) {
+        PyDict_SetItemString(kwargs, parameter.name().c_str(), value);
+      } else {
+        PyList_Append(args, value);
+      }
     }
-  }
-  py::object answer = function(py::tuple(args), kwargs, more...);
-  if (py::isinstance<Record>(answer)) return answer.cast<RecordPointer>();
-  if (!py::isinstance<py::tuple>(answer)) answer = py::make_tuple(answer);
-  for (auto result : answer) results.push_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
-  return nullptr;
+    Object reply = ask(Object(PyList_AsTuple(args)), kwargs);
+    Answer answer = entry.answer_in(reply);
+    if (answer.record) return answer;
+    if (!PyTuple_Check(static_cast<PyObject*>(reply))) reply = Object(PyTuple_Pack(1, static_cast<PyObject*>(reply)));
+    for (Py_ssize_t at = 0; at < PyTuple_Size(reply); ++at) {
+      PyObject* result = PyTuple_GetItem(reply, at);
+      TORCH_CHECK_TYPE(result == Py_None || PyObject_IsInstance(result, setup.tensor_type), "expected a tensor");
+      results.push_back(result == Py_None ? at::Tensor() : tensor_in(result));
+    }
+    return answer;
+  });
 }
+
+inline thread_local const RaisedInPython* pending_exception = nullptr;
+
+// Throws it in the form that torch hands back to Python. `native.py` has the op, which calls `raise_pending`.
+inline void throw_through_torch(const RaisedInPython& exception) {
+  pending_exception = &exception;
+  torch::jit::Stack stack;
+  auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torch_native_internal::raise_pending", "");
+  op.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+}
+
+using Beneath = std::shared_ptr<c10::SafeKernelFunction>;
 
 struct IgnoreWarnings : c10::WarningHandler {
   void process(const c10::Warning&) override {}
@@ -55,19 +81,18 @@ struct IgnoreWarnings : c10::WarningHandler {
 template <DispatchKey slot>
 class Override {
  public:
-  // With no entry, it switches the override off.
-  static void set(const c10::OperatorHandle& op, Entry* entry) {
+  // With no entry, it switches the override off. `beneath` is given if it takes over from our Python kernel.
+  static void set(const c10::OperatorHandle& op, Entry* entry, Beneath beneath) {
     std::unique_lock lock(records.mutex);
     Override& self = all_[op];
     bool is_on = entry != nullptr;
     if (is_on) self.entry_ = entry;
     lock.unlock();
     bool was_on = self.is_on_.exchange(is_on);
-    if (was_on != is_on) self.install(op);
+    if (was_on != is_on) self.install(op, beneath);
   }
 
  private:
-  using Beneath = std::shared_ptr<c10::SafeKernelFunction>;
   static inline auto& all_ = *new std::unordered_map<c10::OperatorHandle, Override>;  // under `records.mutex`
   std::atomic<Entry*> entry_ = nullptr;
   std::atomic<bool> is_on_ = false;
@@ -80,13 +105,12 @@ class Override {
   }
 
   // Finds the kernel beneath anew, and registers ours if it is on. It can do neither, and returns null, while covered.
-  Beneath install(const c10::OperatorHandle& op) {
-    Beneath found;
+  Beneath install(const c10::OperatorHandle& op, Beneath found = nullptr) {
     Beneath old;  // it may be Python's, so it is freed after the locks
     std::lock_guard switching(switching_);
     if (is_covered(op)) return nullptr;
     library_.reset();
-    if (op.hasComputedKernelForDispatchKey(slot)) {
+    if (!found && op.hasComputedKernelForDispatchKey(slot)) {
       found = std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(slot));
     }
     {
@@ -124,22 +148,31 @@ class Override {
     Override& self = all_.at(op);
     lock.unlock();
     if (!self.is_on_) return self.call_beneath(op, keys, stack);
+    try {
+      self.serve(op, keys, stack);
+    } catch (const RaisedInPython& exception) {
+      throw_through_torch(exception);
+    }
+  }
 
-    Entry& entry = *self.entry_;
+  void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    Entry& entry = *entry_;
     const auto& schema = op.schema();
     auto arguments = torch::jit::last(*stack, schema.arguments().size());
     Call call(&entry);
     for (const auto& argument : arguments) call.add(argument);
 
     Tensors results;
-    auto decide = [&] { return ask_python(entry.on_miss, schema, arguments, results, call.has_key); };
-    RecordPointer record = entry.record_for(call, decide);
-    if (record && record->is_detour) record = ask_python(entry.detour, schema, arguments, results);
+    auto decide = [&](PyObject* args, PyObject* kwargs) { return entry.decide(call, args, kwargs); };
+    auto detour = [&](PyObject* args, PyObject* kwargs) { return call_python(entry.detour, args, kwargs); };
+    RecordPointer record =
+        entry.record_for(call, [&] { return ask_python(entry, schema, arguments, results, decide); });
+    if (record && record->decision->is_detour) record = ask_python(entry, schema, arguments, results, detour).record;
     if (record) {
-      record->count();
-      if (record->refusal) {
-        self.call_beneath(op, keys, stack);
-        return entry.object_if_strict(*record);
+      record->decision->count();
+      if (record->decision->refusal) {
+        call_beneath(op, keys, stack);
+        return entry.object_if_strict(*record->decision);
       }
       results = record->replay(call, false);
     }

@@ -1,5 +1,5 @@
-// For an op whose bits are torch's: planning a small call costs more than it saves, unless the call keeps recurring.
-// The first few that repeat at all are planned, and after those only one that has come back many times.
+// For an op whose bits are torch's. Most of its families need only a few rules, which are made at once. In any other,
+// a call that no rule covers is left to torch until it has come so often that a plan pays. `tuning.py` has the numbers.
 
 #pragma once
 
@@ -12,43 +12,33 @@ namespace torch_native {
 class Patience {
  public:
   static inline std::atomic<int> hurried = 0;  // while this is positive, every call is planned at once
-  const RecordPointer refusal;                 // for a call that waits
 
-  Patience(size_t small_bytes, size_t free_plans, size_t repeats, RecordPointer refusal)
-      : refusal(std::move(refusal)), small_bytes_(small_bytes), free_plans_(free_plans), repeats_(repeats) {}
+  int64_t free_plans;
+  size_t least_call_bytes;
+  size_t plan_bytes;
+  RecordPointer refusal;  // for a call that waits
 
   bool waits(const Call& call) {
-    size_t bytes = 0;
-    for (const auto* tensor : call.tensors) bytes += tensor->nbytes();
-    if (bytes > small_bytes_ || hurried) return false;
-    return !has_earned_a_plan(hash_of(call.key)) && !is_strict() && !is_captured(call);
+    if (hurried || records.history_of(call).decided < free_plans) return false;
+    return !has_earned_a_plan(call) && !is_strict() && !is_captured(call);
   }
 
  private:
   struct Seen {
     size_t hash;
-    size_t times;
+    size_t bytes;
   };
-  size_t small_bytes_;
-  size_t free_plans_;
-  size_t repeats_;
-  std::array<Seen, 4096> seen_ = {};  // this and the next two are under `records.mutex`
-  size_t plans_ = 0;
-  int64_t generation_ = 0;  // of the records that they are about
+  std::array<Seen, 4096> seen_ = {};  // under `records.mutex`
 
-  bool has_earned_a_plan(size_t hash) {
+  bool has_earned_a_plan(const Call& call) {
+    size_t bytes = 0;
+    for (const auto* tensor : call.tensors) bytes += tensor->nbytes();
+    size_t hash = hash_of({int64_t(hash_of(call.family)), int64_t(hash_of(call.sizes)), records.generation});
     std::lock_guard lock(records.mutex);
-    if (generation_ != records.generation) {
-      generation_ = records.generation;
-      seen_ = {};
-      plans_ = 0;
-    }
     Seen& slot = seen_[hash % seen_.size()];
     if (slot.hash != hash) slot = {hash, 0};
-    ++slot.times;
-    if (slot.times < (plans_ < free_plans_ ? 2 : repeats_)) return false;
-    ++plans_;
-    return true;
+    slot.bytes += std::max(bytes, least_call_bytes);
+    return slot.bytes >= plan_bytes;
   }
 
   // A call in a CUDA graph is made once, and runs many times.
@@ -56,5 +46,14 @@ class Patience {
     return !call.tensors.empty() && call.tensors[0]->is_cuda() && is_capturing(call.tensors[0]->get_device());
   }
 };
+
+inline void read(PyObject* object, std::unique_ptr<Patience>& patience) {
+  if (object == Py_None) return;
+  patience = std::make_unique<Patience>();
+  read_field(object, "free_plans", patience->free_plans);
+  read_field(object, "least_call_bytes", patience->least_call_bytes);
+  read_field(object, "plan_bytes", patience->plan_bytes);
+  read_field(object, "refusal", patience->refusal);
+}
 
 }  // namespace torch_native

@@ -1,4 +1,5 @@
 // A record is what Python decided for a call: the allocations and launches of a plan, a refusal, or a detour.
+// `records.py` describes the fields.
 
 #pragma once
 
@@ -7,51 +8,44 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
-#include <pybind11/functional.h>
-#include <tvm/ffi/c_api.h>
 
 #include "keys.h"
+#include "launches.h"
 
 namespace torch_native {
 
-constexpr int kInterpreter = -1;  // in place of a CUDA device's index
-
 struct Output {
-  std::vector<int64_t> shape;
-  std::vector<int64_t> strides;
+  size_t rank;
   at::ScalarType dtype;
-  std::optional<size_t> given;  // its position among the call's tensors, unless it is allocated
+  std::optional<size_t> given;
+  size_t first_word;  // of its shape and strides
 };
 
-struct Launch {
-  Address function;                   // a tvm-ffi handle, which takes the address of the words and a stream
-  std::vector<size_t> operand_words;  // each holds a position among the operands: inputs, outputs, scalars, scratch
-  std::vector<uint64_t> words;
+// All of a record that does not depend on the sizes.
+struct Decision {
+  std::optional<std::string> refusal;
+  bool is_detour;
+  bool is_kept;
+  int device;
+  std::vector<size_t> inputs;
+  std::vector<Output> outputs;
+  size_t scalars;
+  size_t scratch;
+  std::vector<Launch> launches;
+  std::vector<std::optional<size_t>> results;
 
-  void run(c10::ArrayRef<uint64_t> operands, Address stream) const {
-    std::vector<uint64_t> filled = words;
-    for (auto at : operand_words) filled[at] = operands[filled[at]];
-    TVMFFIAny arguments[] = {integer(Address(filled.data())), integer(stream)};
-    TVMFFIAny result = {};
-    int failed = TVMFFIFunctionCall(TVMFFIObjectHandle(function), arguments, 2, &result);
-    TORCH_CHECK(!failed, "a torch_native kernel could not be launched: ", take_error());
+  size_t output_words;           // which come first in a record
+  std::vector<Address> kernels;  // for each launch
+  Address tally;                 // of an int64 that counts its calls, or 0
+
+  void count() const {
+    if (tally) __atomic_fetch_add(reinterpret_cast<int64_t*>(tally), 1, __ATOMIC_RELAXED);
   }
 
- private:
-  static TVMFFIAny integer(Address value) {
-    TVMFFIAny any = {};
-    any.type_index = kTVMFFIInt;
-    any.v_int64 = int64_t(value);
-    return any;
-  }
-
-  static std::string take_error() {
-    TVMFFIObjectHandle error;
-    TVMFFIErrorMoveFromRaised(&error);
-    const auto& text = TVMFFIErrorGetCellPtr(error)->message;
-    std::string message(text.data, text.size);
-    TVMFFIObjectDecRef(error);
-    return message;
+  size_t bytes() const {
+    size_t total = sizeof(Decision) + sizeof(size_t) * inputs.size() + 2 * sizeof(Output) * outputs.size();
+    for (const auto& launch : launches) total += sizeof(Launch) + sizeof(size_t) * launch.operand_words.size();
+    return total;
   }
 };
 
@@ -67,87 +61,74 @@ struct Span {
 };
 
 struct Record {
-  Address tally = 0;                   // of an int64 that counts its calls, or 0
-  std::optional<std::string> refusal;  // the reason, if the call goes to torch
-  bool is_kept = true;                 // false if it holds for one call only
-  bool is_detour = false;              // Python serves the call, but need not decide that again
-  int device = kInterpreter;
-  std::vector<size_t> inputs;  // positions among the call's tensors
-  std::vector<Output> outputs;
-  std::vector<uint64_t> scalars;
-  std::vector<int64_t> scratch;
-  std::vector<Launch> launches;
-  std::vector<std::optional<size_t>> results;  // the outputs that the call returns, and None for an empty one
-
-  void count() const {
-    if (tally) __atomic_fetch_add(reinterpret_cast<int64_t*>(tally), 1, __ATOMIC_RELAXED);
-  }
-
-  size_t bytes() const {
-    size_t total = sizeof(Record) + sizeof(size_t) * inputs.size() + 2 * sizeof(Output) * outputs.size();
-    for (const auto& launch : launches) {
-      total += sizeof(Launch) + sizeof(uint64_t) * (launch.words.size() + launch.operand_words.size());
-    }
-    return total;
-  }
+  std::shared_ptr<const Decision> decision;
+  std::vector<int64_t> words;
 
   // Whether a tensor to be written overlaps another. Addresses are not in the key, so Python decides such a call.
   bool has_overlap(const Call& call) const {
-    return std::any_of(outputs.begin(), outputs.end(),
+    return std::any_of(decision->outputs.begin(), decision->outputs.end(),
                        [&](const Output& output) { return output.given && overlaps_another(output, call); });
   }
 
   Tensors replay(const Call& call, bool bumps_versions) const {
+    int device = decision->device;
     c10::OptionalDeviceGuard guard;
     if (device != kInterpreter) guard.reset_device(c10::Device(c10::kCUDA, device));
+    const int64_t* scalars = words.data() + decision->output_words;
+    const int64_t* scratch = scalars + decision->scalars;
+    const int64_t* next_launch = scratch + decision->scratch;
+
     Tensors targets;
-    for (const auto& output : outputs) {
+    for (const auto& output : decision->outputs) {
       targets.push_back(output.given ? made_ready(output, call, bumps_versions)
-                                     : allocate(output.shape, output.strides, output.dtype));
+                                     : allocate(shape_of(output), strides_of(output), output.dtype));
     }
     Tensors buffers;
-    for (auto size : scratch) buffers.push_back(allocate({size}, {1}, at::kByte));
+    for (auto size : at::IntArrayRef(scratch, next_launch)) buffers.push_back(allocate({size}, {1}, at::kByte));
 
     c10::SmallVector<uint64_t, 64> operands;
-    for (auto position : inputs) operands.push_back(address_of(*call.tensors[position]));
+    for (auto position : decision->inputs) operands.push_back(address_of(*call.tensors[position]));
     for (const auto& target : targets) operands.push_back(address_of(target));
-    operands.append(scalars.begin(), scalars.end());
+    operands.append(scalars, scratch);
     for (const auto& buffer : buffers) operands.push_back(address_of(buffer));
-    auto launch_all = [&](Address stream) {
-      for (const auto& launch : launches) launch.run(operands, stream);
-    };
-    if (device == kInterpreter) {
-      interpret(call, targets, buffers, launch_all);
-    } else {
-      launch_all(Address(current_stream(device)));
+
+    void* stream = device == kInterpreter ? open_interpreter(call, targets, buffers) : current_stream(device);
+    for (size_t number = 0; number < decision->launches.size(); ++number) {
+      const Launch& launch = decision->launches[number];
+      launch.run(decision->kernels[number], next_launch, operands, device, stream);
+      next_launch += launch.word_count();
     }
+    if (device == kInterpreter) in_python([&] { call_python(setup.close_stream, int64_t(stream)); });
 
     Tensors returned;
-    for (auto output : results) returned.push_back(output ? std::move(targets[*output]) : at::Tensor());
+    for (auto output : decision->results) returned.push_back(output ? std::move(targets[*output]) : at::Tensor());
     return returned;
   }
 
  private:
+  at::IntArrayRef shape_of(const Output& output) const { return {words.data() + output.first_word, output.rank}; }
+  at::IntArrayRef strides_of(const Output& output) const { return {shape_of(output).end(), output.rank}; }
+
   bool overlaps_another(const Output& output, const Call& call) const {
     const auto& out = *call.tensors[*output.given];
-    Span span(out, output.shape, output.strides);
+    Span span(out, shape_of(output), strides_of(output));
     auto meets = [&](const at::Tensor& other, at::IntArrayRef shape, at::IntArrayRef strides) {
       bool stays_here = out.numel() || out.is_alias_of(other);  // an empty one is resized within its own storage
       return stays_here && span.meets({other, shape, strides});
     };
-    for (auto position : inputs) {
+    for (auto position : decision->inputs) {
       const auto& input = *call.tensors[position];
       if (position != output.given && meets(input, input.sizes(), input.strides())) return true;
     }
-    for (const auto& other : outputs) {
-      if (&other != &output && other.given && meets(*call.tensors[*other.given], other.shape, other.strides))
-        return true;
+    for (const auto& other : decision->outputs) {
+      if (&other == &output || !other.given) continue;
+      if (meets(*call.tensors[*other.given], shape_of(other), strides_of(other))) return true;
     }
     return false;
   }
 
   at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) const {
-    bool is_cpu = device == kInterpreter;
+    bool is_cpu = decision->device == kInterpreter;
     auto* allocator = is_cpu ? c10::GetCPUAllocator() : at::detail::getCUDAHooks().getCUDADeviceAllocator();
     c10::DispatchKeySet keys(is_cpu ? DispatchKey::CPU : DispatchKey::CUDA);
     return at::detail::empty_strided_generic(shape, strides, allocator, keys, dtype);
@@ -156,26 +137,64 @@ struct Record {
   // As in ATen, the version of an input that is updated does not rise.
   const at::Tensor& made_ready(const Output& output, const Call& call, bool bumps_versions) const {
     const auto& tensor = *call.tensors[*output.given];
-    if (tensor.sizes() != output.shape) {
+    if (tensor.sizes() != shape_of(output)) {
       at::AutoDispatchBelowADInplaceOrView guard;
-      tensor.resize_(output.shape).as_strided_(output.shape, output.strides);
+      tensor.resize_(shape_of(output)).as_strided_(shape_of(output), strides_of(output));
     }
     tensor.storage().mutable_data();  // a copy-on-write tensor gets memory of its own
+    const auto& inputs = decision->inputs;
     if (bumps_versions && std::find(inputs.begin(), inputs.end(), *output.given) == inputs.end()) {
       tensor.unsafeGetTensorImpl()->bump_version();
     }
     return tensor;
   }
 
-  void interpret(const Call& call, at::TensorList targets, at::TensorList buffers,
-                 const std::function<void(Address)>& launch_all) const {
-    py::gil_scoped_acquire gil;
-    std::vector<at::Tensor> read;
-    for (auto position : inputs) read.push_back(*call.tensors[position]);
-    setup->interpreter(read, targets.vec(), buffers.vec(), launch_all);
+  void* open_interpreter(const Call& call, at::TensorList targets, at::TensorList buffers) const {
+    Tensors inputs;
+    for (auto position : decision->inputs) inputs.push_back(*call.tensors[position]);
+    auto open = [&] {
+      return from_python<Address>(call_python(setup.open_stream, at::TensorList(inputs), targets, buffers));
+    };
+    return reinterpret_cast<void*>(in_python(open));
   }
 };
 
-using RecordPointer = std::shared_ptr<Record>;
+using RecordPointer = std::shared_ptr<const Record>;
+
+inline void read(PyObject* object, Output& output) {
+  read_field(object, "rank", output.rank);
+  read_field(object, "dtype", output.dtype);
+  read_field(object, "given", output.given);
+}
+
+inline void read(PyObject* object, Decision& decision) {
+  read_field(object, "refusal", decision.refusal);
+  read_field(object, "is_detour", decision.is_detour);
+  read_field(object, "is_kept", decision.is_kept);
+  read_field(object, "device", decision.device);
+  read_field(object, "inputs", decision.inputs);
+  read_field(object, "outputs", decision.outputs);
+  read_field(object, "scalars", decision.scalars);
+  read_field(object, "scratch", decision.scratch);
+  read_field(object, "launches", decision.launches);
+  read_field(object, "results", decision.results);
+  decision.output_words = 0;
+  for (auto& output : decision.outputs) {
+    output.first_word = decision.output_words;
+    decision.output_words += 2 * output.rank;
+  }
+}
+
+// From an `Answer`.
+inline void read(PyObject* object, RecordPointer& target) {
+  auto decision = std::make_shared<Decision>();
+  read_field(object, "decision", *decision);
+  read_field(object, "kernels", decision->kernels);
+  read_field(object, "tally", decision->tally);
+  auto record = std::make_shared<Record>();
+  record->decision = decision;
+  read_packed_field(object, "words", record->words);
+  target = record;
+}
 
 }  // namespace torch_native

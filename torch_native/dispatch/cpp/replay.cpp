@@ -1,9 +1,11 @@
-// Replays calls that Python has decided before. On a miss, Python (`replay.py`) supplies a record, or serves the call
-// itself. Nothing here knows an op.
+// Replays calls that Python has decided before, or whose like it has. On a miss, Python (`replay.py`) supplies a record
+// and perhaps a rule, or serves the call itself. Nothing here knows an op.
 //
 // This file is the extension's interface. Its headers each have one job, and are compiled with it as one unit.
 
+#include <Python.h>
 #include <pthread.h>
+#include <pybind11/conduit/pybind11_conduit_v1.h>
 
 #include "override.h"
 #include "snapshot.h"
@@ -11,91 +13,112 @@
 namespace {
 
 using namespace torch_native;
-using std::optional, std::string, std::vector;
+using Arguments = PyObject* const*;
 
-using Allocation = std::tuple<vector<int64_t>, vector<int64_t>, at::ScalarType>;
-using LoadedLaunch = std::tuple<Address, vector<size_t>, std::string_view>;
-
-RecordPointer refusal(Address tally, string reason, bool is_kept) {
-  auto record = std::make_shared<Record>();
-  record->tally = tally;
-  record->refusal = std::move(reason);
-  record->is_kept = is_kept;
-  return record;
+// (setup, a tensor, the address of its TensorImpl)
+Object set_up(PyObject*, Arguments arguments) {
+  bool is_as_declared = Address(tensor_in(arguments[1]).unsafeGetTensorImpl()) == from_python<Address>(arguments[2]);
+  TORCH_CHECK(is_as_declared, "this version of torch lays its Python tensors out in another way");
+  read(arguments[0], setup);
+  TORCH_CHECK(setup.cuda_functions.size() * sizeof(Address) == sizeof(cuda));
+  std::memcpy(&cuda, setup.cuda_functions.data(), sizeof(cuda));
+  return none();
 }
 
-RecordPointer detour() {
-  auto record = std::make_shared<Record>();
-  record->is_detour = true;
-  return record;
+Entry& entry_in(PyObject* capsule) { return *static_cast<Entry*>(PyCapsule_GetPointer(capsule, nullptr)); }
+
+// (args, kwargs)
+Object call_entry(PyObject* capsule, Arguments arguments) {
+  TORCH_CHECK_TYPE(PyTuple_Check(arguments[0]) && PyDict_Check(arguments[1]), "expected args and kwargs");
+  return entry_in(capsule).call_from_python(arguments[0], arguments[1]);
 }
 
-// For each allocation, `given` has the position of the call's tensor that takes its place, if one does.
-RecordPointer record_of_plan(Address tally, int device, vector<size_t> inputs, vector<optional<size_t>> given,
-                             vector<Allocation> allocations, vector<uint64_t> scalars, vector<int64_t> scratch,
-                             vector<LoadedLaunch> launches, vector<optional<size_t>> results) {
-  auto record = std::make_shared<Record>();
-  record->tally = tally;
-  record->device = device;
-  record->inputs = std::move(inputs);
-  record->scalars = std::move(scalars);
-  record->scratch = std::move(scratch);
-  record->results = std::move(results);
-  for (size_t number = 0; number < allocations.size(); ++number) {
-    auto& [shape, strides, dtype] = allocations[number];
-    record->outputs.push_back({std::move(shape), std::move(strides), dtype, given.at(number)});
+template <Object function(PyObject*, Arguments), Py_ssize_t count>
+PyMethodDef method(const char* name) {
+  auto wrapper = +[](PyObject* self, Arguments arguments, Py_ssize_t given) {
+    return for_python([&] {
+      TORCH_CHECK_TYPE(given == count, "expected ", count, " arguments");
+      return function(self, arguments);
+    });
+  };
+  return {name, PyCFunction(reinterpret_cast<void*>(wrapper)), METH_FASTCALL, nullptr};
+}
+
+// (fields). Returns the function that calls the entry, which is never freed.
+Object new_entry(PyObject*, Arguments arguments) {
+  static PyMethodDef call = method<call_entry, 2>("call");
+  auto* entry = new Entry();
+  read(arguments[0], *entry);
+  return Object(PyCFunction_New(&call, Object(PyCapsule_New(entry, nullptr, nullptr))));
+}
+
+// (op, overload, dispatch key, an entry's function or None, the kernel that lies beneath our Python one or None)
+Object set_override(PyObject*, Arguments arguments) {
+  auto name = from_python<std::string>(arguments[0]);
+  auto variant = from_python<std::string>(arguments[1]);
+  auto key = from_python<std::string>(arguments[2]);
+  Entry* entry = arguments[3] == Py_None ? nullptr : &entry_in(PyCFunction_GetSelf(arguments[3]));
+  Beneath beneath;
+  if (arguments[4] != Py_None) {
+    auto* kernel = pybind11_conduit_v1::get_type_pointer_ephemeral<c10::SafeKernelFunction>(arguments[4]);
+    if (!kernel) throw PythonError();
+    beneath = std::make_shared<c10::SafeKernelFunction>(*kernel);
   }
-  for (auto& [function, operand_words, block] : launches) {
-    vector<uint64_t> words(block.size() / sizeof(uint64_t));
-    std::memcpy(words.data(), block.data(), block.size());
-    record->launches.push_back({function, std::move(operand_words), std::move(words)});
+  {
+    WithoutGil no_gil;
+    auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), variant.c_str());
+    if (key == "CPU") Override<DispatchKey::CPU>::set(op, entry, beneath);
+    if (key == "CUDA") Override<DispatchKey::CUDA>::set(op, entry, beneath);
+    if (key == "AutogradCPU") Override<DispatchKey::AutogradCPU>::set(op, entry, beneath);
+    if (key == "AutogradCUDA") Override<DispatchKey::AutogradCUDA>::set(op, entry, beneath);
+    if (key == "AutocastCUDA") Override<DispatchKey::AutocastCUDA>::set(op, entry, beneath);
   }
-  return record;
+  return none();
 }
 
-py::object function_of(Entry& entry) {
-  static PyMethodDef method = {"call", PyCFunction(reinterpret_cast<void*>(call_entry)), METH_FASTCALL, nullptr};
-  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::capsule(&entry).ptr()));
+Object raise_pending(PyObject*, Arguments) { throw *pending_exception; }
+
+Object take_snapshot(PyObject*, Arguments arguments) {
+  TORCH_CHECK_TYPE(is_plain_tensor(arguments[0]), "expected a plain tensor");
+  return to_python(snapshot(tensor_in(arguments[0])));
 }
 
-void set_up(std::array<Address, 4> for_streams, py::object interpreter, vector<string> lenient, size_t record_bytes) {
-  stream_functions = std::bit_cast<StreamFunctions>(for_streams);
-  setup = new Setup{interpreter, lenient, record_bytes};
+Object hurry(PyObject*, Arguments arguments) {
+  Patience::hurried += from_python<int>(arguments[0]);
+  return none();
 }
 
-void set_override(const string& name, const string& variant, const string& key, Entry* entry) {
-  auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), variant.c_str());
-  if (key == "CPU") Override<DispatchKey::CPU>::set(op, entry);
-  if (key == "CUDA") Override<DispatchKey::CUDA>::set(op, entry);
-  if (key == "AutogradCPU") Override<DispatchKey::AutogradCPU>::set(op, entry);
-  if (key == "AutogradCUDA") Override<DispatchKey::AutogradCUDA>::set(op, entry);
-  if (key == "AutocastCUDA") Override<DispatchKey::AutocastCUDA>::set(op, entry);
+Object forget(PyObject*, Arguments) {
+  records.forget();
+  return none();
 }
+
+Object forget_shapes(PyObject*, Arguments) {
+  records.forget_shapes();
+  return none();
+}
+
+Object record_bytes(PyObject*, Arguments) { return to_python(int64_t(records.bytes())); }
 
 }  // namespace
 
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+PyMODINIT_FUNC PyInit_torch_native_replay() {
   auto lock = [] { records.mutex.lock(); };
   auto unlock = [] { records.mutex.unlock(); };
   pthread_atfork(lock, unlock, unlock);
 
-  py::class_<Record, RecordPointer> record(module, "Record", py::module_local());
-  py::class_<Patience, std::shared_ptr<Patience>>(module, "Patience", py::module_local())
-      .def(py::init<size_t, size_t, size_t, RecordPointer>());
-  py::class_<Entry, std::unique_ptr<Entry, py::nodelete>>(module, "Entry", py::module_local())
-      .def(py::init<py::object, py::object, py::object, py::object, py::object, optional<string>, bool, bool,
-                    std::shared_ptr<Patience>>(),
-           py::arg("on_miss"), py::arg("reference"), py::arg("detour"), py::arg("result_type"), py::arg("on_strict"),
-           py::arg("event"), py::arg("bumps_versions"), py::arg("returns_list"), py::arg("patience"))
-      .def_property_readonly("call", function_of);
-
-  module.def("set_up", set_up);
-  module.def("refusal", refusal);
-  module.def("detour", detour);
-  module.def("record", record_of_plan);
-  module.def("override", set_override, py::call_guard<py::gil_scoped_release>());
-  module.def("snapshot", snapshot);
-  module.def("hurry", [](int change) { Patience::hurried += change; });
-  module.def("forget", [] { records.forget(); });
-  module.def("record_bytes", [] { return records.bytes(); });
+  static PyMethodDef methods[] = {
+      method<set_up, 3>("set_up"),
+      method<new_entry, 1>("entry"),
+      method<set_override, 5>("override"),
+      method<raise_pending, 0>("raise_pending"),
+      method<take_snapshot, 1>("snapshot"),
+      method<hurry, 1>("hurry"),
+      method<forget, 0>("forget"),
+      method<forget_shapes, 0>("forget_shapes"),
+      method<record_bytes, 0>("record_bytes"),
+      {},
+  };
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "torch_native_replay", nullptr, -1, methods, {}, {}, {}, {}};
+  return PyModule_Create(&module);
 }

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <torch/csrc/utils/pybind.h>
+#include "cuda.h"
+#include "python.h"
 
 namespace torch_native {
 
@@ -11,18 +11,41 @@ using Address = uintptr_t;
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 
 struct Setup {
-  py::object interpreter;            // (inputs, outputs, scratch, launch): calls `launch` with a stream
+  std::vector<Address> cuda_functions;
+  PyObject* recover;       // (status, device), after a launch has failed: it raises, or the launch is tried again
+  PyObject* open_stream;   // the interpreter's: (inputs, outputs, scratch)
+  PyObject* close_stream;  // which raises a kernel's fault
+  Address interpreter_launch;
   std::vector<std::string> lenient;  // the values of TORCH_NATIVE_STRICT that mean off
-  size_t record_bytes;               // the most that records may take
+  size_t record_bytes;               // the most that records and rules may take
+  PyObject* tensor_type;
+  PyObject* parameter_type;
 };
 
+inline void read(PyObject* object, Setup& setup) {
+  read_field(object, "cuda_functions", setup.cuda_functions);
+  read_field(object, "recover", setup.recover);
+  read_field(object, "open_stream", setup.open_stream);
+  read_field(object, "close_stream", setup.close_stream);
+  read_field(object, "interpreter_launch", setup.interpreter_launch);
+  read_field(object, "lenient", setup.lenient);
+  read_field(object, "record_bytes", setup.record_bytes);
+  read_field(object, "tensor_type", setup.tensor_type);
+  read_field(object, "parameter_type", setup.parameter_type);
+}
+
 // It is never freed, like all else that a thread could still be using at exit.
-inline Setup* setup = nullptr;
+inline Setup& setup = *new Setup;
 
 inline bool is_strict() {
   const char* value = std::getenv("TORCH_NATIVE_STRICT");
   auto matches = [&](const std::string& off) { return strcasecmp(value, off.c_str()) == 0; };
-  return value && std::none_of(setup->lenient.begin(), setup->lenient.end(), matches);
+  return value && std::none_of(setup.lenient.begin(), setup.lenient.end(), matches);
+}
+
+inline bool is_plain_tensor(PyObject* object) {
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  return type == setup.tensor_type || type == setup.parameter_type;
 }
 
 // Unlike data_ptr(), this leaves a copy-on-write tensor as it is, and tells where an empty one would start.

@@ -17,7 +17,7 @@
 
 #include <mutex>
 
-#include "streams.h"
+#include "cuda.h"
 
 namespace torch_native {
 
@@ -151,10 +151,10 @@ class Loan final : public c10::Allocator {
 #endif
 };
 
-// It has a version of its own, and the tensor's place in autograd's graph. There is none where `Loan` has none.
-inline std::optional<at::Tensor> snapshot(const at::Tensor& tensor) {
+// It has a version of its own, and the tensor's place in autograd's graph. It is undefined if there is no loan.
+inline at::Tensor snapshot(const at::Tensor& tensor) {
   c10::Storage storage = tensor.is_inference() ? c10::Storage() : Loan::snapshot_of(tensor.storage());
-  if (!storage) return std::nullopt;
+  if (!storage) return {};
   at::Tensor alias(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(c10::VariableVersion(0), true));
   alias.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   if (tensor.requires_grad()) {

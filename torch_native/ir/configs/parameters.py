@@ -14,7 +14,7 @@ from torch_native.ir.schema import WORD_BYTES, Divisor, Integer, Items, Schema, 
 WORD = Integer(WORD_BYTES)
 ADDRESS = Slot()
 
-# What the host function reads to launch its kernel. It precedes the block, and is not passed on.
+# How a kernel is launched. In a record it precedes the block.
 HEADER = Schema(
     grid=WORD,  # blocks in all
     block=WORD,  # threads in each

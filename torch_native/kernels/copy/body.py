@@ -25,7 +25,7 @@ from torch_native.kernels.primitives.ptx import Register, Words
 
 class TileCopy(Kernel):
     def __init__(self, config: CopyConfig) -> None:
-        super().__init__(config.schema, registers=config.registers)
+        super().__init__(config.schema, config.registers)
         self.config = config
 
     def run(self, block: ParameterBlock) -> None:

@@ -1,10 +1,9 @@
-"""How a kernel is entered: the host function that launches it, and the parameter block that its threads read."""
+"""How a kernel is entered: its bounds, and the parameter block that its threads read."""
 
 from cutlass import Int32, Int64, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
-from torch_native.ir.configs.parameters import HEADER
 from torch_native.ir.limits import MAX_REGISTERS, MAX_THREADS
 from torch_native.ir.schema import WORD_BYTES, Fields, Integer, Schema, TablePlace
 from torch_native.kernels.primitives import ptx
@@ -65,32 +64,27 @@ class ParameterBlock:
 
 
 class Kernel:
-    """A subclass supplies `run`, the device code. The host function takes the address of a header and a block."""
+    """A subclass supplies `run`, the device code. The host function never runs: the DSL needs one to compile."""
 
-    def __init__(self, schema: Schema, clustered: bool = False, registers: int = MAX_REGISTERS) -> None:
+    def __init__(self, schema: Schema, registers: int = MAX_REGISTERS) -> None:
         self.schema = schema
-        self.clustered = clustered
         self.thread_bound = MAX_THREADS * MAX_REGISTERS // registers & -128  # the DSL's way to bound registers
 
     @cute.jit
-    def __call__(self, address: Int64, stream):  # type: ignore[no-untyped-def]
-        self._launch(address, stream)
+    def __call__(self, unknown: Int64):  # type: ignore[no-untyped-def]
+        self._launch(unknown)
 
-    def _launch(self, address: Register, stream: object) -> None:
-        def load(kind: ir.Type, offset: int) -> ir.Value:
-            return llvm.load(kind, llvm.inttoptr(llvm.PointerType.get(), (address + offset).ir_value()))
-
-        header = HEADER.read(lambda offset, size: Int32(Int64(load(Int64.mlir_type, offset))), 0)
+    def _launch(self, unknown: Register) -> None:
+        """Nothing about the launch is a constant, which the compiler could build into the kernel."""
         words = ir.Type.parse(f"!llvm.array<{self.schema.size // WORD_BYTES} x i64>")
-        self.entry(ParameterBlock(load(words, HEADER.size))).launch(
-            grid=[header.grid // header.grid_y, header.grid_y, 1],
-            block=[header.block, 1, 1],
-            cluster=[header.cluster, 1, 1] if self.clustered else None,
-            smem=header.shared_bytes,
-            use_pdl=header.dependent,
+        block = llvm.load(words, llvm.inttoptr(llvm.PointerType.get(), unknown.ir_value()))
+        size = Int32(unknown)
+        self.entry(ParameterBlock(block)).launch(
+            grid=[size, size, 1],
+            block=[size, 1, 1],
+            smem=size,
             max_number_threads=[self.thread_bound, 1, 1],
             min_blocks_per_mp=1,  # or the assembler saves registers by waiting for one load before it issues the next
-            stream=stream,
         )
 
     @cute.kernel

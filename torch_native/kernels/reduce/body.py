@@ -38,7 +38,7 @@ from torch_native.kernels.reduce.lists import share_of_list
 
 class TileReduce(Kernel):
     def __init__(self, config: ReduceConfig) -> None:
-        super().__init__(config.schema, config.clustered, config.registers)
+        super().__init__(config.schema, config.registers)
         self.config = config
 
     def run(self, block: ParameterBlock) -> None:

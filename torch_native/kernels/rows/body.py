@@ -16,7 +16,7 @@ from functools import partial
 
 from cutlass import Int32
 
-from torch_native.ir.configs.rows import RowConfig, Scope
+from torch_native.ir.configs.rows import RowConfig
 from torch_native.ir.row_programs import Kind
 from torch_native.kernels.collectives.algebra import Algebra
 from torch_native.kernels.primitives import control, ptx
@@ -33,7 +33,7 @@ from torch_native.kernels.rows.threads import RowThread
 
 class TileRows(Kernel):
     def __init__(self, config: RowConfig) -> None:
-        super().__init__(config.schema, config.scope is Scope.CLUSTER, config.registers)
+        super().__init__(config.schema, config.registers)
         self.config = config
 
     def run(self, block: ParameterBlock) -> None:

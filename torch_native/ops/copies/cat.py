@@ -15,6 +15,7 @@ from torch_native.dispatch.overloads import Takeover, overloads
 from torch_native.dispatch.routing import declare
 from torch_native.errors import Declined, Overlapping
 from torch_native.ir.domain import dense_strides
+from torch_native.ir.symbols import pinned
 from torch_native.ops.arguments import as_index, wrap_dim
 from torch_native.ops.copies.problem import Box, plan_boxes
 from torch_native.ops.examples import batches, matrices, meta
@@ -38,13 +39,13 @@ def _examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
         yield (uneven * (count // 2), dim), {}
 
 
-@declare(torch.cat, overloads("cat", "cat.out", takeover=Takeover.KERNEL_ONCE_REPEATED), _examples)
+@declare(torch.cat, overloads("cat", "cat.out", takeover=Takeover.KERNEL_WHEN_READY), _examples)
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Call:
     """`torch.cat`. Inputs are read where they are, whatever their strides and dtypes."""
     return _call(_plan_cat, tensors, dim, out)
 
 
-@declare(torch.stack, overloads("stack", "stack.out", takeover=Takeover.KERNEL_ONCE_REPEATED), _examples)
+@declare(torch.stack, overloads("stack", "stack.out", takeover=Takeover.KERNEL_WHEN_READY), _examples)
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Call:
     """`torch.stack`."""
     return _call(_plan_stack, tensors, dim, out)
@@ -91,11 +92,16 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
     _, shape, strides = _joined(dim, parts)
     if dim < len(each):  # torch joins the inputs as they are and splits that dim, which decides the memory format
         _, joined_shape, joined_strides = _joined(dim, layouts)
-        if out or 0 in shape:
+        if out or 0 in shape or joined_strides == dense_strides(joined_shape):
             strides = dense_strides(shape)
         else:
-            strides = torch.empty_strided(joined_shape, joined_strides, device="meta").view(shape).stride()
+            strides = _split_strides(joined_shape, joined_strides, shape)
     return _plan(parts, out, dim, shape, strides)
+
+
+def _split_strides(joined_shape: Shape, joined_strides: Shape, shape: Shape) -> Shape:
+    joined = torch.empty_strided(list(map(pinned, joined_shape)), list(map(pinned, joined_strides)), device="meta")
+    return joined.view(list(map(pinned, shape))).stride()
 
 
 def _plan(layouts: Sequence[Layout], out: Layout | None, dim: int, shape: Shape, strides: Shape) -> Executable:

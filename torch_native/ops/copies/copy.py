@@ -63,7 +63,7 @@ def _under_enable(input: Tensor, src: Tensor, non_blocking: bool = False) -> Cal
 
 _COPY = Overload(
     "copy_",
-    Takeover.KERNEL_ONCE_REPEATED,
+    Takeover.KERNEL_WHEN_READY,
     Callers.TORCH_TOO,
     functional=torch.ops.aten.copy,
     prepare_override=_under_enable,

@@ -36,13 +36,13 @@ def _filled(input: Tensor, value: complex | Tensor = 0) -> Tensor:
 
 
 def _in_place(*names: str) -> list[Overload]:
-    return [Overload(name, Takeover.KERNEL_ONCE_REPEATED, functional=_filled) for name in names]
+    return [Overload(name, Takeover.KERNEL_WHEN_READY, functional=_filled) for name in names]
 
 
 # ATen's dense fill is already at the memory limit, so these are not overridden by default.
 @declare(
     torch.fill,
-    overloads("fill.Scalar", "fill.Tensor", takeover=Takeover.KERNEL_ONCE_REPEATED),
+    overloads("fill.Scalar", "fill.Tensor", takeover=Takeover.KERNEL_WHEN_READY),
     _examples,
     selection=Selection.ON_REQUEST,
 )

@@ -57,7 +57,7 @@ for _rank in (1, 2, 3):
     _declare_for_autograd(f"reflection_pad{_rank}d", "reflect", _rank)
     _declare_for_autograd(f"replication_pad{_rank}d", "replicate", _rank)
 
-_CONSTANT = Overload("constant_pad_nd", Takeover.KERNEL_ONCE_REPEATED, Callers.TORCH_TOO)
+_CONSTANT = Overload("constant_pad_nd", Takeover.KERNEL_WHEN_READY, Callers.TORCH_TOO)
 _constant_pad = declare(torch.constant_pad_nd, [_CONSTANT], name="pad")(_pad_with_constant)
 
 

@@ -19,6 +19,7 @@ from torch_native.ir.formats import READABLE, Format, cast_between
 from torch_native.ir.limits import VECTOR_BYTES
 from torch_native.ir.problems import Copy, CopyProblem
 from torch_native.ir.programs import Cast
+from torch_native.ir.symbols import pinned
 from torch_native.ops.layouts import Layout, card_for
 from torch_native.planning.copy.driver import plan_copy
 from torch_native.runtime.executable import Allocation, Executable
@@ -114,7 +115,7 @@ def constant_words(value: object, target: Format) -> tuple[int, ...]:
     """A vector full of a number, as two words."""
     if not isinstance(value, numbers.Number | np.generic):
         raise Declined(f"the value is a {type(value).__name__}")
-    return _constant_words(value, repr(value), target)
+    return _constant_words(pinned(value), repr(value), target)
 
 
 @lru_cache(maxsize=256, typed=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from math import prod
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,8 +37,8 @@ def _flip_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
         yield (x, dims), {}
 
 
-_ROLL = Overload("roll", Takeover.KERNEL_ONCE_REPEATED, Callers.TORCH_TOO)
-_FLIP = Overload("flip", Takeover.KERNEL_ONCE_REPEATED, Callers.TORCH_TOO)
+_ROLL = Overload("roll", Takeover.KERNEL_WHEN_READY, Callers.TORCH_TOO)
+_FLIP = Overload("flip", Takeover.KERNEL_WHEN_READY, Callers.TORCH_TOO)
 
 
 @declare(torch.roll, [_ROLL], _roll_examples, route=Route.THROUGH_TORCH)
@@ -105,7 +104,7 @@ def _rolled_flat(shape: Sequence[int], shift: int) -> Iterator[Sequence[Interval
     """
     size = prod(shape)
     first = -shift % size
-    corner = [int(index) for index in np.unravel_index(first, shape)]
+    corner = [first // stride % extent for extent, stride in zip(shape, dense_strides(shape), strict=True)]
 
     def box(dim: int, start: int, stop: int, distance: int) -> list[Interval]:
         intervals = [Interval(1, index, index) for index in corner[:dim]]

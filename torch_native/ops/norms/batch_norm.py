@@ -217,7 +217,7 @@ def _backward_of(
     momentum: float,
     eps: float,
 ) -> Backward:
-    _, mean, rstd = results
+    mean, rstd = results[1:3]
     return Backward(_backward, (x, weight, running_mean, running_var, mean, rstd, training, eps), targets=(0, 1, 2))
 
 
@@ -246,7 +246,13 @@ def _forward(
     return _forward_call(x, weight, bias, running_mean, running_var, training, momentum, eps, is_cudnn=False)
 
 
-@declare(torch.ops.aten.cudnn_batch_norm, overloads("cudnn_batch_norm"), name="batch_norm", route=Route.TORCH)
+@declare(
+    torch.ops.aten.cudnn_batch_norm,
+    overloads("cudnn_batch_norm"),
+    name="batch_norm",
+    route=Route.TORCH,
+    derivative=Derivative(_backward_of),
+)
 def _cudnn_forward(
     x: Tensor,
     weight: Tensor,

@@ -54,7 +54,7 @@ def _domain(x: Tensor, batch: int, channels: int, plane: int, groups: int) -> Do
     fits = as_indices([batch, channels, plane]) == (*x.shape[:2], prod(x.shape[2:]))
     if not fits or groups < 1 or x.shape[1] % groups:
         raise Declined("the sizes or the groups do not fit the input")
-    shape = (len(x), groups, x.shape[1] // groups, *x.shape[2:])
+    shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     return Domain.of(shape, reduced=range(3, len(shape)), joined=[2])
 
 
@@ -142,7 +142,7 @@ def _backward(
     domain = _domain(x, batch, channels, plane, groups)
     floating_dtype(gradient)
     floating_dtype(mean, rstd)
-    if gradient.shape != x.shape or {mean.shape, rstd.shape} != {domain.shape[:2]}:
+    if gradient.shape != x.shape or not mean.shape == rstd.shape == domain.shape[:2]:
         raise Declined("the gradient or the statistics do not fit the input")
     per_channel = Result(_PER_CHANNEL, floating_dtype(x if weight is None else weight), x.shape[1:2])
     return row_call(

@@ -175,4 +175,4 @@ def _plan(
         rows = domain.axes(domain.joined, strides) + tuple([axis for axis in rows if axis.extent != 1])
     misalignments = tuple([layout.misalignment for layout in layouts]) + (0,) * len(allocations)
     problem = RowProblem(_program(signature), rows, domain.axes(domain.per_column, strides), misalignments, joined)
-    return Executable(plan_rows(problem, card), layouts[0].device, card.caps, allocations)
+    return Executable(plan_rows(problem, card), layouts[0].device, card.caps, allocations, problem=problem)

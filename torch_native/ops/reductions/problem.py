@@ -129,7 +129,7 @@ def _plan(
     outputs_aligned = not outs or not any(out.misalignment for out in outs)
     problem = _problem(program, domain, layout, allocations, outputs_aligned)
     scalars = parameter_words(parameters_of(reduction), dtype) if program.parameters else ()
-    return Executable(plan_reduction(problem, card), layout.device, card.caps, allocations, scalars, warning)
+    return Executable(plan_reduction(problem, card), layout.device, card.caps, allocations, scalars, warning, problem)
 
 
 def _problem(

@@ -66,7 +66,7 @@ def _prepare(x: Tensor, reduction: Reduction, dim: DimArgument = None, keepdim: 
     if not isinstance(reduction, Reduction):
         raise Declined(f"{reduction!r} is not an instance of a torch_native.Reduction subclass")
     call = reduction_call(_recipe, x, dim, keepdim, None, definition_of(reduction))
-    return call._replace(scalars=parameter_words(parameters_of(reduction), x.dtype))
+    return call._replace(scalars=parameter_words(parameters_of(reduction), x.dtype), name=type(reduction).__name__)
 
 
 def _refuse(x: Tensor, refusal: Declined) -> NoReturn:

@@ -186,7 +186,7 @@ def _launch(problem: CopyProblem, config: CopyConfig, group: Group, dependent: b
         threads = max(threads, ceil_div(tile.vectors, config.depth * WARP) * WARP)
         shared_bytes = max(shared_bytes, tile.shared_bytes)
 
-    parameter = config.schema.pack(
+    integers = config.schema.flatten(
         starts=starts if config.searches else (),
         sources=() if config.source is Source.CONSTANT else [copy.source or 0 for copy in group.copies],
         constant=problem.constant,
@@ -196,7 +196,7 @@ def _launch(problem: CopyProblem, config: CopyConfig, group: Group, dependent: b
         bands=bands,
         columns=columns,
     )
-    return Launch(config, grid, threads, 1, shared_bytes, dependent, parameter, grid_y)
+    return Launch(config, grid, threads, 1, shared_bytes, dependent, integers, grid_y)
 
 
 def _entry(problem: CopyProblem, config: CopyConfig, copy: Copy) -> _Vectors:

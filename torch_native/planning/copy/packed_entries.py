@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import gcd, prod
-from operator import mul
+from math import prod
+from operator import itemgetter, mul
 from typing import NamedTuple
 
 from torch_native.ir.axes import SOURCE, highest_offset
 from torch_native.ir.configs.copy import PLACE_BYTES, line_start
-from torch_native.ir.integers import ceil_div, round_up
-from torch_native.ir.limits import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
+from torch_native.ir.integers import ceil_div, gcd, round_up
+from torch_native.ir.limits import SECTOR_BYTES, VECTOR_BYTES
 from torch_native.ir.problems import Copy
 
 _LINE_ENTRY_BYTES = 8  # room for an offset of either index width
@@ -136,7 +135,7 @@ def tile_entry(sides: Sides, shape: TileShape, source_weight: float) -> Tile:
         width,
         unaligned,
         shared_bytes=lines_table + line_count * _LINE_ENTRY_BYTES,
-        has_whole_sectors=gcd(*starts) % SECTOR_BYTES == 0,
+        has_whole_sectors=gcd(SECTOR_BYTES, *starts) == SECTOR_BYTES,
         axes=grid,
         runs=runs,
         run=[axis for axis in run if axis.extent > 1],
@@ -168,41 +167,13 @@ def tile_entry(sides: Sides, shape: TileShape, source_weight: float) -> Tile:
 
 def _grid(copy: Copy, shape: TileShape, source_weight: float) -> list[TileAxis]:
     """Tiles that are neighbours in either layout run at about the same time, so that they meet in L2."""
-    found = {}
-    for number, (axis, extent) in enumerate(zip(copy.axes, shape.extents, strict=True)):
+    found = []
+    for axis, extent in zip(copy.axes, shape.extents, strict=True):
         if last := axis.extent - extent:
             nearness = extent * min(axis.target, source_weight * abs(axis.source))
             count = ceil_div(axis.extent, extent)
-            found[nearness, number] = TileAxis(count, axis.source, axis.target, tile=extent, last=last)
-    return [found[key] for key in sorted(found)]
-
-
-def first_accesses(tile: Tile, lanes: int) -> tuple[int, int]:
-    """For the first warp, with so many lanes along a run: its worst bank conflict, and the cache lines it loads."""
-    words = set[int]()
-    cache_lines = set()
-    for lane in range(WARP):
-        later, run = divmod(lane // lanes, tile.run_count)
-        vector = later * lanes + lane % lanes
-        of_run = _strides_at(run, tile.runs)
-        of_element = _strides_at(vector * tile.width, tile.run)
-        start = line_start(of_element.line, tile.pitch, tile.width) + of_element.target % VECTOR_BYTES
-        address = start + of_element.place + of_run.place
-        words.update(range(address // 4, (address + tile.unit + 3) // 4))
-        cache_lines.add((of_run.source + vector * tile.vector_step) // LINE_BYTES)
-    return max(Counter(word % WARP for word in words).values()), len(cache_lines)
-
-
-def _strides_at(position: int, axes: Sequence[TileAxis]) -> TileAxis:
-    """The offsets of a position."""
-    source = target = line = place = 0
-    for axis in axes:
-        position, at = divmod(position, axis.extent)
-        source = source + at * axis.source
-        target = target + at * axis.target
-        line = line + at * axis.line
-        place = place + at * axis.place
-    return TileAxis(1, source, target, line, place)
+            found.append((nearness, TileAxis(count, axis.source, axis.target, tile=extent, last=last)))
+    return [axis for _, axis in sorted(found, key=itemgetter(0))]
 
 
 def _dense(numbers: Sequence[int], extents: Sequence[int], size: int) -> tuple[dict[int, int], int]:

@@ -15,14 +15,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from math import gcd, lcm, prod
+from math import prod
 from typing import NamedTuple
 
 from torch_native.ir.axes import SOURCE, TARGET, Axis
-from torch_native.ir.integers import ceil_div, round_up
+from torch_native.ir.integers import ceil_div, gcd, lcm, round_up
 from torch_native.ir.limits import MAX_SHARED_BYTES, MAX_THREADS, SECTOR_BYTES, VECTOR_BYTES
 from torch_native.ir.problems import Copy
-from torch_native.planning.copy.packed_entries import Sides, Tile, TileShape, first_accesses, tile_entry
+from torch_native.planning.copy.first_warp import bank_conflict, cache_lines
+from torch_native.planning.copy.packed_entries import Sides, Tile, TileShape, tile_entry
 from torch_native.planning.tuning import CopyTuning
 
 
@@ -80,7 +81,14 @@ class Packing:
         return tile and self.spread(tile)
 
     def grown(self, size: int, line_over_run: float) -> Tile | None:
-        """Doubles whichever of the run and the line is shorter, until the tile has about so many bytes."""
+        """A tile of about so many bytes. Most fit a block, so the steps on the way are checked only if it does not."""
+        tile = self.entry(self.grown_extents(size, line_over_run, is_checked=False))
+        if tile and not self.fits(tile):
+            return self.entry(self.grown_extents(size, line_over_run, is_checked=True))
+        return tile
+
+    def grown_extents(self, size: int, line_over_run: float, is_checked: bool) -> list[int]:
+        """Doubles whichever of the run and the line is shorter, for as long as the tile is too small."""
         tuning = self.tuning
         unit = self.sides.unit
         source_item = self.sides.source_item
@@ -91,22 +99,23 @@ class Packing:
         def length(side: _Side) -> float:
             return side.weight * prod([extents[number] for number in self.stretch(side.chain, extents)])
 
-        found = None
         while growing and prod(extents) * max(unit, source_item) < tuning.full_tile_share * size:
             side = min(growing, key=length)
             number = self.stretch(side.chain, extents)[-1]
             larger = extents.copy()
             larger[number] = _even_share(self.axes[number], 2 * limits[number], tuning)
-            tile = None
-            if prod(larger) >= tuning.least_tile:
-                tile = tile_entry(self.sides, self.shape(larger), tuning.grid_source_weight)
+            tile = self.entry(larger) if is_checked else None
             if extents[number] == self.axes[number].extent or (tile and not self.fits(tile)):
                 growing.remove(side)
             else:
-                found = tile
                 extents = larger
                 limits[number] *= 2
-        return found
+        return extents
+
+    def entry(self, extents: Sequence[int]) -> Tile | None:
+        if prod(extents) < self.tuning.least_tile:
+            return None
+        return tile_entry(self.sides, self.shape(extents), self.tuning.grid_source_weight)
 
     def fits(self, tile: Tile) -> bool:
         is_small = tile.shared_bytes <= MAX_SHARED_BYTES and tile.period * tile.width <= self.tuning.most_places
@@ -141,11 +150,10 @@ class Packing:
         """Puts fewer of a warp's lanes along each run, if that saves more in bank conflicts than it costs in loads."""
 
         def cycles(tile: Tile) -> float:
-            conflict, cache_lines = first_accesses(tile, tile.run_lanes)
-            loads = 2 if tile.unaligned else 1
-            return tile.vectors * (tile.width * conflict + self.tuning.cache_line_cycles * cache_lines * loads)
+            loaded_lines = cache_lines(tile) * (2 if tile.unaligned else 1)
+            return tile.vectors * (tile.width * bank_conflict(tile) + self.tuning.cache_line_cycles * loaded_lines)
 
-        if tile.width * first_accesses(tile, tile.run_lanes)[0] <= self.tuning.free_scatter_cycles:
+        if tile.width * bank_conflict(tile) <= self.tuning.free_scatter_cycles:
             return tile
         lanes = (each for each in self.tuning.run_lanes if each < tile.run_vectors)
         options = (

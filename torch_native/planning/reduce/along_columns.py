@@ -7,11 +7,10 @@ as the blocks of a cluster, else as chunks that a second launch merges.
 from __future__ import annotations
 
 from functools import cache
-from math import gcd
 
 from torch_native.hw_caps import HWCaps
 from torch_native.ir.axes import SOURCE, stride_bits, volume
-from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, gcd
 from torch_native.ir.limits import GATHER, LINE_BYTES, MAX_REGISTERS, MAX_THREADS, SECTOR_BYTES, VECTOR_BYTES, WARP
 from torch_native.ir.problems import ReduceProblem
 from torch_native.ir.programs import Program

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from torch_native.ir.axes import SOURCE, TARGET, Axis, last_offset, stride_bits, volume
 from torch_native.ir.configs.reduce import ReduceConfig
@@ -12,7 +11,6 @@ from torch_native.ir.integers import ceil_div, log2
 from torch_native.ir.limits import GATHER, MAX_REGISTERS, SECTOR_BYTES, VECTOR_BYTES, WARP
 from torch_native.ir.plan import Launch, check_grid
 from torch_native.ir.problems import ReduceProblem
-from torch_native.ir.programs import Program
 from torch_native.planning.reduce.along_columns import column_registers
 from torch_native.planning.tilings import Tiling
 from torch_native.planning.tuning import Tuning
@@ -51,7 +49,7 @@ def reduce_launch(
 
     index64 = max(reach, span, problem.count, kept_positions * width) >= tuning.index32_limit
     config = reduce_config(problem, tiling, tuning, chunk_stride > 0, index64)
-    parameter = config.schema.pack(
+    integers = config.schema.flatten(
         source=source,
         targets=targets,
         parameters=parameters,
@@ -70,7 +68,7 @@ def reduce_launch(
         chunk_stride=chunk_stride,
         grid_minor=tiling.chunks if tiling.along_rows else tiles,
     )
-    return Launch(config, grid, lanes * across, cluster, shared_bytes(config, tiling), problem.partials, parameter)
+    return Launch(config, grid, lanes * across, cluster, shared_bytes(config, tiling), problem.partials, integers)
 
 
 def shared_bytes(config: ReduceConfig, tiling: Tiling) -> int:
@@ -86,23 +84,7 @@ def reduce_config(
 ) -> ReduceConfig:
     holds_whole_vectors = not tiling.along_rows and tiling.lanes == 1 and not tiling.unaligned and tiling.width > 1
     vector_stores = holds_whole_vectors and _outputs_take_vectors(problem, tiling.width)
-    ranks = len(problem.kept), len(problem.reduced)
-    return _config(problem.program, tiling, tuning, problem.partials, writes_partials, vector_stores, *ranks, index64)
-
-
-@lru_cache(maxsize=4096)
-def _config(
-    program: Program,
-    tiling: Tiling,
-    tuning: Tuning,
-    reads_partials: bool,
-    writes_partials: bool,
-    vector_stores: bool,
-    kept_rank: int,
-    reduced_rank: int,
-    index64: bool,
-) -> ReduceConfig:
-    """It is cached since many shapes share one."""
+    program = problem.program
     merges_columns = not tiling.along_rows and tiling.lanes > 1
     # Leaving out the loop makes another kernel. That pays only in problems small enough for the loop to show.
     looped = tiling.rounds != 1 or (merges_columns and (tiling.width > 1 or tiling.chunks > 1))
@@ -122,11 +104,11 @@ def _config(
         gather=max(GATHER, tiling.lanes // WARP) if merges_columns or tiling.lanes > WARP else 1,
         looped=looped,
         clustered=tiling.cluster > 1,
-        reads_partials=reads_partials,
+        reads_partials=problem.partials,
         writes_partials=writes_partials,
         vector_stores=vector_stores,
-        kept_rank=kept_rank,
-        reduced_rank=reduced_rank,
+        kept_rank=len(problem.kept),
+        reduced_rank=len(problem.reduced),
         index64=index64,
         registers=registers,
         always_masks_vectors=tiling.along_rows and masks_vectors,

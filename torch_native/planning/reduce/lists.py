@@ -62,7 +62,7 @@ def _add_table(draft: Draft, members: Sequence[Member], card: Card) -> None:
     def add(problem: ReduceProblem, tiling: Tiling, grid: int, tensors: list[int], lengths: list[int]) -> None:
         config = reduce_config(problem, tiling, tuning, not problem.partials, index64=False)._replace(capacity=capacity)
         check_grid(grid)
-        parameter = config.schema.pack(
+        integers = config.schema.flatten(
             starts=starts,
             tensors=tensors,
             lengths=lengths,
@@ -70,7 +70,7 @@ def _add_table(draft: Draft, members: Sequence[Member], card: Card) -> None:
             parameters=members[0].parameters,
             lanes_log2=log2(tiling.lanes),
         )
-        draft.add(Launch(config, grid, tiling.lanes, 1, shared_bytes(config, tiling), problem.partials, parameter))
+        draft.add(Launch(config, grid, tiling.lanes, 1, shared_bytes(config, tiling), problem.partials, integers))
 
     if partials:
         depth = tuning.rows.depth * (1 if unaligned else 2)

@@ -5,11 +5,9 @@ Joined rows keep their bits in any batch here too: only the rows that lie side b
 
 from __future__ import annotations
 
-from math import gcd, lcm
-
 from torch_native.ir.axes import side_by_side, volume
 from torch_native.ir.exchange import Exchange
-from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, gcd, lcm
 from torch_native.ir.limits import (
     GATHER,
     MAX_REGISTERS,

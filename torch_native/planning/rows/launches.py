@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from math import gcd
 from typing import NamedTuple
 
 from torch_native.ir.axes import axes_of, last_offset, packed_strides, side_by_side, volume
 from torch_native.ir.configs.rows import Access, RowConfig, Scope
-from torch_native.ir.integers import ceil_div, log2, round_up
+from torch_native.ir.integers import ceil_div, gcd, log2, round_up
 from torch_native.ir.limits import VECTOR_BYTES, WARP
 from torch_native.ir.plan import Draft, Launch, check_grid
 from torch_native.ir.problems import RowProblem
@@ -63,7 +62,7 @@ def access_to(role: Input | Store, tensor: Strided, problem: RowProblem, tiling:
         return Access.ALIGNED
     if length == 1 or tensor.columns == packed_strides(problem.columns, item):
         size = item * tiling.width
-        if gcd(tensor.misalignment, *tensor.rows, length * item) % min(size, VECTOR_BYTES) == 0:
+        if gcd(VECTOR_BYTES, tensor.misalignment, *tensor.rows, length * item) >= min(size, VECTOR_BYTES):
             return Access.ALIGNED
         has_whole_warp = (tiling.piece or tiling.strip) == WARP  # which an unaligned store shuffles over
         if 4 <= size <= VECTOR_BYTES and (has_whole_warp or isinstance(role, Input)):
@@ -97,7 +96,7 @@ def row_launch(
     loops_backwards = is_backwards and config.looped
     # The threads that merge one result of joined rows: no more than hold those, or than there are items to merge.
     members = min(WARP, joined * tiling.lanes // tiling.repeat, 2 * joined * tiling.chunks - 1)
-    parameter = config.schema.pack(
+    integers = config.schema.flatten(
         tensors=[tensor.operand for tensor in tensors],
         parameters=range(draft.operands - program.parameters, draft.operands),
         rows=rows,
@@ -121,7 +120,7 @@ def row_launch(
     )
     threads = tiling.lanes * tiling.across
     cluster = tiling.chunks if config.scope is Scope.CLUSTER else 1
-    return Launch(config, blocks, threads, cluster, _shared_bytes(config, tiling), config.dependent, parameter)
+    return Launch(config, blocks, threads, cluster, _shared_bytes(config, tiling), config.dependent, integers)
 
 
 def _config(

@@ -1,0 +1,92 @@
+"""A decision in the form that `cpp/records.h` replays. What depends on the sizes is a list of integers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_native.dispatch.call import Call
+from torch_native.ir.configs.parameters import HEADER
+from torch_native.ir.plan import Config
+from torch_native.ir.schema import WORD_BYTES
+from torch_native.runtime.devices import INTERPRETER, Device
+
+
+class Output(NamedTuple):
+    rank: int
+    dtype: torch.dtype
+    given: int | None  # its position among the call's tensors, unless it is allocated
+
+
+class Launch(NamedTuple):
+    config: Config
+
+    @property
+    def block_words(self) -> int:
+        return self.config.schema.size // WORD_BYTES
+
+    @property
+    def operand_words(self) -> Sequence[int]:
+        return self.config.schema.operand_words
+
+
+class Decision(NamedTuple):
+    """To run a plan, to refuse, or to take the detour."""
+
+    refusal: str | None = None  # the reason, if the call goes to torch
+    is_detour: bool = False  # Python serves the call, but need not decide that again
+    is_kept: bool = True  # false if it holds for one call only
+    device: Device = INTERPRETER
+    inputs: tuple[int, ...] = ()  # positions among the call's tensors
+    outputs: tuple[Output, ...] = ()
+    scalars: int = 0  # how many
+    scratch: int = 0
+    launches: tuple[Launch, ...] = ()
+    results: tuple[int | None, ...] = ()  # the outputs that the call returns, and None for an empty one
+
+
+class Record(NamedTuple):
+    decision: Decision
+    # Each output's shape and strides, the scalars, the sizes of the scratch, and each launch's header and block.
+    integers: Sequence[int] = ()
+    codes: str = ""  # with which `struct` packs those into words
+
+
+def record_of(call: Call, tensors: Sequence[Tensor]) -> Record | None:
+    """`tensors` are the call's arguments, all distinct. None if it warns, or if it reads another tensor."""
+    executable = call.executable
+    plan = executable.plan
+    positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+    if executable.warning or not call.repeatable or any(id(each) not in positions for each in call.inputs):
+        return None
+
+    outputs = []
+    integers: list[int] = []
+    for given, (shape, strides, dtype) in zip_longest(call.outputs or (), executable.allocations):
+        if given is not None and given.shape != shape and given.numel():  # resizing it warns
+            return None
+        outputs.append(Output(len(shape), dtype, None if given is None else positions[id(given)]))
+        integers += shape
+        integers += strides
+    scalars = call.scalars or executable.scalars
+    integers += scalars
+    integers += plan.scratch
+    codes = "Q" * len(integers)
+    for launch in plan.launches:
+        integers += launch.header + launch.integers
+        codes += HEADER.codes + launch.config.schema.codes
+
+    decision = Decision(
+        device=executable.device,
+        inputs=tuple([positions[id(each)] for each in call.inputs]),
+        outputs=tuple(outputs),
+        scalars=len(scalars),
+        scratch=len(plan.scratch),
+        launches=tuple([Launch(launch.config) for launch in plan.launches]),
+        results=tuple(call.returned),
+    )
+    return Record(decision, integers, codes)
