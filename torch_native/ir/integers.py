@@ -1,8 +1,6 @@
-"""The integer arithmetic of planning. Unlike that of `math`, it also works on symbols."""
+"""The integer arithmetic of planning."""
 
 from __future__ import annotations
-
-from torch_native.ir.symbols import gcd as gcd
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -11,14 +9,6 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
-
-
-def lcm(*values: int) -> int:
-    """Of positive numbers."""
-    multiple = 1
-    for value in values:
-        multiple *= value // gcd(multiple, value)
-    return multiple
 
 
 def ceil_power_of_two(value: int) -> int:

@@ -230,6 +230,14 @@ def gcd(*values: int) -> int:
     return cast(int, found)
 
 
+def lcm(*values: int) -> int:
+    """Of positive numbers."""
+    multiple = 1
+    for value in values:
+        multiple *= value // gcd(multiple, value)
+    return multiple
+
+
 def pinned(value: Plain) -> Plain:
     """For a number that goes to torch. Anything else is returned as it is."""
     return cast(Plain, value.pinned()) if isinstance(value, Symbol) else value

@@ -31,8 +31,10 @@ def _plainly_named_folder() -> Iterator[str]:
 
 
 def compile_kernel(config: Config, architecture: str) -> Artifact:
-    if CuTeDSL._get_dsl().envar.dryrun:
+    switches = CuTeDSL._get_dsl().envar
+    if switches.dryrun:
         raise RuntimeError("a dry run gives no code")
+    switches.arch = architecture  # or it would start CUDA's driver to ask
     kernel = _BODIES[type(config)](config)
     with _plainly_named_folder() as folder:
         options = shlex.join(["--gpu-arch", architecture, "--keep-ptx", "--keep-cubin", "--dump-dir", folder])

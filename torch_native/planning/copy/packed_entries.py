@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from torch_native.ir.axes import SOURCE, highest_offset
 from torch_native.ir.configs.copy import PLACE_BYTES, line_start
-from torch_native.ir.integers import ceil_div, gcd, round_up
+from torch_native.ir.integers import ceil_div, round_up
 from torch_native.ir.limits import SECTOR_BYTES, VECTOR_BYTES
 from torch_native.ir.problems import Copy
+from torch_native.ir.symbols import gcd
 
 _LINE_ENTRY_BYTES = 8  # room for an offset of either index width
 

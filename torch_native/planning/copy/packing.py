@@ -19,9 +19,10 @@ from math import prod
 from typing import NamedTuple
 
 from torch_native.ir.axes import SOURCE, TARGET, Axis
-from torch_native.ir.integers import ceil_div, gcd, lcm, round_up
+from torch_native.ir.integers import ceil_div, round_up
 from torch_native.ir.limits import MAX_SHARED_BYTES, MAX_THREADS, SECTOR_BYTES, VECTOR_BYTES
 from torch_native.ir.problems import Copy
+from torch_native.ir.symbols import gcd, lcm
 from torch_native.planning.copy.first_warp import bank_conflict, cache_lines
 from torch_native.planning.copy.packed_entries import Sides, Tile, TileShape, tile_entry
 from torch_native.planning.tuning import CopyTuning

@@ -10,10 +10,11 @@ from functools import cache
 
 from torch_native.hw_caps import HWCaps
 from torch_native.ir.axes import SOURCE, stride_bits, volume
-from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, gcd
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
 from torch_native.ir.limits import GATHER, LINE_BYTES, MAX_REGISTERS, MAX_THREADS, SECTOR_BYTES, VECTOR_BYTES, WARP
 from torch_native.ir.problems import ReduceProblem
 from torch_native.ir.programs import Program
+from torch_native.ir.symbols import gcd
 from torch_native.planning.tilings import Tiling
 from torch_native.planning.tuning import Card, ColumnTuning, Tuning
 

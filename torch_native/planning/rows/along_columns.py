@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch_native.ir.axes import side_by_side, volume
 from torch_native.ir.exchange import Exchange
-from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, gcd, lcm
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
 from torch_native.ir.limits import (
     GATHER,
     MAX_REGISTERS,
@@ -19,6 +19,7 @@ from torch_native.ir.limits import (
 )
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.ir.symbols import gcd, lcm
 from torch_native.planning.rows.registers import register_bound, rereads, vector_words
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card, ProgramTuning

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from torch_native.ir.axes import axes_of, last_offset, packed_strides, side_by_side, volume
 from torch_native.ir.configs.rows import Access, RowConfig, Scope
-from torch_native.ir.integers import ceil_div, gcd, log2, round_up
+from torch_native.ir.integers import ceil_div, log2, round_up
 from torch_native.ir.limits import VECTOR_BYTES, WARP
 from torch_native.ir.plan import Draft, Launch, check_grid
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
+from torch_native.ir.symbols import gcd
 from torch_native.planning.copy.driver import Located
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Tuning

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, gcd, log2
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, log2
 from torch_native.ir.limits import MAX_CLUSTER, MAX_THREADS, VECTOR_BYTES, WARP
 from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.ir.symbols import gcd
 from torch_native.planning.rows.registers import vector_words, words_per_load
 from torch_native.planning.tuning import StripTree
 
