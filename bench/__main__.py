@@ -42,7 +42,7 @@ def main() -> None:
     cases = [case for case in cases if re.search(options.filter, f"{case.suite}/{case.name}")]
     if not cases:
         parser.error("no case matches the filter")
-    record.require_gpu()
+    record.require_steady_state()
 
     os.environ["TORCH_NATIVE_STRICT"] = "1"
     caps = torch_native.caps()

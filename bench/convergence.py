@@ -105,7 +105,7 @@ def compare(name: str) -> list[list[Any]]:
 
 def main() -> None:
     options = record.parser_for("python -m bench.convergence", __doc__).parse_args()
-    record.require_gpu()
+    record.require_steady_state()
     headers = ["model", "figure", "stock", "ours", "difference", "stock's spread over seeds"]
     with ProcessPoolExecutor(len(TASKS), multiprocessing.get_context("spawn")) as pool:
         rows = [row for own in pool.map(compare, TASKS) for row in own]

@@ -56,7 +56,7 @@ def decoding_milliseconds(model: Any, prompt: torch.Tensor, steps: int, repeats:
 
 def main() -> None:
     options = record.parser_for("python -m bench.decoding", __doc__).parse_args()
-    record.require_gpu()
+    record.require_steady_state()
     model = build(8, 2048, "cuda")
     tokens = torch.randint(model.config.vocab_size, (1, 512), device="cuda")
     times = {

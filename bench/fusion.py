@@ -160,7 +160,7 @@ def main() -> None:
     parser = record.parser_for("python -m bench.fusion", __doc__)
     parser.add_argument("--peers", nargs="*", choices=("compile", "liger"), default=[], help="on the whole model")
     options = parser.parse_args()
-    record.require_gpu()
+    record.require_steady_state()
     for section, headers, rows in (
         ("fused host time", ["a fused RMS norm, µs", "ATen's mean and mul, µs"], host_rows()),
         (

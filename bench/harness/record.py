@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import torch
 
 import torch_native
 from bench.report.summary import NAMES
+from torch_native.dispatch import native
 from torch_native.dispatch.cards import present_caps
 
 PACKAGES = {"quack": "quack-kernels", "liger": "liger-kernel"}
@@ -31,6 +33,13 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
 def require_gpu() -> None:
     if not present_caps():
         sys.exit("The benchmarks need an SM90+ GPU.")
+
+
+def require_steady_state() -> None:
+    """For timings that start-up is no part of. The extension is loaded, and no kernel compiles beside them."""
+    require_gpu()
+    os.environ["TORCH_NATIVE_IDLE_JOBS"] = "0"
+    native.wait()
 
 
 def first_card(sections: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ class Monoids(OpTest):
             domain = along_dim(x, 1)
             result = Result(domain.full, x.dtype, x.shape)
             call = row_call(lambda x: x ^ row_reduction(Parity, x), domain, [result], x=Operand(x, domain.full))
-            (actual,) = call.executable.run(call.inputs, None, ())
+            (actual,) = call.executable.run(call.executable.load("test"), call.inputs, None, ())
             self.assert_same_bits(actual, x ^ reduce(x, Parity(), 1, keepdim=True))
 
     def test_only_the_symmetric_moments_are_commutative_to_the_bit(self):

@@ -157,10 +157,10 @@ class OtherDims(OpTest):
         weight = self.random(40, 1).requires_grad_()
         placements = [(0, 1, 2), (1, None)]
         traced = trace(function, [x, weight], placements, x.shape, [True, True], KNOWN, row_dim=1)
-        programs = Programs(traced, placements, lead=0)
+        programs = Programs("test", traced, placements, lead=0)
 
         def run(call):
-            return call.executable.run(call.inputs, None, call.scalars)
+            return call.executable.run(call.executable.load("test"), call.inputs, None, call.scalars)
 
         y, *statistics = run(programs.forward([x, weight]))
         gradient = self.random(*x.shape)

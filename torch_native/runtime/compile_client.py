@@ -38,8 +38,8 @@ class Order:
         if isinstance(answer, Artifact):
             return answer
         switches = f" with {', '.join(keys.switches())} set" if keys.switches() else ""
-        reason = answer or "The compiler's process died, twice."
-        raise RuntimeError(f"{reason}\nThe CuTe DSL could not compile {self.job.config.name}{switches}")
+        cause = RuntimeError(answer or "the compiler's process died, twice")
+        raise RuntimeError(f"the CuTe DSL could not compile a kernel ({self.job.config.name}){switches}") from cause
 
 
 def most_workers() -> int:
