@@ -1,4 +1,4 @@
-"""Start-up: the import and `enable()`, the C++ build, and each whole model's first step on an empty and a full cache."""
+"""Start-up: the import and `enable()`, the C++ build, and each model's first step on an empty and a full cache."""
 
 from __future__ import annotations
 

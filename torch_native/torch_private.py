@@ -65,7 +65,7 @@ def implementation_address(tensor: torch.Tensor) -> int:
 
 def opaque_tensor(kind: type[Subclass]) -> Subclass:
     """Even a question about its sizes goes to the class's `__torch_dispatch__`."""
-    return kind._make_wrapper_subclass(kind, (), device="cpu", dispatch_sizes_strides_policy="sizes")
+    return kind._make_wrapper_subclass(kind, (), device=torch.device("cpu"), dispatch_sizes_strides_policy="sizes")
 
 
 def is_traced() -> bool:

@@ -36,7 +36,7 @@ class StandIn(Tensor):
     original: Tensor
 
     @classmethod
-    def __torch_dispatch__(cls, function: object, *unused: object) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: object, *unused: object) -> NoReturn:
         raise Untraceable(function)
 
     def __getattribute__(self, name: str) -> object:

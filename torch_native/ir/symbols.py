@@ -205,7 +205,7 @@ class Integer(Symbol):
         return self // other, self % other
 
     def __rdivmod__(self, other: Number) -> tuple[Number, Number]:
-        return self.__rfloordiv__(other), self.__rmod__(other)
+        return _apply(Operation.DIVIDE, other, self), _apply(Operation.MODULO, other, self)
 
     def bit_length(self) -> Number:
         return _apply(Operation.BIT_LENGTH, self, 0)
