@@ -31,7 +31,7 @@ bench: $(SETUP)
 sanitize: $(SANITIZERS)
 
 # Without the caching allocator, every tensor is an allocation of its own, whose edges the tools can see.
-# API errors are left out because the DSL's bindings probe the driver for functions that it may not have.
+# API errors are left out because CUDA's bindings probe the driver for functions that it may not have.
 $(SANITIZERS): $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
 		$(if $(filter memcheck,$@),--report-api-errors no) \

@@ -25,6 +25,8 @@ Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 Extent = Any  # of a traced tensor: an int, or an expression of sympy's
 
+KernelHandle = Any  # what `torch.library.get_kernel` returns
+
 _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 

@@ -40,6 +40,9 @@ class Foresight(unittest.TestCase):
 
         self.assertEqual(self.missed("batch_norm", arguments, 0, range(5)), set())
 
+    def test_larger_groups(self):
+        self.assertEqual(self.missed("group_norm", lambda n: (meta(128, 64 << n, 56, 56), 32), 0, range(4)), set())
+
     def test_a_norms_width_is_not_expected_to_vary_until_it_has(self):
         counts = [len(self.foretold("rms_norm", meta(512, n), [n], meta(n))) for n in (768, 1536, 1000)]
         self.assertLess(max(counts[:2]), 24)

@@ -25,8 +25,12 @@ Sequel = Callable[[Sequence[Tensor], Args], Call | None]
 
 
 def foretell(call: Call, args: Args, sequel: Sequel | None) -> None:
-    if not compile_client.idle_workers():
-        return
+    if compile_client.idle_workers():
+        with suppress(Exception):  # a guess must not fail a call that would have worked on a full cache
+            _queue_kernels(call, args, sequel)
+
+
+def _queue_kernels(call: Call, args: Args, sequel: Sequel | None) -> None:
     caps = call.executable.caps
     executables = [call.executable]
     if sequel and (backward := _backward_call(call, args, sequel)):

@@ -14,7 +14,14 @@ from torch_native.dispatch.overloads import Callers, Overload, Takeover
 from torch_native.dispatch.registration import as_kernel
 from torch_native.dispatch.replay import NOT_YET, Decide, Entry, Serve, Way
 from torch_native.locks import fork_safe_lock
-from torch_native.torch_private import has_kernel, key_set, register_torchs_own_overrides, schema_of, unregister
+from torch_native.torch_private import (
+    KernelHandle,
+    has_kernel,
+    key_set,
+    register_torchs_own_overrides,
+    schema_of,
+    unregister,
+)
 
 lock = fork_safe_lock()  # for every change to the table
 
@@ -43,6 +50,8 @@ class DispatcherSlot:
             partial(backward_call, op),
         )
         self.library: torch.library.Library | None = None
+        self.beneath: KernelHandle | None = None  # the kernel that the Python one replaced
+        self.python_kernel: KernelHandle | None = None  # kept after it has left, since a thread may still be in it
         self.registered = ""  # how torch describes the Python kernel, if that is registered
 
     def switch(self, on: bool) -> None:
@@ -57,10 +66,9 @@ class DispatcherSlot:
     def _register_in_cpp(self, on: bool) -> None:
         """It goes over the Python kernel before that leaves, so that no other thread's call reaches ATen between."""
         schema = schema_of(self.aten)
-        beneath = getattr(self, "beneath", None) if self.library and on else None
-        native.loaded().override(
-            schema.name, schema.overload_name, self.key, self.entry.compiled if on else None, beneath
-        )
+        entry = self.entry.compiled if on else None
+        beneath = self.beneath if self.library else None
+        native.loaded().override(schema.name, schema.overload_name, self.key, entry, beneath)
         self._remove_python_kernel()
 
     def _remove_python_kernel(self) -> None:
@@ -81,10 +89,12 @@ class DispatcherSlot:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self.library.impl(self.overload.name, as_kernel(self.entry), self.key, allow_override=True)
-            self.python_kernel = torch.library.get_kernel(self.aten, self.key)  # kept, since a thread may be in it
+            self.python_kernel = torch.library.get_kernel(self.aten, self.key)
             self.registered = repr(self.python_kernel)
 
     def _call_beneath(self, *args: object, **kwargs: object) -> object:
+        if self.beneath is None:
+            raise NotImplementedError(f"{self.aten} has no kernel for {self.key}")
         try:
             return self.beneath.call_boxed(key_set(self.key), *args, **kwargs)
         except RuntimeError as error:  # torch has no other way to tell that its library has removed the kernel

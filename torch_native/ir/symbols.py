@@ -177,7 +177,7 @@ _NUMBERS = (Symbol, int, float)
 def _method(operation: Operation, is_reflected: bool = False) -> Callable[[Symbol, Number], Number]:
     def method(self: Symbol, other: Number) -> Number:
         if not isinstance(other, int):
-            return NotImplemented
+            return cast(Number, NotImplemented)
         return _apply(operation, other, self) if is_reflected else _apply(operation, self, other)
 
     return method

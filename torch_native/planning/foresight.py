@@ -29,7 +29,8 @@ def nearby_kernels(problem: Problem, card: Card) -> dict[Config, float]:
     ranks: dict[Config, float] = {}
     if not volume(kept + reduced):
         return ranks
-    for distance, count, length in sorted(_nearby_sizes(kept[-1].extent, reduced[0].extent, _length_varies(problem))):
+    sizes = _nearby_sizes(kept[_counting_axis(problem)].extent, reduced[0].extent, _length_varies(problem))
+    for distance, count, length in sorted(sizes):
         with suppress(Declined):
             for launch in _plan(problem, count, length, card).launches:
                 ranks.setdefault(launch.config, distance)
@@ -40,6 +41,12 @@ def nearby_kernels(problem: Problem, card: Card) -> dict[Config, float]:
 
 def _axes(problem: Problem) -> tuple[Axes, Axes]:
     return (problem.rows, problem.columns) if isinstance(problem, RowProblem) else (problem.kept, problem.reduced)
+
+
+def _counting_axis(problem: Problem) -> int:
+    """The kept axis that is varied: the outermost, unless rows are joined. Then their number decides the kernel."""
+    kept, _ = _axes(problem)
+    return 0 if isinstance(problem, RowProblem) and problem.joined > 1 else len(kept) - 1
 
 
 def _length_varies(problem: Problem) -> bool:
@@ -75,15 +82,16 @@ def _nearby_sizes(count: int, length: int, length_varies: bool) -> Iterator[tupl
 
 
 def _plan(problem: Problem, count: int, length: int, card: Card) -> Plan:
-    """With these extents for its outermost kept axis and its innermost reduced one."""
+    """With these extents for its counting axis and its innermost reduced one."""
     kept, reduced = _axes(problem)
     operands = len(kept[0].strides) if isinstance(problem, RowProblem) else 1  # that run along both
-    axes = _stretched(kept + reduced, len(kept) - 1, count, operands)
+    axes = _stretched(kept + reduced, _counting_axis(problem), count, operands)
     axes = _stretched(axes, len(kept), length, operands)
     reduced = axes[len(kept) :]
     kept = axes[: len(kept)]
     if isinstance(problem, RowProblem):
-        return plan_rows(problem._replace(rows=kept, columns=reduced), card)
+        joined = problem.joined // problem.rows[0].extent * count if problem.joined > 1 else problem.joined
+        return plan_rows(problem._replace(rows=kept, columns=reduced, joined=joined), card)
     return plan_reduction(problem._replace(kept=kept, reduced=reduced, count=volume(reduced)), card)
 
 

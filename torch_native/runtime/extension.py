@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import shlex
+import shutil
 import sysconfig
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
@@ -53,11 +54,14 @@ class Build:
     """One that is under way. It goes on if this process ends, and processes that start together share it."""
 
     def __init__(self, source: Path) -> None:
+        command = command_for(source)
+        if not shutil.which(command[0]):
+            raise BuildError(f"there is no C++ compiler ({command[0]} was not found)")
         self.process = os.getpid()  # a forked child must not take its parent's answer
         socket = helpers.start("torch_native.runtime.extension_builder", os.environ, is_silent=True)
         self._connection = Connection(socket.detach())
         with suppress(ConnectionError):
-            self._connection.send(Recipe(command_for(source), path_for(source)))
+            self._connection.send(Recipe(command, path_for(source)))
 
     def has_ended(self) -> bool:
         return self._connection.poll()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -35,8 +34,6 @@ def main(channel: socket.socket) -> None:
 def _read_or_build(recipe: Recipe) -> bytes | str | None:
     """None if the compiler was killed."""
     compiler = recipe.command[0]
-    if not shutil.which(compiler):
-        return f"there is no C++ compiler ({compiler} was not found)"
     with entries.building(recipe.entry, _PATIENCE):
         if found := entries.read(recipe.entry, "so"):
             return found[0]

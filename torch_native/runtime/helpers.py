@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from multiprocessing.spawn import get_executable
 from pathlib import Path
 
 _MAIN = Path(__file__).with_name("helper_main.py")
@@ -23,7 +24,7 @@ def start(module: str, environment: Mapping[str, str], is_silent: bool = False) 
     output = subprocess.DEVNULL if is_silent else None
     with theirs:
         subprocess.run(
-            [sys.executable, "-P", _MAIN, module, str(theirs.fileno())],
+            [get_executable(), "-P", _MAIN, module, str(theirs.fileno())],
             env={**environment, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             stdin=subprocess.DEVNULL,
             stdout=output,
