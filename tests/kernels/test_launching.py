@@ -15,6 +15,7 @@ from cuda.bindings import driver
 import torch_native
 from examples.expert_sum import ScaledSum
 from tests.support import GpuTest, OpTest, configs, meta, python_route
+from torch_native import caps, explain
 from torch_native.runtime import cubins, interpreted, kernel_cache
 
 CLUSTER = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -128,3 +129,26 @@ class OnDevice(GpuTest):
             thread.start()
             thread.join()
         torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0)
+
+    def test_against_the_occupancy_api(self):
+        def checked(status, result):
+            self.assertEqual(status, driver.CUresult.CUDA_SUCCESS)
+            return result
+
+        torch.zeros(1, device="cuda")
+        for op, dim in (("sum", 1), ("sum", 0), ("var", 0)):
+            ptx = kernel_cache.artifact(
+                explain(op, meta(8192, 8191), dim).plan.launches[0].config, caps().architecture
+            ).ptx
+            ptx = re.sub(r"\.version \S+", ".version 8.7", ptx)  # the DSL may be newer than the driver
+            module = checked(*driver.cuModuleLoadData(ptx.encode() + b"\0"))
+            function = checked(*driver.cuModuleGetFunction(module, ptx.split(".entry ")[1].split("(")[0].encode()))
+            registers = checked(
+                *driver.cuFuncGetAttribute(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
+            )
+            for threads in (1, 32, 33, 96, 128, 200, 256, 384, 512):
+                for shared in (0, 1, 7000, 20000, 48 << 10):
+                    expected = checked(*driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
+                    self.assertEqual(
+                        caps().blocks_per_sm(threads, registers, shared), expected, (threads, registers, shared)
+                    )

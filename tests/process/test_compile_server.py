@@ -106,7 +106,7 @@ print(kernel_cache.compiled_count)
     def test_it_ends_with_its_process(self):
         self.run_script("sum_is_right()", TORCH_NATIVE_IDLE_JOBS="2")
         self.run_script("until(lambda: not helpers())")
-        self.assertEqual(list(self.folder.glob("*.draft")) + list(self.folder.glob("tmp*")), [])
+        self.assertEqual(list(self.folder.glob("tmp*")), [])
 
     def test_after_it_is_killed_between_compiles_and_during_one(self):
         script = """

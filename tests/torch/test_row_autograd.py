@@ -64,6 +64,7 @@ class InsideTorch(RowTest):
 
     def test_a_repeated_call_with_gradients_is_not_planned_again(self):
         for _, x, ours, _ in self.calls():
+            with_gradients(ours, [x], {})  # autograd's thread may have no CUDA context before this
             expected = with_gradients(ours, [x], {})
             with self.only_replays():
                 torch.testing.assert_close(with_gradients(ours, [x], {}), expected, rtol=0, atol=0)

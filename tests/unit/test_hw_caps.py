@@ -1,13 +1,11 @@
 import json
-import re
 import unittest
 
 import torch
 
-from tests.support import meta, needs_gpu, run_python
-from torch_native import caps, explain
+from tests.support import needs_gpu, run_python
+from torch_native import caps
 from torch_native.hw_caps import H100, PRESETS
-from torch_native.runtime import kernel_cache
 
 
 class Occupancy(unittest.TestCase):
@@ -64,28 +62,3 @@ class Device(unittest.TestCase):
         for preset in PRESETS.values():
             if preset.name == caps().name:
                 self.assertEqual(caps(), preset)
-
-    def test_against_the_occupancy_api(self):
-        from cuda.bindings import driver
-
-        def checked(status, result):
-            self.assertEqual(status, driver.CUresult.CUDA_SUCCESS)
-            return result
-
-        torch.zeros(1, device="cuda")
-        for op, dim in (("sum", 1), ("sum", 0), ("var", 0)):
-            ptx = kernel_cache.artifact(
-                explain(op, meta(8192, 8191), dim).plan.launches[0].config, caps().architecture
-            ).ptx
-            ptx = re.sub(r"\.version \S+", ".version 8.7", ptx)  # the DSL may be newer than the driver
-            module = checked(*driver.cuModuleLoadData(ptx.encode() + b"\0"))
-            function = checked(*driver.cuModuleGetFunction(module, ptx.split(".entry ")[1].split("(")[0].encode()))
-            registers = checked(
-                *driver.cuFuncGetAttribute(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
-            )
-            for threads in (1, 32, 33, 96, 128, 200, 256, 384, 512):
-                for shared in (0, 1, 7000, 20000, 48 << 10):
-                    expected = checked(*driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
-                    self.assertEqual(
-                        caps().blocks_per_sm(threads, registers, shared), expected, (threads, registers, shared)
-                    )

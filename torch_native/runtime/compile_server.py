@@ -10,9 +10,7 @@ import heapq
 import itertools
 import multiprocessing
 import os
-import signal
 import socket
-import sys
 import tempfile
 import time
 import traceback
@@ -31,6 +29,7 @@ from torch_native.runtime.artifact import Artifact, Job
 from torch_native.runtime.keys import kernel_key
 
 _COMPILER = "torch_native.runtime.compiler"
+_SHARED_FOLDER = tempfile.gettempdir()
 _PATIENCE = 3  # seconds to wait for another worker that has the same kernel; one of low priority may be starved
 _TRIM_INTERVAL = 30  # seconds
 
@@ -87,7 +86,8 @@ class Server:
 
     def stop(self) -> None:
         for worker in self.workers:
-            worker.terminate()
+            worker.kill()
+            worker.join()
         self.trim()
 
 
@@ -95,21 +95,18 @@ def main(control: socket.socket) -> None:
     with suppress(Exception):  # each worker then fails in the same way, and says why
         import_module(_COMPILER)
     server = Server()
-    try:
-        server.serve(control)
-    finally:
-        server.stop()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        tempfile.tempdir = folder  # so that a worker which is killed leaves nothing
+        try:
+            server.serve(control)
+        finally:
+            server.stop()
 
 
 def _fork(work: Callable[..., None], *arguments: object) -> BaseProcess:
-    worker = multiprocessing.get_context("fork").Process(target=_work, args=(work, *arguments))
+    worker = multiprocessing.get_context("fork").Process(target=work, args=arguments)
     worker.start()
     return worker
-
-
-def _work(work: Callable[..., None], *arguments: object) -> None:
-    signal.signal(signal.SIGTERM, lambda *unused: sys.exit())  # so that it removes its temporary files
-    work(*arguments)
 
 
 def _answer(job: Job, connection: Connection) -> None:
@@ -124,7 +121,7 @@ def _answer(job: Job, connection: Connection) -> None:
 def _compile_when_idle(job: Job, slot: int) -> None:
     """An error is reported if the kernel is ever needed."""
     os.nice(19)
-    lock = Path(tempfile.gettempdir(), f"torch_native-{os.getuid()}-{slot}.lock")
+    lock = Path(_SHARED_FOLDER, f"torch_native-{os.getuid()}-{slot}.lock")
     with suppress(Exception), FileLock(lock):
         _read_or_compile(job)
 
