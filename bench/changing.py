@@ -20,6 +20,7 @@ import torch_native
 from bench.harness import record
 from bench.harness.processes import Trial, run_in_turn, seconds
 from bench.models.changing import WORKLOADS, Step
+from bench.report.targets import CHANGING_TARGET
 from torch_native.dispatch import native
 from torch_native.runtime import kernel_cache
 
@@ -106,6 +107,7 @@ def main() -> None:
             rows.append([name, *next(figures), *stops])
             print(*rows[-1], file=sys.stderr, flush=True)
     print(tabulate(rows, headers, floatfmt=".3f"))
+    print(CHANGING_TARGET)
     record.save(options, "changing shapes", headers=headers, rows=rows)
 
 

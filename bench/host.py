@@ -19,6 +19,7 @@ from torch.nn import functional
 import torch_native
 from bench.harness import record
 from bench.harness.clocks import HOST_CALLS, host_time
+from bench.report.targets import NEW_SHAPE_TARGET
 from torch_native.dispatch.declaration import OPS
 
 ROUNDS = 15
@@ -133,6 +134,7 @@ def main() -> None:
         rows.append([title, stock, overridden, overridden / stock])
     headers = ["a new shape of", "ATen µs", "enabled µs", "ratio"]
     print(tabulate(rows, headers, floatfmt=".2f"))
+    print(NEW_SHAPE_TARGET)
     record.save(options, "new shapes", headers=headers, rows=rows)
 
 

@@ -18,6 +18,7 @@ from bench.fusion import training_step
 from bench.harness import record
 from bench.harness.processes import Trial, run_in_turn, seconds
 from bench.models.catalogue import MODELS
+from bench.report.targets import STARTUP_TARGET
 from torch_native.runtime import kernel_cache
 
 _IMPORT = """
@@ -82,6 +83,7 @@ def main() -> None:
             rows.append([name, stock, empty - stock, kernels, full - stock])
             print(*rows[-1], file=sys.stderr, flush=True)
     print(tabulate(rows, headers, floatfmt=".2f"))
+    print(STARTUP_TARGET)
     record.save(options, "first steps", headers=headers, rows=rows)
 
 

@@ -11,7 +11,6 @@ import os
 import re
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -24,6 +23,7 @@ import torch
 import torch_native
 from bench.fusion import in_turns, training_step
 from bench.harness import record
+from bench.harness.processes import seconds
 from bench.models.catalogue import MODELS, versions_of
 from bench.report.summary import Result, training_table
 
@@ -40,6 +40,7 @@ class Trial:
     def __init__(self, name: str, peers: tuple[str, ...], folder: str) -> None:
         for variable in ("TORCH_NATIVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = os.path.join(folder, variable)
+        os.environ["TORCH_NATIVE_IDLE_JOBS"] = "0"
         self.name = name
         setup = MODELS[name]
         self.model = MODELS[name].make()
@@ -47,7 +48,7 @@ class Trial:
         usual, small = (setup.loss(self.model, batch) for batch in (setup.batch, max(1, setup.batch // SMALL_SHARE)))
         self.steps = {who: partial(step, partial(usual, each)) for who, each in versions_of(self.model, peers).items()}
         self.small_step = partial(step, partial(small, self.model))
-        self.first_seconds = dict.fromkeys(self.steps, 0.0)
+        self.first_seconds: dict[str, float] = {}
 
     def count_modules(self) -> int:
         return len(list(self.model.modules()))
@@ -56,15 +57,18 @@ class Trial:
         for who, step in list(self.steps.items()):
             try:
                 with torch_native.enabled() if who == "ours" else nullcontext():
-                    self.first_seconds[who] += _seconds(step)
-                print(f"{self.name}, {who}: the first step took {self.first_seconds[who]:.0f} s", flush=True)
+                    first = seconds(step)
+                print(f"{self.name}, {who}: the first step took {first:.0f} s", flush=True)
+                if who != "ours":  # which counts on idle cores, and is timed alone by `bench.startup`
+                    self.first_seconds[who] = first
             except Exception as error:
                 if who in ("stock", "ours"):
                     raise
                 print(f"{who} is left out of {self.name}: {str(error)[:200]}", file=sys.stderr)
-                del self.steps[who], self.first_seconds[who]
+                del self.steps[who]
             self.release_memory()
         with torch_native.enabled(), torch_native.precompiling(2):
+            self.steps["ours"]()  # ATen may have served its copies so far
             self.small_step()
         self.release_memory()
 
@@ -84,20 +88,13 @@ class Trial:
     def reductions_left(self) -> Counter[str]:
         """The reduction kernels of ATen and cuDNN in one step under `enable()`."""
         with torch_native.enabled(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
-            _seconds(self.steps["ours"])
+            seconds(self.steps["ours"])
         names = (event.name for event in run.events() if "torch_native" not in event.name)
         return Counter(name[:120] for name in names if ATEN_REDUCTIONS.search(name))
 
     def release_memory(self) -> None:
         self.model.zero_grad()
         torch.cuda.empty_cache()
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 _trial = cache(Trial)

@@ -126,7 +126,7 @@ def training_table(models: dict[str, Result], style: str = "simple") -> str:
             result["ms"][who],
             *(times["stock"] / times[who] if who in times else None for times in (result["ms"], result["small ms"])),
             result["GiB"][who],
-            round(result["first s"][who]),
+            round(result["first s"][who]) if who in result["first s"] else None,
             sum(result["left"].values()) if who == "ours" else None,
         ]
         for name, result in models.items()
