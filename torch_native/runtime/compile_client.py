@@ -30,11 +30,16 @@ class Order:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.connection = _send([job])
+        self.server = start_server()  # which lives for as long as its socket is held
+        self.connection = _send(self.server, [job])
 
     def result(self) -> Artifact:
-        """A worker or a server that was killed gets one more try."""
-        answer = _receive(self.connection) or _receive(_send([self.job]))
+        """If the worker or the server was killed, a new server has one more try."""
+        answer = _receive(self.connection)
+        if answer is None:
+            _give_up_on(self.server)
+            self.server = start_server()
+            answer = _receive(_send(self.server, [self.job]))
         if isinstance(answer, Artifact):
             return answer
         switches = f" with {', '.join(keys.switches())} set" if keys.switches() else ""
@@ -61,7 +66,7 @@ def _usual_idle_workers() -> int:
 
 
 def compile_when_idle(jobs: Sequence[Job]) -> None:
-    _send(jobs).close()
+    _send(start_server(), jobs).close()
 
 
 def start_server() -> socket.socket:
@@ -75,19 +80,23 @@ def start_server() -> socket.socket:
         return _server
 
 
-def _send(jobs: Sequence[Job]) -> Connection:
-    """If the server is gone, the connection ends with no answer, and the next request starts another."""
+def _give_up_on(server: socket.socket) -> None:
     global _server
+    with _lock:
+        if _server is server:
+            _server = None
+
+
+def _send(server: socket.socket, jobs: Sequence[Job]) -> Connection:
+    """If the server is gone, the connection ends with no answer."""
     request = Request(list(jobs), idle_workers(), disk_cache.limit())
     ours, theirs = Pipe()
-    with theirs, _lock:
-        try:
-            socket.send_fds(start_server(), [b"?"], [theirs.fileno()], socket.MSG_NOSIGNAL)
-        except ConnectionError:
-            _server = None
-            socket.send_fds(start_server(), [b"?"], [theirs.fileno()], socket.MSG_NOSIGNAL)
-    with suppress(ConnectionError):
+    try:
+        with theirs:
+            socket.send_fds(server, [b"?"], [theirs.fileno()], socket.MSG_NOSIGNAL)
         ours.send(request)
+    except ConnectionError:
+        _give_up_on(server)
     return ours
 
 
