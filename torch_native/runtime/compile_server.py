@@ -31,7 +31,7 @@ from torch_native.runtime.keys import kernel_key
 _COMPILER = "torch_native.runtime.compiler"
 _SHARED_FOLDER = tempfile.gettempdir()
 _PATIENCE = 3  # seconds to wait for another worker that has the same kernel; one of low priority may be starved
-_TRIM_INTERVAL = 30  # seconds
+_TRIM_INTERVAL = 60  # seconds
 
 
 class Request(NamedTuple):
@@ -46,8 +46,8 @@ class Server:
         self.order = itertools.count()
         self.workers: dict[BaseProcess, int | None] = {}  # with the slot of each that runs on an idle core
         self.idle_workers = 0
-        self.untrimmed: dict[Path, int] = {}  # the limit of each folder that has been written to
-        self.next_trim = 0.0
+        self.limits: dict[Path, int] = {}  # of each folder that has been written to
+        self.next_trim = time.monotonic() + _TRIM_INTERVAL
 
     def serve(self, control: socket.socket) -> None:
         while True:
@@ -59,13 +59,14 @@ class Server:
                     self.take(connection.recv(), connection)
             self.workers = {worker: slot for worker, slot in self.workers.items() if worker.is_alive()}
             self.use_idle_cores()
-            if not self.workers or time.monotonic() > self.next_trim:
-                self.trim()
+            if time.monotonic() > self.next_trim:
+                self.next_trim = time.monotonic() + _TRIM_INTERVAL
+                self.workers[_fork(self.trim)] = None
 
     def take(self, request: Request, connection: Connection) -> None:
         self.idle_workers = request.idle_workers
         for job in request.jobs:
-            self.untrimmed[job.path.parent] = request.cache_limit
+            self.limits[job.path.parent] = request.cache_limit
             if job.rank is None:
                 self.workers[_fork(_answer, job, connection)] = None
             else:
@@ -78,11 +79,9 @@ class Server:
                 self.workers[_fork(_compile_when_idle, job, slot)] = slot
 
     def trim(self) -> None:
-        for folder, limit in self.untrimmed.items():
+        """Listing a full cache takes as long as a compile, so no request waits for it."""
+        for folder, limit in self.limits.items():
             entries.trim(folder, limit)
-        self.next_trim = time.monotonic() + _TRIM_INTERVAL
-        if not self.workers:
-            self.untrimmed.clear()
 
     def stop(self) -> None:
         for worker in self.workers:
