@@ -45,7 +45,7 @@ class Docs(unittest.TestCase):
         for model, result in SECTIONS["training steps"]["models"].items():
             times, names = result["ms"], ("ours", "compile", "liger")
             speeds = (f"{times['stock'] / times[name]:.2f}x" if name in times else "" for name in names)
-            firsts = " / ".join(f"{result['first s'][name]:.0f}" for name in names if name in times)
+            firsts = " / ".join(f"{result['first s'][name]:.0f}" for name in names[1:] if name in times)
             self.assertIn(f"| {' | '.join([model, *speeds, firsts])} |", README)
         for _, _, memory, training, eager, _ in SECTIONS["fused model"]["rows"]:
             self.assertIn(f"| {training:.2f}x | {memory:.1f} GiB | {f'{eager:.2f}x' if eager else 'not run'} |", README)
