@@ -55,24 +55,28 @@ class Recipe(NamedTuple):
     warning: str = ""
 
 
-Rule = Callable[..., Recipe]  # takes the `Elements` and the op's options, and may raise `Declined`
+RecipeFor = Callable[..., Recipe]  # takes the `Elements` and the op's options, and may raise `Declined`
 
 
-def reduction_call(rule: Rule, input: Tensor, dim: DimArgument, keepdim: bool, out: Out, *options: Hashable) -> Call:
+def reduction_call(
+    recipe_for: RecipeFor, input: Tensor, dim: DimArgument, keepdim: bool, out: Out, *options: Hashable
+) -> Call:
     """The options are part of the plan's key."""
     if type(keepdim) is not bool:
         raise Declined("keepdim is not a bool")
     if out is None:
-        return Call(planned(_plan, rule, describe(input), as_dims(dim), keepdim, (), *options), (input,))
+        return Call(planned(_plan, recipe_for, describe(input), as_dims(dim), keepdim, (), *options), (input,))
 
     has_several = isinstance(out, list | tuple) and len(out) > 1
     outs = cast("Sequence[Tensor]", out if has_several else [out])  # `describe` declines anything else
-    executable = planned(_plan, rule, describe(input), as_dims(dim), keepdim, tuple(map(describe, outs)), *options)
+    executable = planned(
+        _plan, recipe_for, describe(input), as_dims(dim), keepdim, tuple(map(describe, outs)), *options
+    )
     resized = executable.allocations
     if has_several and overlaps(outs[0], resized[0], outs[1], resized[1]):
         raise Overlapping("the outputs overlap")
     if overlaps_any(outs, resized, (input,)):  # torch allows it; this is the one case in which an input is copied
-        return reduction_call(rule, input.clone(), dim, keepdim, out, *options)
+        return reduction_call(recipe_for, input.clone(), dim, keepdim, out, *options)
     return Call(executable, (input,), outs)
 
 
@@ -106,7 +110,12 @@ def _program(
 
 
 def _plan(
-    rule: Rule, layout: Layout, dims: tuple[int, ...], keepdim: bool, outs: Sequence[Layout], *options: Hashable
+    recipe_for: RecipeFor,
+    layout: Layout,
+    dims: tuple[int, ...],
+    keepdim: bool,
+    outs: Sequence[Layout],
+    *options: Hashable,
 ) -> Executable:
     card = card_for(layout, *outs)
     reduced = _reduced_dims(dims, len(layout.shape))
@@ -118,7 +127,7 @@ def _plan(
 
     count = domain.volume(reduced)
     elements = Elements(layout.format.dtype, count, prod(shape), outs[0].format.dtype if outs else None)
-    reduction, dtype, warning = rule(elements, *options)
+    reduction, dtype, warning = recipe_for(elements, *options)
     out_formats = tuple([out.format for out in outs]) if outs else ()
     program, dtypes = _program(definition_of(reduction), layout.format, dtype, count >= 2**31, out_formats)
     dense = dense_strides(shape)
@@ -147,11 +156,11 @@ def _problem(
     return ReduceProblem(program, kept, reduced, layout.misalignment, outputs_aligned, volume(reduced))
 
 
-def list_reduction_call(rule: Rule, tensors: Sequence[Tensor], *options: Hashable) -> Call:
+def list_reduction_call(recipe_for: RecipeFor, tensors: Sequence[Tensor], *options: Hashable) -> Call:
     """Reduces each tensor whole, to one output. The reduction takes no index."""
     if not isinstance(tensors, list | tuple) or not tensors:
         raise Declined("there is no list of tensors")
-    return Call(planned(_plan_list, rule, options, *map(describe, tensors)), tensors)
+    return Call(planned(_plan_list, recipe_for, options, *map(describe, tensors)), tensors)
 
 
 class _Variant(NamedTuple):
@@ -163,7 +172,7 @@ class _Variant(NamedTuple):
     parameters: range  # their positions among the call's operands
 
 
-def _plan_list(rule: Rule, options: tuple[Hashable, ...], *layouts: Layout) -> Executable:
+def _plan_list(recipe_for: RecipeFor, options: tuple[Hashable, ...], *layouts: Layout) -> Executable:
     if len({layout.device for layout in layouts}) > 1:
         raise Unfused("the tensors are on several devices")
     first_scalar = 2 * len(layouts)
@@ -171,7 +180,7 @@ def _plan_list(rule: Rule, options: tuple[Hashable, ...], *layouts: Layout) -> E
 
     @cache
     def variant(source: Format, count: int) -> _Variant:
-        reduction, dtype, _ = rule(Elements(source.dtype, count, 1, None), *options)
+        reduction, dtype, _ = recipe_for(Elements(source.dtype, count, 1, None), *options)
         program, (result,) = _program(definition_of(reduction), source, dtype, False, ())
         start = first_scalar + len(scalars)
         scalars.extend(parameter_words(parameters_of(reduction), dtype))
