@@ -25,7 +25,7 @@ from torch_native.runtime.devices import INTERPRETER, Device
 from torch_native.torch_private import has_storage, is_functional, storage_address, suggest_memory_format
 
 _HAS_NAMED_TENSORS = hasattr(Tensor, "has_names")
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 _format = cache(Format)
 
 
@@ -106,18 +106,23 @@ def _strides_like(like: Layout, memory_format: torch.memory_format | None) -> Se
     if 0 not in like.shape:
         if memory_format is torch.contiguous_format:
             return dense_strides(like.shape)
-        if memory_format and memory_format is _FORMATS.get(rank):
+        if memory_format and memory_format is CHANNELS_LAST_FORMATS.get(rank):
             return dense_strides(like.shape, CHANNELS_LAST[rank])
         if memory_format in (None, torch.preserve_format) and is_dense(like):
             return like.strides
         if memory_format in (None, torch.preserve_format) and 0 not in like.strides:
             order = sorted(range(rank), key=lambda dim: (like.strides[dim], like.shape[dim], -dim))
             return dense_strides(like.shape, order)
-    on_meta = torch.empty_strided(list(map(pinned, like.shape)), list(map(pinned, like.strides)), device="meta")
+    on_meta = meta_tensor(like.shape, like.strides)
     try:
         return torch.empty_like(on_meta, memory_format=memory_format).stride()
     except (RuntimeError, TypeError):
         raise Declined(f"the tensor cannot have the memory format {memory_format}") from None
+
+
+def meta_tensor(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """For asking torch about a layout. It pins every size."""
+    return torch.empty_strided(list(map(pinned, shape)), list(map(pinned, strides)), device="meta")
 
 
 def dim_order_for(*layouts: Layout) -> Sequence[int]:

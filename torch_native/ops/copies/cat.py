@@ -19,7 +19,7 @@ from torch_native.ir.symbols import pinned
 from torch_native.ops.arguments import as_index, wrap_dim
 from torch_native.ops.copies.problem import Box, plan_boxes
 from torch_native.ops.examples import batches, matrices, meta
-from torch_native.ops.layouts import Layout, describe, dim_order_for, new_layout
+from torch_native.ops.layouts import Layout, describe, dim_order_for, meta_tensor, new_layout
 from torch_native.ops.outputs import allocation_for, overlaps_any
 from torch_native.planning.cache import planned
 from torch_native.runtime.executable import Executable
@@ -100,8 +100,7 @@ def _plan_stack(dim: int, out: Layout | None, *layouts: Layout) -> Executable:
 
 
 def _split_strides(joined_shape: Shape, joined_strides: Shape, shape: Shape) -> Shape:
-    joined = torch.empty_strided(list(map(pinned, joined_shape)), list(map(pinned, joined_strides)), device="meta")
-    return joined.view(list(map(pinned, shape))).stride()
+    return meta_tensor(joined_shape, joined_strides).view(list(map(pinned, shape))).stride()
 
 
 def _plan(layouts: Sequence[Layout], out: Layout | None, dim: int, shape: Shape, strides: Shape) -> Executable:

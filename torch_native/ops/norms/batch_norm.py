@@ -24,9 +24,8 @@ from torch_native.ir.limits import SECTOR_BYTES
 from torch_native.ir.values import Value
 from torch_native.ops import examples
 from torch_native.ops.arguments import as_real
-from torch_native.ops.layouts import describe, layout_like
 from torch_native.ops.norms.batch_norm_formats import atens_gradient_format, has_a_format, output_format
-from torch_native.ops.norms.checks import check_channels, floating_dtype, parameter_dtype, wanted
+from torch_native.ops.norms.checks import check_channels, floating_dtype, full_result, parameter_dtype, wanted
 from torch_native.ops.norms.problem import Operand, Result, row_call
 from torch_native.torch_private import suggest_memory_format
 
@@ -88,10 +87,6 @@ def _domain(x: Tensor, training: bool) -> Domain:
     return Domain.of(x.shape, spatial, joined=batch if training else ())
 
 
-def _like(x: Tensor, domain: Domain, memory_format: torch.memory_format) -> Result:
-    return Result(domain.full, x.dtype, x.shape, layout_like(describe(x), memory_format).strides)
-
-
 def _backward_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
     for x in examples.feature_maps(dtype):
         vector = x.new_empty(x.shape[1], dtype=compute_type(dtype))
@@ -117,7 +112,7 @@ def _backward_with(format_for: GradientFormat) -> Prepare:
             raise Declined("a statistic is missing, or the gradient does not fit the input")
         floating_dtype(gradient, x)
         domain = _domain(x, training)
-        of_x = _like(x, domain, format_for(x, gradient, training))
+        of_x = full_result(x, domain, x.dtype, format_for(x, gradient, training))
         per_channel = Result(_PER_CHANNEL, parameter_dtype(x, weight) or compute_type(x.dtype), x.shape[1:2])
         others: Kwargs = {name: Operand(each, _PER_CHANNEL) for name, each in statistics.items()}
         if not training:
@@ -179,7 +174,8 @@ def _forward_call(
         raise Declined("cuDNN takes only the contiguous format and channels_last")
 
     domain = _domain(x, training)
-    y = _like(x, domain, output_format(x, suggest_memory_format(x) if is_cudnn else torch.preserve_format))
+    memory_format = output_format(x, suggest_memory_format(x) if is_cudnn else torch.preserve_format)
+    y = full_result(x, domain, x.dtype, memory_format)
     statistic = Result(_PER_CHANNEL, compute_type(x.dtype), x.shape[1:2])
     if is_cudnn and not training:
         statistic = Result(None, statistic.dtype, (0,))

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torch_native.ops.layouts import CHANNELS_LAST_FORMATS
 from torch_native.torch_private import suggest_memory_format
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def has_a_format(x: Tensor) -> bool:
@@ -30,7 +29,7 @@ def atens_gradient_format(x: Tensor, gradient: Tensor, training: bool) -> torch.
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    has_format = x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
+    has_format = x.dim() in CHANNELS_LAST_FORMATS and x.is_contiguous(memory_format=CHANNELS_LAST_FORMATS[x.dim()])
     return has_format or (x.is_contiguous() and x.stride(1) == 1)
 
 
@@ -47,4 +46,4 @@ def _format_on_the_cpu(x: Tensor, *others: Tensor) -> torch.memory_format:
     formats = set(map(suggest_memory_format, tensors))
     if len(formats) > 1 or not all(each.is_contiguous() or _is_channels_last(each) for each in tensors):
         return suggest_memory_format(x)
-    return torch.contiguous_format if x.is_contiguous() else _CHANNELS_LAST[x.dim()]
+    return torch.contiguous_format if x.is_contiguous() else CHANNELS_LAST_FORMATS[x.dim()]

@@ -12,7 +12,7 @@ from torch_native.errors import Declined, Unfused
 from torch_native.ir.domain import Dims, Domain
 from torch_native.ir.formats import FLOATS, compute_type
 from torch_native.ops.arguments import as_index, wrap_dim
-from torch_native.ops.layouts import describe
+from torch_native.ops.layouts import describe, layout_like
 from torch_native.ops.norms.problem import Result
 
 
@@ -44,6 +44,11 @@ def along_last_dims(input: Tensor, normalized_shape: Sequence[int], *per_column:
     if shape[-len(row) :] != row or any(describe(each).shape != row for each in per_column if each is not None):
         raise Declined(f"a tensor does not have the normalized shape {list(row)}")
     return Domain.of(shape, range(len(shape) - len(row), len(shape)))
+
+
+def full_result(x: Tensor, domain: Domain, dtype: torch.dtype, memory_format: torch.memory_format) -> Result:
+    """With the shape and the strides that `torch.empty_like` gives."""
+    return Result(domain.full, dtype, x.shape, layout_like(describe(x), memory_format).strides)
 
 
 def per_row_result(x: Tensor, domain: Domain, dtype: torch.dtype) -> Result:

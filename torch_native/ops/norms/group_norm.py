@@ -23,8 +23,7 @@ from torch_native.ir.functions import multiply_add, sqrt
 from torch_native.ir.values import Value
 from torch_native.ops import examples
 from torch_native.ops.arguments import as_index, as_indices, as_real
-from torch_native.ops.layouts import describe, layout_like
-from torch_native.ops.norms.checks import cast_to, check_channels, floating_dtype, parameter_dtype, wanted
+from torch_native.ops.norms.checks import cast_to, check_channels, floating_dtype, full_result, parameter_dtype, wanted
 from torch_native.ops.norms.problem import Operand, Result, row_call
 from torch_native.torch_private import suggest_memory_format
 
@@ -69,12 +68,8 @@ def _memory_format(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format if is_torchs_copy else suggest_memory_format(x)
 
 
-def _like(x: Tensor, domain: Domain, dtype: torch.dtype) -> Result:
-    return Result(domain.full, dtype, x.shape, layout_like(describe(x), _memory_format(x)).strides)
-
-
 def _in_format_of(x: Tensor, y: Tensor) -> Tensor:
-    """`y`, with the strides that `_like` gives."""
+    """`y`, with the strides of our own results."""
     return y.reshape(x.shape).contiguous(memory_format=_memory_format(x))
 
 
@@ -148,7 +143,7 @@ def _backward(
     return row_call(
         _gradient_formula,
         domain,
-        wanted(mask, _like(x, domain, x.dtype), per_channel, per_channel),
+        wanted(mask, full_result(x, domain, x.dtype, _memory_format(x)), per_channel, per_channel),
         x=Operand(x, domain.full),
         gradient=Operand(gradient, domain.full),
         mean=Operand(mean, _PER_GROUP),
@@ -234,7 +229,7 @@ def _forward(
     return row_call(
         _formula,
         domain,
-        [_like(x, domain, dtype or x.dtype), statistic, statistic],
+        [full_result(x, domain, dtype or x.dtype, _memory_format(x)), statistic, statistic],
         x=Operand(x, domain.full),
         weight=Operand(weight, _PER_CHANNEL),
         bias=Operand(bias, _PER_CHANNEL),
