@@ -236,7 +236,7 @@ def constant_choices(cases: Sequence[Case], tunings: Choices, most: int) -> list
                     continue
                 if plan != usual[number] and all(map(is_launchable, plan.launches)):
                     choices[number][label] = tuning
-                    left = left - 1
+                    left -= 1
                 if not left:
                     break
     return choices

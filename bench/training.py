@@ -43,7 +43,7 @@ class Trial:
         os.environ["TORCH_NATIVE_IDLE_JOBS"] = "0"
         self.name = name
         setup = MODELS[name]
-        self.model = MODELS[name].make()
+        self.model = setup.make()
         step = partial(training_step, self.model, torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True))
         usual, small = (setup.loss(self.model, batch) for batch in (setup.batch, max(1, setup.batch // SMALL_SHARE)))
         self.steps = {who: partial(step, partial(usual, each)) for who, each in versions_of(self.model, peers).items()}

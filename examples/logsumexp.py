@@ -20,8 +20,8 @@ class LogSumExp(torch_native.Reduction):
         return x, 1.0
 
     def combine(self, a: Any, b: Any) -> Any:
-        (peak_a, sum_a) = a
-        (peak_b, sum_b) = b
+        peak_a, sum_a = a
+        peak_b, sum_b = b
         scale = where(peak_a == peak_b, 1.0, exp(-abs(peak_a - peak_b)))  # equal infinities have no difference
         return maximum(peak_a, peak_b), where(peak_a < peak_b, sum_a * scale + sum_b, sum_b * scale + sum_a)
 

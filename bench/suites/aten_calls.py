@@ -221,7 +221,7 @@ def channel_layouts() -> Iterator[AtenCall]:
         ((2, 320, 64, 64), (128, 64, 56, 56), (256, 720, 7, 7), (256, 528, 14, 14), (32, 24, 75, 75), (8, 64, 8, 8)),
         (False, True),
     ):
-        (_, channels, _, side) = shape
+        _, channels, _, side = shape
         x = Input.dense(*shape)
         x = x._replace(stride=(x.stride[0], 1, side * channels, channels)) if is_last else x
         own = Input.dense(channels)
