@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -37,27 +38,29 @@ def example_rows() -> Iterator[Row]:
     hidden = Input.dense(8192, 4096)
     logits = Input.dense(1024, 32000)
     labels = Input.dense(1024, dtype=torch.int64)._replace(below=32000)
-    for function, inputs in (
+    cases: list[tuple[Callable[..., Any], tuple[Input, ...]]] = [
         (examples.add_rms_norm, (hidden, hidden, Input.dense(4096))),
         (examples.quantize_rows, (hidden,)),
         (examples.token_log_probability, (logits, labels)),
         (examples.kl_divergence, (logits, logits)),
         (examples.softcapped_loss, (logits, labels)),
-    ):
+    ]
+    for function, inputs in cases:
         arguments = [[each.make("cuda") for each in inputs] for _ in range(4)]
         gradients = [torch.ones_like(each) for each in tensors_of(function(*arguments[0]))]
-        functions = function, function.function, torch.compile(function.function, dynamic=False)
+        as_written: Callable[..., Any] = inspect.unwrap(function)
+        functions = function, as_written, torch.compile(as_written, dynamic=False)
         contestants = [partial(_both_ways, each, gradients) for each in functions]
         ours, eager = (each(arguments[0]) for each in contestants[:2])
         for result, wanted in zip(ours, eager, strict=True):
             if (result.float() - wanted.float()).norm() > 0.02 * wanted.float().norm():
-                raise ValueError(f"wrong result for {function.function.__name__}")
+                raise ValueError(f"wrong result for {function.__name__}")
         read, written = (sum(each.nbytes for each in group) for group in (arguments[0], gradients))
         limit = clocks.H100_RATES.limit(read, written)
         if len(ours) > len(gradients):
             limit += clocks.H100_RATES.limit(read + written, sum(each.nbytes for each in ours[len(gradients) :]))
         times = clocks.graph_clock(contestants, arguments)
-        yield [function.function.__name__, *times, times[0] / limit, times[2] / times[0]]
+        yield [function.__name__, *times, times[0] / limit, times[2] / times[0]]
 
 
 def host_rows() -> Iterator[Row]:

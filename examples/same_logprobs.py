@@ -1,6 +1,7 @@
 """The same log-probabilities for a sequence in any batch, and which part of the recipe does what."""
 
 import copy
+import inspect
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -58,7 +59,7 @@ def log_probabilities(
     with torch_native.enabled() if ours else nullcontext():
         with FixedShapes(linear, attention):
             logits = model(tokens[:, :-1], use_cache=False).logits
-        return (token_log_probability if ours else token_log_probability.function)(logits, tokens[:, 1:])
+        return (token_log_probability if ours else inspect.unwrap(token_log_probability))(logits, tokens[:, 1:])
 
 
 def changed_positions(model: Any, tokens: Tensor, batches: tuple[int, ...], **parts: bool) -> int:

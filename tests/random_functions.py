@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,17 @@ ALONG_ROWS = (
     "{a}.scatter(-1, index, {b})", "{a}.scatter(-1, index, {number})", "{a}.scatter_add(-1, index, {b})",
     "{a}.sum()", "{a}.mean()", "{a}.sum()", "{a}.squeeze(-1)", "{a}.unsqueeze(-1)",
 )  # fmt: skip
+CONDITIONS = (
+    "x.shape[0] > 2", "len(x) == 1", "x.shape[-1] % 2", "x.shape[-1] >= 7", "{a}.numel() < 10", "{a}.dim() > 1",
+    "x.shape[-1] > x.shape[0]", "state.flag", "torch.is_grad_enabled()",
+)  # fmt: skip
+EFFECTS = (
+    "state.log.append({a}.detach())",
+    "state.count += x.shape[-1]",
+    "state.flag = not state.flag",
+    "state.last = {a}",
+)
+OF_SIZES = ("x.shape[-1]", "len(x)", "x.shape[-1] ** -0.5", "x.numel() - 3", "state.count")
 NUMBERS = (0, 1, -1, 2, 3, 0.5, -2.5, 0.1, 300, 2**40, math.inf)
 POWERS = (0, 1, 2, 3, 5, 17, -1, -2, 0.5, -0.5, 1.5, -1.5, 0.3, math.inf)
 SPECIAL_VALUES = (0.0, 0.0, 1.0, -1.0, 2.0, 8.0, math.inf, -math.inf, math.nan)
@@ -56,6 +68,11 @@ class Case(NamedTuple):
     source: str  # of `function`
     arguments: dict
     used: list  # the results that get a gradient
+
+
+def new_state():
+    """What a function's side effects change."""
+    return SimpleNamespace(log=[], count=2, flag=True, last=None)
 
 
 def _values(draw, shape, dtype, has_specials):
@@ -97,52 +114,68 @@ def _is_undefined(step, before, after):
     return not bool(((before >= torch.iinfo(after.dtype).min) & (before < 100)).all())
 
 
+def _draw_step(draw, first, operands):
+    return draw.choice(draw.choice((UNARY, BINARY, ALONG_ROWS))).format(
+        a=first,
+        b=draw.choice(operands),
+        number=f"({draw.choice(NUMBERS if draw.random() < 0.7 else OF_SIZES)})",
+        power=draw.choice(POWERS),
+        dtype=draw.choice(DTYPES),
+        keep=draw.random() < 0.7,
+    )
+
+
 def draw_case(seed):
     """Each step is tried as it is drawn, and kept if torch takes it and its result still lies in the rows."""
     draw = random.Random(seed)
     arguments = _arguments(draw)
-    full, known, lines = arguments["x"].shape, dict(arguments), []
+    full, known, lines = arguments["x"].shape, dict(arguments, state=new_state()), []
     operands, unused, count = [name for name in arguments if name != "index"], ["x"], draw.randint(1, 6)
     while len(lines) < count:
         first = unused[-1] if draw.random() < 0.7 else draw.choice(operands)
-        step = draw.choice(draw.choice((UNARY, BINARY, ALONG_ROWS))).format(
-            a=first,
-            b=draw.choice(operands),
-            number=f"({draw.choice(NUMBERS)})",
-            power=draw.choice(POWERS),
-            dtype=draw.choice(DTYPES),
-            keep=draw.random() < 0.7,
-        )
+        step = _draw_step(draw, first, operands)
+        taken = step
+        if draw.random() < 0.2:
+            condition = draw.choice(CONDITIONS).format(a=first)
+            other = _draw_step(draw, first, operands)
+            taken = step if eval(condition, NAMES, known) else other
+            step = f"{step} if {condition} else {other}"
         try:
-            value = eval(step, NAMES, known)
+            value = eval(taken, NAMES, known)
         except (RuntimeError, IndexError, TypeError):
             continue
         lies_in_rows = value.shape in (full, full[:-1], (*full[:-1], 1), (), full[-1:])
-        if not lies_in_rows or _is_undefined(step, known[first], value):
+        if not lies_in_rows or _is_undefined(taken, known[first], value):
             continue
         name = f"v{len(lines)}"
         known[name] = value
         lines.append(f"    {name} = {step}")
+        if draw.random() < 0.2:
+            effect = draw.choice(EFFECTS).format(a=name)
+            exec(effect, NAMES, known)
+            lines[-1] += f"\n    {effect}"
         operands.append(name)
-        unused = [each for each in unused if each not in step] + [name]
+        unused = [each for each in unused if each not in taken] + [name]
     results = [name for name in unused if name not in arguments][-3:]
     if len(lines) > 1 and draw.random() < 0.3:
         results = list(dict.fromkeys([f"v{draw.randrange(len(lines))}", *results]))
-    source = "\n".join([f"def function({', '.join(arguments)}):", *lines, f"    return {', '.join(results)}"])
+    source = "\n".join([f"def function(state, {', '.join(arguments)}):", *lines, f"    return {', '.join(results)}"])
     return Case(source, arguments, [draw.random() < 0.7 for _ in results])
 
 
 def outcome(function, case, device):
-    """The results, and each argument's gradient or None."""
+    """The results, each argument's gradient or None, and what the side effects have left."""
     arguments = [x.to(device).detach().requires_grad_(x.is_floating_point()) for x in case.arguments.values()]
-    results = function(*arguments)
+    state = new_state()
+    results = function(state, *arguments)
     results = results if isinstance(results, tuple) else (results,)
     outputs = [y for y, is_used in zip(results, case.used, strict=True) if is_used and y.requires_grad]
     generator = torch.Generator().manual_seed(0)
     tangents = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
     leaves = [x for x in arguments if x.requires_grad]
     gradients = torch.autograd.grad(outputs, leaves, tangents, allow_unused=True) if outputs else ()
-    return [y.detach() for y in results] + list(gradients)
+    effects = [*state.log, None if state.last is None else state.last.detach(), torch.tensor([state.count, state.flag])]
+    return [y.detach() for y in results] + list(gradients) + effects
 
 
 def check(seed, device):

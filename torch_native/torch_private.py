@@ -1,4 +1,4 @@
-"""Every private torch name that the Python code uses."""
+"""Every private torch name that the Python code uses, but for those of Dynamo in `fusion/dynamo_private.py`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Hidden = TypeVar("Hidden", bound=Callable[..., object])
 
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
-Extent = Any  # of a traced tensor: an int, or an expression of sympy's
+Extent = Any  # of a traced tensor, or another traced number: a plain number, or an expression of sympy's
 
 KernelHandle = Any  # what `torch.library.get_kernel` returns
 
@@ -53,6 +53,7 @@ nvml_device_count: Callable[[], int] = torch.cuda._device_count_nvml  # negative
 torch_home: Callable[[], str] = torch.hub._get_torch_home
 
 PLACEHOLDER_TYPES = (FakeTensor, FunctionalTensor)
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -107,16 +108,26 @@ def hidden_from_dynamo(function: Hidden) -> Hidden:
     return function
 
 
+def has_only_device_modes() -> bool:
+    """Whether each torch function mode, if there is any, only sets the default device."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return all(type(mode).__name__ == "DeviceContext" for mode in modes)
+
+
 @contextmanager
-def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
-    """It sees torch's functions even where `without_torch_function` holds, and the caller's modes do not."""
-    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+def noting_saved_tensors(saved: list[torch.Tensor]) -> Iterator[None]:
+    """It works while Dynamo has switched such hooks off. The caller's, such as a checkpoint's, see nothing."""
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor
+
+    was_off = _C._autograd._saved_tensors_hooks_set_tracing(False)
     try:
-        with _C._EnableTorchFunction(), mode:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             yield
     finally:
-        for other in reversed(others):
-            _C._push_on_torch_function_stack(other)
+        _C._autograd._saved_tensors_hooks_set_tracing(was_off)
 
 
 class LocalDispatchMode(TorchDispatchMode):
@@ -184,8 +195,26 @@ def is_mutating(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
-def expression_of(extent: int | torch.SymInt) -> Extent:
-    return extent.node.expr if isinstance(extent, torch.SymInt) else extent
+def expression_of(number: object) -> Extent:
+    """A plain number if it has no symbols."""
+    if not isinstance(number, SYMBOLIC_TYPES):
+        return number
+    expression = number.node.expr
+    return expression if expression.free_symbols else number.node.pytype(expression)
+
+
+def hint_of(extent: int | torch.SymInt) -> int:
+    """Its value in the call that is traced. Unlike `int`, this adds no guard."""
+    return int(extent.node.hint if isinstance(extent, torch.SymInt) else extent)
+
+
+def with_symbolic_batch(rows: torch.Tensor) -> tuple[FakeTensorMode, torch.Tensor]:
+    """A new mode, and a tensor of it that has a symbol for each size but the last."""
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    dims = [DimDynamic.DYNAMIC] * (rows.dim() - 1) + [DimDynamic.STATIC]
+    return mode, mode.from_tensor(rows, symbolic_context=StatelessSymbolicContext(dims))
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

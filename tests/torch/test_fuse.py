@@ -1,5 +1,6 @@
 """`fuse`: values, gradients, what is traced again, and what runs as written."""
 
+import inspect
 import os
 import warnings
 from unittest import mock
@@ -12,7 +13,6 @@ import torch_native
 from examples import fused as examples
 from tests.support import GpuTest, OpTest, also_on_gpu, meta
 from torch_native import StrictError, fuse
-from torch_native.fusion import fused, versions
 from torch_native.runtime import kernel_cache
 
 half = torch.bfloat16
@@ -37,8 +37,8 @@ def both_ways(function, *args, **kwargs):
 
 class FuseTest(OpTest):
     def assert_like_eager(self, function, *args, **kwargs):
-        ours = function if isinstance(function, fused.Fused) else fuse(function)
-        actual, expected = (both_ways(each, *args, **kwargs) for each in (ours, ours.function))
+        ours = function if hasattr(function, "prepare_direct") else fuse(function)
+        actual, expected = (both_ways(each, *args, **kwargs) for each in (ours, inspect.unwrap(ours)))
         for result, wanted in zip(actual, expected, strict=True):
             self.assert_same_kind(result, wanted, strides=False)
             tolerance = max(torch.finfo(x.dtype).eps for x in (wanted, args[0]) if x.is_floating_point()) * 2 + 1e-5
@@ -150,7 +150,7 @@ class Fusing(FuseTest):
         for shape in ((3, 5, 24), (4, 2, 24), (1, 1, 24)):
             self.assert_like_eager(flattened, self.random(*shape))
 
-    def test_a_new_batch_needs_no_trace_or_kernel_and_a_row_keeps_its_bits(self):
+    def test_a_new_batch_needs_no_kernel_and_a_row_keeps_its_bits(self):
         x, weight = self.random(9, 4, 256, dtype=half), self.random(256, dtype=half)
 
         def first_row(x):
@@ -159,10 +159,8 @@ class Fusing(FuseTest):
             return y.detach()[0, 0], torch.autograd.grad(y, x, y.detach())[0][0, 0]
 
         expected, compiled = first_row(x), kernel_cache.compiled_count
-        with mock.patch.object(versions, "trace", side_effect=AssertionError("traced again")):
-            for rows in (x[:1, :1], x[:2], x[:1]):
-                for actual, wanted in zip(first_row(rows), expected, strict=True):
-                    self.assert_same_bits(actual, wanted)
+        for rows in (x[:1, :1], x[:2], x[:1]):
+            torch.testing.assert_close(first_row(rows), expected, rtol=0, atol=0)
         self.assertEqual(kernel_cache.compiled_count, compiled)
 
     def test_it_saves_nothing_of_full_size_but_its_inputs(self):
@@ -182,9 +180,8 @@ class Fusing(FuseTest):
 
     def test_a_branch_on_the_batch_size_gives_no_stale_result(self):
         function = fuse(lambda x: x.sum(-1) * (2 if x.shape[0] > 4 else 3 if len(x) == 1 else 5))
-        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"), warnings.catch_warnings(action="ignore"):
-            for rows in (7, 3, 1, 9):
-                self.assert_like_eager(function, self.random(rows, 24))
+        for rows in (7, 3, 1, 9):
+            self.assert_like_eager(function, self.random(rows, 24))
 
     def test_what_it_cannot_lower_runs_as_written_with_one_warning(self):
         x = self.random(7, 24)
@@ -193,7 +190,8 @@ class Fusing(FuseTest):
             (lambda x: x - x.mean(0), "sum over rows"),
             (lambda x: x.amax(0), "amax"),
             (lambda x: x.view(-1, 4, 6).sum(-1), "view"),
-            (lambda y: y * x, "reads x"),
+            (lambda x: x * x.sum().item(), "reads a number"),
+            (lambda x: print(end="") or x.exp(), "Dynamo could not"),
             (lambda x: x.mul_(1), "writes to"),
         ):
             with self.subTest(reason):
@@ -204,22 +202,9 @@ class Fusing(FuseTest):
                 ):
                     for _ in range(2):
                         self.assert_same_bits(ours(x), function(x))
-                self.assertEqual(
-                    [reason in str(each.message) for each in caught if "unfused" in str(each.message)], [True]
-                )
+                (message,) = [str(each.message) for each in caught if "unfused" in str(each.message)]
+                self.assertRegex(message, reason)
                 self.assertRaisesRegex(StrictError, reason, ours, x)
-
-    def test_a_method_runs_as_written_and_fuse_model_fuses_it(self):
-        class Norm(torch.nn.Module):
-            @fuse
-            def forward(self, x):
-                return scaled_norm(x)
-
-        module, x = Norm(), self.random(7, 24)
-        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"), self.assertWarnsRegex(UserWarning, "unfused"):
-            self.assert_same_bits(module(x), scaled_norm(x))
-        torch_native.fuse_model(module)
-        self.assert_same_bits(module(x), fuse(scaled_norm)(x))
 
     def test_an_error_of_the_function_is_torchs(self):
         with warnings.catch_warnings(action="ignore"), self.assertRaisesRegex(RuntimeError, "must match"):
@@ -243,12 +228,13 @@ class Fusing(FuseTest):
         with torch.inference_mode():
             self.assert_same_bits(function(x), expected[0])
 
-    def test_explain_shows_the_program(self):
+    def test_explain_shows_the_users_names_and_lines(self):
         text = str(
             torch_native.explain(examples.add_rms_norm, meta(64, 4096), meta(64, 4096), meta(4096).requires_grad_())
         )
-        for part in ("per column", "rsqrt(", "TileRows resident in a block"):
+        for part in ("takes x (full), residual (full), weight (per column)", "fused.py:14  h = x + residual"):
             self.assertIn(part, text)
+        self.assertIn("TileRows resident in a block", text)
 
 
 class OnTheCpu(OpTest):

@@ -15,6 +15,7 @@ from torch_native import fuse
 from torch_native.fusion.lowering import KNOWN
 from torch_native.fusion.programs import Programs
 from torch_native.fusion.tracing import trace
+from torch_native.torch_private import with_symbolic_batch
 
 
 class LoweringTest(OpTest):
@@ -155,18 +156,20 @@ class OtherDims(OpTest):
 
         x = self.random(3, 40, 6).requires_grad_()
         weight = self.random(40, 1).requires_grad_()
-        placements = [(0, 1, 2), (1, None)]
-        traced = trace(function, [x, weight], placements, x.shape, [True, True], KNOWN, row_dim=1)
-        programs = Programs("test", traced, placements, lead=0)
+        mode, symbolic = with_symbolic_batch(torch.empty(3, 6, 40, device=self.device))
+        traced = trace(lambda *args: [function(*args)], [x, weight], [symbolic.mT, weight], [], mode, KNOWN)
+        programs = Programs(traced, row_dim=1)
+        sizes = dict(zip(programs.domain.shape, x.shape, strict=True))
+        numbers = [sizes[each] for each in programs.numbers.passed]
 
         def run(call):
             return call.executable.run(call.executable.load("test"), call.inputs, None, call.scalars)
 
-        y, *statistics = run(programs.forward([x, weight]))
+        y, *statistics = run(programs.forward([x, weight], numbers))
         gradient = self.random(*x.shape)
         expected = function(x, weight)
         torch.testing.assert_close(y, expected)
         torch.testing.assert_close(
-            run(programs.backward([x, weight], statistics, [gradient])),
+            run(programs.backward([x, weight], statistics, [gradient], numbers)),
             list(torch.autograd.grad(expected, [x, weight], gradient)),
         )

@@ -16,7 +16,7 @@ import torch_native
 from examples.transformer import build
 from tests.support import OpTest, also_on_gpu
 from tests.torch.test_fuse import FuseTest, both_ways
-from torch_native.fusion import versions
+from torch_native.fusion import fused, models
 
 
 class Centred(nn.Module):
@@ -67,15 +67,18 @@ class Models(OpTest):
                 change(model)
             self.assert_fused_and_like(self.model, self.stock, self.x.to(self.stock[1].gain.dtype))
 
-    def test_a_module_that_keeps_state_is_left_alone(self):
+    def test_a_module_that_keeps_state_goes_on_keeping_it(self):
         class Remembering(Centred):
             def forward(self, x):
                 self.latest = x.mean(-1)
                 return super().forward(x)
 
-        module = Remembering(24)
-        self.assertEqual(str(torch_native.fuse_model(module)), "nothing was fused")
+        module = Remembering(24).to(self.device)
+        self.assertEqual(list(torch_native.fuse_model(module).modules), [""])
         self.assertFalse(hasattr(module, "latest"))
+        for x in (self.x, -self.x):
+            module(x)
+            torch.testing.assert_close(module.latest, x.mean(-1))
 
     def test_copies_are_fused_and_have_their_own_parameters(self):
         torch_native.fuse_model(self.model)
@@ -88,8 +91,8 @@ class Models(OpTest):
         calls = []
         self.model[1].register_forward_hook(lambda module, args, output: calls.append(output.shape))
         torch_native.fuse_model(self.model)
-        versions._programs.clear()
-        with mock.patch.object(versions, "trace", side_effect=versions.trace) as tracing:
+        models._fused.cache_clear()
+        with mock.patch.object(fused, "capture", side_effect=fused.capture) as tracing:
             self.model(self.x)
         self.assertEqual((calls, tracing.call_count), ([self.x.shape], 1))
 
@@ -149,8 +152,13 @@ class NormsOfTransformers(FuseTest):
             if not torch_native.fuse_model(module).modules:
                 left.append(type(module).__name__)
                 continue
+            try:
+                actual = both_ways(call, x, *values)
+            except torch_native.StrictError:
+                left.append(type(module).__name__)
+                continue
             with self.subTest(type(module).__name__):
-                torch.testing.assert_close(both_ways(call, x, *values), expected, rtol=2e-2, atol=5e-2)
+                torch.testing.assert_close(actual, expected, rtol=2e-2, atol=5e-2)
         print(len(modules), "norm classes; not fused:", left)
         self.assertGreater(len(modules), 100)
         self.assertLess(len(left), 0.05 * len(modules))

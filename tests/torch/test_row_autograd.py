@@ -1,5 +1,7 @@
 """Direct calls of row programs under autograd, autocast, transforms and compilers."""
 
+from unittest import mock
+
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -7,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_native
 from tests.row_support import ROW_OPS, RowTest, is_float, with_gradients
 from tests.support import GpuTest, also_on_gpu
+from torch_native.dispatch import native
+from torch_native.dispatch.nodes import Differentiated
 
 
 class Calling(torch.nn.Module):
@@ -68,6 +72,59 @@ class InsideTorch(RowTest):
             expected = with_gradients(ours, [x], {})
             with self.only_replays():
                 torch.testing.assert_close(with_gradients(ours, [x], {}), expected, rtol=0, atol=0)
+
+    def test_both_passes_stay_in_cpp_also_at_a_new_size(self):
+        loss = torch_native.enabled()(functional.cross_entropy)
+        functions = {name: getattr(torch_native, name) for name in ROW_OPS}
+        for name, function in (*functions.items(), ("cross_entropy", loss)):
+            for rows in (10, 11):
+                with_gradients(function, self.arguments(name, self.random(rows, 48)), {})
+            arguments = self.arguments(name, self.random(9, 48))
+            in_python = AssertionError("a pass ran in Python")
+            with (
+                self.subTest(name),
+                self.only_replays(),
+                mock.patch.object(Differentiated, "apply", side_effect=in_python),
+            ):
+                actual = with_gradients(function, arguments, {})
+                torch.testing.assert_close(actual, with_gradients(getattr(functional, name), arguments, {}))
+
+    def test_the_python_route_has_the_same_bits_and_saves_the_same(self):
+        def outcome(function, x):
+            saved = []
+            with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+                return with_gradients(function, [x], {}), [each.detach() for each in saved]
+
+        for _, x, ours, _ in self.calls():
+            expected = outcome(ours, x)
+            native.forget_records()
+            with mock.patch("torch_native.dispatch.replay.record_of", return_value=None):
+                torch.testing.assert_close(outcome(ours, x), expected, rtol=0, atol=0)
+
+    def test_a_node_has_a_name_and_frees_what_it_saved(self):
+        for name, x, ours, _ in self.calls():
+            y = ours(x.requires_grad_())
+            self.assertEqual(y.grad_fn.name(), f"torch_native::{name}_backward")
+            y.sum().backward()
+            self.assertRaisesRegex(RuntimeError, "a second time", y.sum().backward)
+
+    def test_one_tensor_as_both_weight_and_bias(self):
+        x = self.random(5, 48)
+        weight = self.random(48).requires_grad_()
+        for _ in range(2):
+            results = [library.layer_norm(x, (48,), weight, weight) for library in (torch_native, functional)]
+            torch.testing.assert_close(*[torch.autograd.grad(y.square().sum(), weight) for y in results])
+
+    def test_compiled_autograd(self):
+        for _, x, ours, _ in self.calls():
+            for scale in (1, 2):
+                leaf = (scale * x).requires_grad_()
+                (expected,) = torch.autograd.grad(ours(leaf).square().sum(), leaf)
+                loss = ours(leaf).square().sum()
+                with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+                    loss.backward()
+                torch.testing.assert_close(leaf.grad, expected)
+            torch.compiler.reset()
 
     def test_checkpointing(self):
         for _, x, ours, _ in self.calls():

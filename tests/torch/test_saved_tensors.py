@@ -30,6 +30,13 @@ def centred(h):
     return (h - h.mean(-1, keepdim=True)).tanh()
 
 
+def saved_by(function, *args):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        function(*args)
+    return saved
+
+
 class SavingTest(OpTest):
     def setUp(self):
         super().setUp()
@@ -90,8 +97,7 @@ class Overwriting(SavingTest):
     def test_nothing_is_copied_until_a_write_and_the_logits_never_move(self):
         z = self.x * 2
         address = z.data_ptr()
-        loss = torch_native.cross_entropy(z, self.target)
-        saved = loss.grad_fn.saved_tensors[0]
+        saved = saved_by(torch_native.cross_entropy, z, self.target)[0]
         self.assertEqual(saved.data_ptr(), address)
         z.data.zero_()
         self.assertEqual((z.data_ptr(), saved.data_ptr() == address), (address, False))
@@ -110,8 +116,8 @@ class Overwriting(SavingTest):
 
     def test_a_weight_does_not_keep_its_flat_buffer_alive(self):
         buffer = self.random(4000)
-        y = fuse(lambda x, bias: (x + bias).tanh())(self.x, buffer[:40])
-        self.assertEqual(y.grad_fn.saved_tensors[1].untyped_storage().nbytes(), 160)
+        saved = saved_by(fuse(lambda x, bias: (x + bias).tanh()), self.x, buffer[:40])
+        self.assertEqual(saved[1].untyped_storage().nbytes(), 160)
 
 
 class OverwritingOnDevice(SavingTest, GpuTest):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -86,7 +87,7 @@ def _show_function(device: str, on_gpu: bool) -> None:
     x, residual = torch.randn(2, *((8192, 4096) if on_gpu else (4, 256)), dtype=torch.bfloat16, device=device)
     arguments = x, residual, torch.ones_like(x[0])
     print(f"\nA torch function, as written and under @fuse:\n{torch_native.explain(add_rms_norm, *arguments)}")
-    _compare(lambda: add_rms_norm.function(*arguments), lambda: add_rms_norm(*arguments), on_gpu)
+    _compare(lambda: inspect.unwrap(add_rms_norm)(*arguments), lambda: add_rms_norm(*arguments), on_gpu)
 
 
 def demo() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -12,6 +13,14 @@ Kwargs = dict[str, object]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NUMBERS = frozenset((int, bool, float, type(None)))  # asking whether one is a Tensor takes five times as long
+_serials = itertools.count()
+
+
+class Keyed:
+    """An object that can be an argument of a replayed call. The key has its serial, which no other object ever gets."""
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
 
 
 def tensors_of(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
+from torch_native.dispatch.nodes import Node
 from torch_native.dispatch.stand_ins import original_of
 from torch_native.errors import Declined
 from torch_native.runtime.executable import Executable
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     results: Sequence[int | None] | None = None  # the outputs to return, or None in place of one; by default all
     program: object = None  # what `explain` prints of a traced function
     name: str = ""  # of its kernels in a profile, if that is not the op's
+    node: Node | None = None  # if it records gradients
 
     @property
     def versioned(self) -> list[Tensor]:

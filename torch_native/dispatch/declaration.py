@@ -48,7 +48,6 @@ class Lowered(NamedTuple):
     """A call of torch's function, as the arguments of the op beneath it."""
 
     arguments: Args
-    copies_input: bool = False  # a call that takes the detour makes the first argument contiguous
 
 
 class Backward(NamedTuple):

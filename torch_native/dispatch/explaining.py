@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
@@ -60,6 +61,8 @@ def explain(op: str | Callable[..., object], /, *args: object, **kwargs: object)
     Tensors on the meta device are planned for an H100, so this needs neither a GPU nor memory.
     """
     name = op if isinstance(op, str) else getattr(op, "__name__", "")
+    if isinstance(op, MethodType):
+        args = (op.__self__, *args)
     if prepare := getattr(op, "prepare_direct", None) or UNDECLARED.get(name):  # a fused function brings its own
         return explain_call(name or "a function", prepare, args, kwargs)
     found = find_op(op)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,14 +15,15 @@ from torch import Tensor
 from torch_native.dispatch.arguments import Args
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.cards import planning_on
+from torch_native.dispatch.nodes import Node
 from torch_native.errors import Declined
 from torch_native.planning.foresight import nearby_kernels
 from torch_native.planning.tuning import Card
 from torch_native.runtime import compile_client, kernel_cache
-from torch_native.torch_private import tree_map_only, without_dispatch_modes, without_torch_function
+from torch_native.torch_private import without_dispatch_modes, without_torch_function
 
-# From the results and the positional arguments of a call, on the meta device, to the call of its backward pass if any.
-Sequel = Callable[[Sequence[Tensor], Args], Call | None]
+# From a call and its positional arguments to a node like the one that torch gives it, if any.
+Sequel = Callable[[Call, Args], Node | None]
 
 
 def foretell(call: Call, args: Args, sequel: Sequel | None) -> None:
@@ -33,7 +35,8 @@ def foretell(call: Call, args: Args, sequel: Sequel | None) -> None:
 def _queue_kernels(call: Call, args: Args, sequel: Sequel | None) -> None:
     caps = call.executable.caps
     executables = [call.executable]
-    if sequel and (backward := _backward_call(call, args, sequel)):
+    node = call.node or (sequel(call, args) if sequel else None)
+    if node and (backward := _backward_call(call, node)):
         executables.append(backward.executable)
         configs = [launch.config for launch in backward.executable.plan.launches]
         kernel_cache.compile_when_idle(dict.fromkeys(configs, 0), caps.architecture)
@@ -44,16 +47,16 @@ def _queue_kernels(call: Call, args: Args, sequel: Sequel | None) -> None:
             kernel_cache.compile_when_idle({each: ranks[each] for each in ranks.keys() - awaited}, caps.architecture)
 
 
-def _backward_call(call: Call, args: Args, sequel: Sequel) -> Call | None:
-    def on_meta(tensor: Tensor) -> Tensor:
-        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return like.requires_grad_(tensor.requires_grad)
-
+def _backward_call(call: Call, node: Node) -> Call | None:
+    """On the meta device, with gradients that are laid out as the outputs are."""
     with planning_on(call.executable.caps), without_torch_function(), without_dispatch_modes(), suppress(Declined):
-        allocations = [call.executable.allocations[number] for number in call.returned if number is not None]
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in allocations
-        ]
-        with torch.no_grad():
-            return sequel(results, tree_map_only(Tensor, on_meta, args))
+        outputs = [_on_meta(*allocation) for allocation in call.executable.allocations]
+        gradients = [outputs[number] for number in node.outputs]
+        saved = [_on_meta(tensor.shape, tensor.stride(), tensor.dtype) for tensor, _ in node.saved_inputs]
+        saved += [outputs[number] for number in node.saved_outputs]
+        return cast(Call, node.pullback.backward_call(gradients, saved, node.numbers))
     return None
+
+
+def _on_meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from torch_native.cuda_driver import address_in_library
+from torch_native.dispatch.arguments import Keyed
 from torch_native.dispatch.strict import LENIENT
 from torch_native.locks import fork_safe_lock
 from torch_native.planning.tuning import HOST
@@ -56,8 +57,10 @@ class _Setup(NamedTuple):
     interpreter_launch: int
     lenient: tuple[str, ...]
     record_bytes: int
+    copied_snapshot_bytes: int
     tensor_type: type = torch.Tensor
     parameter_type: type = torch.nn.Parameter
+    keyed_type: type = Keyed
 
 
 @hidden_from_dynamo
@@ -149,6 +152,7 @@ def _set_up(built: ModuleType) -> ModuleType:
             interpreter_launch=ctypes.cast(interpreted.launch, ctypes.c_void_p).value or 0,
             lenient=LENIENT,
             record_bytes=HOST.record_bytes,
+            copied_snapshot_bytes=HOST.copied_snapshot_bytes,
         ),
         sample,
         implementation_address(sample),

@@ -21,7 +21,7 @@ class Takeover(Enum):
     KERNEL = auto()
     KERNEL_WHEN_READY = auto()  # it has ATen's bits, so ATen may serve a call until it has its kernel and its plan
     COMPOSITE = auto()  # above autograd, since ATen's op is made of others
-    AUTOCAST = auto()  # above CUDA autocast, before that casts the arguments
+    AUTOCAST = auto()  # above CUDA autocast, before that casts the arguments. Our op gets a contiguous input.
 
     def dispatch_keys(self, device: str) -> list[str]:
         if self is Takeover.COMPOSITE:

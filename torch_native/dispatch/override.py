@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from typing import cast
 
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from torch_native.dispatch import native, slots
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.declaration import OPS, Op, Selection, find_op, with_parts
-from torch_native.dispatch.gradients import decide_unwatched, with_gradients
+from torch_native.dispatch.gradients import decide_unwatched, differentiate
 from torch_native.dispatch.overloads import Overload, Takeover
 from torch_native.dispatch.precompiling import put_off_if_new
 from torch_native.dispatch.registration import prepare_dispatched
@@ -136,7 +137,7 @@ def _slot(op: Op, overload: Overload, key: str) -> DispatcherSlot:
         put_off_if_new(call.executable, call.kernel_name(op.name), overload.takeover is Takeover.KERNEL_WHEN_READY)
         return call
 
-    slot = DispatcherSlot(op, overload, key, decide, partial(_detour, op))
+    slot = DispatcherSlot(op, overload, key, decide, partial(_on_a_copy, op))
     return slot
 
 
@@ -148,11 +149,21 @@ def _decide_above_autograd(op: Op, overload: Overload, args: Args, kwargs: Kwarg
             decision = decide_unwatched(op, args, kwargs)
     except Declined as refusal:
         raise Unfused(*refusal.args) from None
-    return DETOUR if overload.takeover is Takeover.AUTOCAST else decision  # it copies its input, which no record can
+    if overload.takeover is Takeover.AUTOCAST:
+        return DETOUR
+    if isinstance(decision, Call) and decision.node:
+        _yield_to_a_checkpoint()
+    return decision
 
 
-def _detour(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+def _on_a_copy(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    """The detour of an op that is taken over above autocast. It makes its input contiguous, which no record can."""
+    _yield_to_a_checkpoint()
+    x, *others = op.lower(*args, **kwargs).arguments
+    return differentiate(op.target, cast(Tensor, x).contiguous(), *others)[0]
+
+
+def _yield_to_a_checkpoint() -> None:
     """We save other tensors than torch's ops do. A checkpoint's other run may be theirs, so this one is too."""
     if is_checkpointed():
         raise NotOurs
-    return with_gradients(op, args, kwargs)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from torch_native.dispatch import nodes
 from torch_native.dispatch.call import Call
 from torch_native.ir.configs.parameters import HEADER
 from torch_native.ir.plan import Config
 from torch_native.ir.schema import WORD_BYTES
+from torch_native.ir.symbols import float_bits
 from torch_native.runtime.devices import INTERPRETER, Device
 
 
@@ -34,6 +36,26 @@ class Launch(NamedTuple):
         return self.config.schema.operand_words
 
 
+class SavedAt(NamedTuple):
+    position: int
+    is_snapshot: bool
+
+
+class NodeLayout(NamedTuple):
+    """A `Node` with positions in place of its tensors. Its numbers are among the record's integers."""
+
+    pullback: nodes.PullbackLike
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+    saved_inputs: tuple[SavedAt, ...]
+    saved_outputs: tuple[int, ...]
+    are_floats: tuple[bool, ...]  # for each number
+
+    @property
+    def backward(self) -> nodes.Serve:
+        return self.pullback.entry.compiled
+
+
 class Decision(NamedTuple):
     """To run a plan, to refuse, or to take the detour."""
 
@@ -47,11 +69,13 @@ class Decision(NamedTuple):
     scratch: int = 0
     launches: tuple[Launch, ...] = ()
     results: tuple[int | None, ...] = ()  # the outputs that the call returns, and None for an empty one
+    node: NodeLayout | None = None
 
 
 class Record(NamedTuple):
     decision: Decision
-    # Each output's shape and strides, the scalars, the sizes of the scratch, and each launch's header and block.
+    # Each output's shape and strides, the scalars, the sizes of the scratch, each launch's header and block, and
+    # the node's numbers.
     integers: Sequence[int] = ()
     codes: str = ""  # with which `struct` packs those into words
 
@@ -79,6 +103,9 @@ def record_of(call: Call, tensors: Sequence[Tensor]) -> Record | None:
     for launch in plan.launches:
         integers += launch.header + launch.integers
         codes += HEADER.codes + launch.config.schema.codes
+    for number in call.node.numbers if call.node else ():
+        integers.append(float_bits(number, WORD_BYTES) if isinstance(number, float) else cast(int, number))
+        codes += "Q" if isinstance(number, float) else "q"
 
     decision = Decision(
         device=executable.device,
@@ -88,5 +115,18 @@ def record_of(call: Call, tensors: Sequence[Tensor]) -> Record | None:
         scratch=len(plan.scratch),
         launches=tuple([Launch(launch.config) for launch in plan.launches]),
         results=tuple(call.returned),
+        node=_layout_of(call.node, positions) if call.node else None,
     )
     return Record(decision, integers, codes)
+
+
+def _layout_of(node: nodes.Node, positions: dict[int, int]) -> NodeLayout:
+    """`positions` are those of the call's tensors, by their ids."""
+    return NodeLayout(
+        pullback=node.pullback,
+        inputs=tuple([None if each is None else positions[id(each)] for each in node.inputs]),
+        outputs=tuple(node.outputs),
+        saved_inputs=tuple([SavedAt(positions[id(each.tensor)], each.is_snapshot) for each in node.saved_inputs]),
+        saved_outputs=tuple(node.saved_outputs),
+        are_floats=tuple([isinstance(number, float) for number in node.numbers]),
+    )

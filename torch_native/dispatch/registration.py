@@ -104,10 +104,13 @@ def _under_autograd(op: Op, ours: OpOverload, /, *args: object) -> object:
     """For a schema of our own, whose `reference` may be several ops and so is called only where it has to be."""
     if any(map(is_transformed, tensors_of(args, {}))):
         return _with_rules_of(op.reference, *args)
-    if needs_gradients(args, {}):
-        return differentiate(op, *args) if op.derivative else _with_rules_of(op.reference, *args)
-    with below_autograd():
-        return ours(*args)
+    if not needs_gradients(args, {}):
+        with below_autograd():
+            return ours(*args)
+    if not op.derivative:
+        return _with_rules_of(op.reference, *args)
+    results = differentiate(op, *args)
+    return results if len(results) > 1 else results[0]
 
 
 def _without_mutation(op: Op, overload: Overload, /, *args: object, **kwargs: object) -> Tensor | tuple[Tensor, ...]:

@@ -16,6 +16,7 @@ from torch_native.dispatch import native, tally
 from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.foretelling import Sequel, foretell
+from torch_native.dispatch.nodes import Serve, with_node
 from torch_native.dispatch.records import Decision, Record, record_of
 from torch_native.dispatch.rules import Rule, is_worth_a_rule, rule_for
 from torch_native.dispatch.strict import object_if_strict
@@ -41,7 +42,6 @@ DETOUR = Detour()
 
 # Returns a `Call`, or DETOUR, or the result if it has served the call in another way. It may raise `Declined`.
 Decide = Callable[[Args, Kwargs], object]
-Serve = Callable[[Args, Kwargs], object]  # returns the result
 
 
 class Way(Enum):
@@ -50,6 +50,7 @@ class Way(Enum):
     DIRECT = auto()  # not through the dispatcher, so it bumps versions and tells the profiler by itself
     REGISTERED = auto()
     OVERRIDE = auto()  # only these are counted
+    NODE = auto()  # from autograd
 
 
 class Answer(NamedTuple):
@@ -165,6 +166,7 @@ class Entry:
         kernels: Sequence[int] = ()
         try:
             decision = self.decide(args, kwargs)
+            found = self._record(decision, args, kwargs) if isinstance(decision, Call) and sizes is not None else None
         except (Overlapping, NotOurs) as refusal:
             return self._passing(refusal.reported)
         except Declined as refusal:
@@ -174,7 +176,7 @@ class Entry:
                 record = Record(Decision(is_detour=True))
             elif not isinstance(decision, Call):
                 return decision
-            elif sizes is not None and (found := self._record(decision, args, kwargs)):
+            elif found:
                 record = found
                 kernels = self._load(decision, args)
             else:
@@ -189,7 +191,7 @@ class Entry:
     def _record(self, call: Call, args: Args, kwargs: Kwargs) -> Record | None:
         tensors = tensors_of(args, kwargs)
         if len(set(map(id, tensors))) < len(tensors):  # a tensor that is passed twice leaves its roles open
-            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, _alias, (args, kwargs))
             return self._record(cast(Call, self.decide(args, kwargs)), args, kwargs)
         return record_of(call, tensors)
 
@@ -232,7 +234,8 @@ class Entry:
                     _resize(output, allocation)
             if call.outputs and self.way is Way.DIRECT:
                 increment_versions(call.versioned)
-            written = executable.run(kernels, call.inputs, call.outputs, call.scalars or executable.scalars)
+            run = partial(executable.run, kernels, call.inputs, call.outputs, call.scalars or executable.scalars)
+            written = with_node(call.node, run) if call.node else run()
         results = [None if number is None else written[number] for number in call.returned]
         return results[0] if len(results) == 1 and not self.returns_list else self.result_type(results)
 
@@ -246,6 +249,11 @@ class Entry:
     def _passing(self, reason: str) -> Answer:
         """A refusal that is not kept."""
         return Answer(Decision(reason, is_kept=False), self._tally_address(reason))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Another object, on which a call is decided alike."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
 
 
 def _resize(out: Tensor, allocation: Allocation) -> None:

@@ -14,7 +14,7 @@ from torch.overrides import handle_torch_function
 from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call, Prepare
 from torch_native.dispatch.declaration import DECLARED, OPS, Lowered, Op, Route
-from torch_native.dispatch.gradients import backward_call, decide_unwatched, keeps_route_under_modes, with_gradients
+from torch_native.dispatch.gradients import decide_unwatched, expected_node, keeps_route_under_modes
 from torch_native.dispatch.registration import BackToOurs, register
 from torch_native.dispatch.replay import Entry, Way
 from torch_native.dispatch.strict import object_if_strict
@@ -82,8 +82,8 @@ def _public_function(op: Op) -> Callable[..., object]:
                 return public(*args, **kwargs)
         return _through_dispatcher(op, args, kwargs)
 
-    detour = partial(with_gradients if op.route is Route.LOWERED else _through_dispatcher, op)
-    sequel = partial(backward_call, op)
+    detour = partial(_through_dispatcher, op)
+    sequel = partial(expected_node, op)
     entry = Entry(op.name, Way.DIRECT, decide, op.reference, detour, op.result_type, op.returns_list, sequel=sequel)
 
     @wraps(op.prepare, assigned=("__module__", "__name__", "__qualname__", "__doc__"))

@@ -9,10 +9,11 @@ import torch
 
 from torch_native.dispatch import native
 from torch_native.dispatch.declaration import Op
-from torch_native.dispatch.gradients import backward_call
+from torch_native.dispatch.gradients import expected_node
+from torch_native.dispatch.nodes import Serve
 from torch_native.dispatch.overloads import Callers, Overload, Takeover
 from torch_native.dispatch.registration import as_kernel
-from torch_native.dispatch.replay import NOT_YET, Decide, Entry, Serve, Way
+from torch_native.dispatch.replay import NOT_YET, Decide, Entry, Way
 from torch_native.locks import fork_safe_lock
 from torch_native.torch_private import (
     KernelHandle,
@@ -47,7 +48,7 @@ class DispatcherSlot:
             op.result_type,
             overload.returns_list,
             waiting,
-            partial(backward_call, op),
+            partial(expected_node, op),
         )
         self.library: torch.library.Library | None = None
         self.beneath: KernelHandle | None = None  # the kernel that the Python one replaced

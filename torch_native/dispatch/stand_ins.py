@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_native.ir.domain import CHANNELS_LAST
-from torch_native.ir.symbols import pinned
+from torch_native.ir.symbols import float_from_bits, pinned
 from torch_native.torch_private import opaque_tensor
 
 Argument = TypeVar("Argument")
@@ -87,6 +87,8 @@ def with_symbols(argument: Argument, sizes: Iterator[int]) -> Argument:
         return cast(Argument, stand_in)
     if type(argument) is int:
         return cast(Argument, next(sizes))
+    if type(argument) is float:
+        return cast(Argument, float_from_bits(next(sizes)))
     if isinstance(argument, torch.dtype):  # the dispatcher has it as an int
         pinned(next(sizes))
     elif isinstance(argument, list | tuple):

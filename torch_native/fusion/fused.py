@@ -3,114 +3,144 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from functools import update_wrapper
-from types import MethodType
-from typing import Any, cast
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, wraps
+from types import FunctionType
+from typing import ParamSpec, TypeVar, cast
 
+import torch
+from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 
-from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
-from torch_native.dispatch.call import Call, prepare_direct
-from torch_native.dispatch.gradients import keeps_route_under_modes, needs_gradients
-from torch_native.dispatch.replay import DETOUR, Entry, Way
-from torch_native.errors import Declined, NotOurs
-from torch_native.fusion.passes import differentiate_fused
-from torch_native.fusion.versions import Version, numbered
-from torch_native.ir.guards import Guard
-from torch_native.runtime import devices
-from torch_native.torch_private import hidden_from_dynamo, is_watched, without_dispatch_modes, without_torch_function
+from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
+from torch_native.dispatch.strict import object_if_strict
+from torch_native.errors import Declined
+from torch_native.fusion.backend import lower
+from torch_native.fusion.capture import Capture, Function, capture
+from torch_native.fusion.dynamo_private import Memory
+from torch_native.fusion.explaining import explained_call
+from torch_native.fusion.passes import is_on_our_device
+from torch_native.planning.tuning import HOST
+from torch_native.torch_private import (
+    has_only_device_modes,
+    has_only_plain_modes,
+    hidden_from_dynamo,
+    is_checkpointed,
+    is_watched,
+    without_dispatch_modes,
+)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-class TorchGuard(Guard):
-    pure_modules = Guard.pure_modules | {"torch"}
-
-    def _visit(self, value: object, name: str, *receiver: object) -> None:
-        super()._visit(value.function if type(value) is Fused else value, name, *receiver)
-
-
-class Fused:
-    """What `fuse` returns."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.warned = set[str]()
-        self.version: Version | None = None
-        update_wrapper(self, function, updated=())
-
-    def new_version(self) -> Version:
-        return Version(
-            self.function, TorchGuard(self, "function"), getattr(self, "__name__", "a function"), self.warned
-        )
-
-    def current(self) -> Version:
-        if not self.version or not self.version.guard.sees_no_change():
-            self.version = self.new_version()
-        return self.version
-
-    def prepare_direct(self, args: Args, kwargs: Kwargs) -> Call:
-        """For `explain`."""
-        return prepare_direct(self.current().prepare, args, kwargs)
-
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        return self.function(*args, **kwargs) if is_dynamo_compiling() else self.run(args, kwargs)
-
-    @hidden_from_dynamo
-    def run(self, args: Args, kwargs: Kwargs) -> object:
-        version = self.current()  # held here, since the entry finds it through a weak reference
-        return _FUSED.call((version.number, *args), kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Fused | MethodType:
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> str | tuple[object, ...]:
-        return str(vars(self)["__qualname__"])
-
-
-def fuse(function: Callable[..., object]) -> Fused:
+def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Makes one kernel of a torch function that works along the last dim of its tensors, and one of its backward pass.
 
     What cannot be fused runs as it is written, with a warning that says why.
     """
-    return Fused(function)
+    own = Fused(function, getattr(function, "__name__", type(function).__name__))
+
+    @wraps(function, updated=())
+    def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return function(*args, **kwargs) if is_dynamo_compiling() else own.run(args, kwargs)  # type: ignore[return-value]
+
+    wrapper = cast(FunctionType, fused)
+    wrapper.__code__ = wrapper.__code__.replace()  # `torch.compile` counts its recompiles for each code object
+    vars(wrapper)["prepare_direct"] = partial(explained_call, function, own.name)  # for `explain`
+    return fused
 
 
-# A replay key cannot hold an object. So the entry's first argument is a number, which finds the function.
+class Fused:
+    """A function with its captures."""
 
+    def __init__(self, function: Function, name: str) -> None:
+        self.function = function
+        self.name = name
+        self.captures: tuple[Capture, ...] = ()  # the newest first
+        self.attempts = Counter[Hashable]()  # to capture it, by the kind of call
+        self.failures: dict[Hashable, str] = {}  # the reason, by the kind of call
+        self.memory = Memory()
+        self.warn = partial(_warn_once, name, set[str]())
 
-def _decide(args: Args, kwargs: Kwargs) -> object:
-    if is_watched() and keeps_route_under_modes(args, kwargs):
-        with without_dispatch_modes():
-            return _FUSED.call(args, kwargs)
-    version, args = _version_and_arguments(args)
-    with without_torch_function():
-        has_device = any(each.is_cuda or (each.is_cpu and devices.interpreting) for each in tensors_of(args, kwargs))
-        if is_watched() or not has_device:
-            raise NotOurs
+    @hidden_from_dynamo
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        variables = {"function": self.function, "args": args, "kwargs": kwargs}
+        for known in self.captures:
+            if known.compiled.check(variables) and known.compiled.is_cached():
+                return self._run_captured(known, args, kwargs)
+        return self._run_new(args, kwargs)
+
+    def _run_captured(self, known: Capture, args: Args, kwargs: Kwargs) -> object:
+        if known.refusal:
+            return self._run_as_written(known.refusal.reported, args, kwargs)
+        return known.run(self.function, args, kwargs)
+
+    def _run_new(self, args: Args, kwargs: Kwargs) -> object:
+        if is_watched() and is_checkpointed() and has_only_plain_modes():  # both runs have to save the same tensors
+            with without_dispatch_modes():
+                return self.run(args, kwargs)
+        if is_watched() or not has_only_device_modes():
+            return self.function(*args, **kwargs)
+        tensors = tensors_of(args, kwargs)
+        if tensors and not any(map(is_on_our_device, tensors)):
+            return self.function(*args, **kwargs)
+
+        kind = _kind_of_call(args, kwargs)
         try:
-            call = prepare_direct(version.prepare, args, kwargs)
+            new = self._capture(kind, args, kwargs)
         except Declined as refusal:
-            if refusal.reported and str(refusal) not in version.warned:
-                version.warned.add(str(refusal))
-                warnings.warn(f"{version.name} runs unfused because {refusal}", stacklevel=5)
-            raise
-        return DETOUR if needs_gradients(args, kwargs) else call
+            reason = str(refusal)
+        else:
+            return self._run_captured(new, args, kwargs)
+        result = self._run_as_written(reason, args, kwargs)
+        self.failures[kind] = reason  # only now is it sure that the error was not the function's own
+        return result
+
+    def _capture(self, kind: Hashable, args: Args, kwargs: Kwargs) -> Capture:
+        if self.captures and not any(known.compiled.is_cached() for known in self.captures):  # Dynamo has been reset
+            self.attempts.clear()
+        if kind in self.failures:
+            raise Declined(self.failures[kind])
+        for tensor in tensors_of(args, kwargs):
+            if type(tensor) not in PLAIN_TYPES:
+                raise Declined(f"{type(tensor).__name__} is not a plain tensor")
+        if self.attempts[kind] >= HOST.captures_of_a_kind or self.attempts.total() >= HOST.most_captures:
+            raise Declined("a value that it reads keeps changing, and each change takes a new trace")
+        new = capture(self.function, args, kwargs, self._backend, self.memory)
+        self.attempts[kind] += 1
+        self.captures = (new, *[known for known in self.captures if known.compiled.is_cached()])
+        return new
+
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[object]) -> Function:
+        lowered = lower(module, inputs, self.name, self.warn)
+        return lowered.shore(lowered.passes.launch)
+
+    def _run_as_written(self, reason: str, args: Args, kwargs: Kwargs) -> object:
+        result = self.function(*args, **kwargs)
+        self.warn(reason)
+        object_if_strict(self.name, reason)
+        return result
 
 
-def _version_and_arguments(args: Args) -> tuple[Version, Args]:
-    return numbered[cast(int, args[0])], args[1:]
+def _warn_once(name: str, given: set[str], reason: str) -> None:
+    if reason and reason not in given:
+        given.add(reason)
+        warnings.warn(f"{name} runs unfused because {reason}", stacklevel=6)
 
 
-def _as_written(number: int, /, *args: object, **kwargs: object) -> object:
-    return numbered[number].function(*args, **kwargs)
+def _kind_of_call(args: Args, kwargs: Kwargs) -> Hashable:
+    """Calls of different kinds are expected to need a capture each."""
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled()
+    return _kind_of(args), tuple(kwargs), _kind_of(tuple(kwargs.values())), modes
 
 
-@hidden_from_dynamo
-def _with_gradients(args: Args, kwargs: Kwargs) -> object:
-    version, args = _version_and_arguments(args)
-    return differentiate_fused(
-        version.programs(args, kwargs), version.on_tensors(args, kwargs), tensors_of(args, kwargs)
-    )
-
-
-_FUSED = Entry("fuse", Way.DIRECT, _decide, _as_written, _with_gradients)
+def _kind_of(argument: object) -> Hashable:
+    if type(argument) in PLAIN_TYPES and cast(Tensor, argument).layout == torch.strided:
+        tensor = cast(Tensor, argument)
+        small_extents = tuple([min(extent, 2) for extent in tensor.shape])
+        return tensor.dtype, tensor.device, tensor.requires_grad, small_extents, tensor.is_contiguous()
+    if isinstance(argument, list | tuple):
+        return tuple(map(_kind_of, argument))
+    return argument if isinstance(argument, bool | str | torch.dtype) else type(argument).__qualname__

@@ -1,30 +1,32 @@
 """From a graph of ATen's ops to the `Value`s of a row program.
 
-A node's shape says what it varies with: its symbols are kept dims of the domain, and its one fixed extent, if it has
-any, is the row's length. Shapes line up from their ends, as in broadcasting.
+A node's shape says what it varies with: each kept dim of the domain has a symbol, and any other extent is the row's
+length or 1. Shapes line up from their ends, as in broadcasting.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from math import prod
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import torch
 from torch import Tensor, fx
 
 from torch_native.errors import Declined
 from torch_native.fusion.flows import reads_only_a_shape
-from torch_native.fusion.numbers import check_element, check_operand, is_ordinary_number, rounded_exponent
+from torch_native.fusion.numbers import Check, Parameter, check_element, check_factor, check_operand, rounded_exponent
 from torch_native.fusion.operations import ARITHMETIC, COMPARISONS, REDUCTIONS, TESTS
+from torch_native.fusion.placing import Placing
 from torch_native.fusion.tracing import Symbols, Traced, symbols_of
 from torch_native.ir import formats
 from torch_native.ir.formats import COMPLEX, FLOAT8, FLOATS, WRITABLE, Format, compute_type
 from torch_native.ir.formulas import Keep, asserted, column, first_element, is_column, pick, sum_over_rows
 from torch_native.ir.values import Numeric, Value, as_value, where
 from torch_native.ops.arguments import DimArgument, as_dims
-from torch_native.torch_private import Extent, expression_of
+from torch_native.torch_private import SYMBOLIC_TYPES, Extent, expression_of
 
 DTYPES = (WRITABLE | FLOAT8) - COMPLEX - {torch.uint16, torch.uint32, torch.uint64}
 _VIEWS = frozenset(("view", "_unsafe_view", "unsqueeze", "squeeze", "expand"))
@@ -52,7 +54,7 @@ def tensor_of(node: fx.Node) -> Tensor:
 
 
 class Lowering:
-    """Lowers each node when it is first asked for. `number` makes a run-time parameter of a float or of a count.
+    """Lowers each node when it is first asked for. `read` gives a parameter's value, and `require` checks a number.
 
     The `silent` nodes belong to gradients that are absent, and come to zero.
     """
@@ -60,25 +62,26 @@ class Lowering:
     def __init__(
         self,
         traced: Traced,
+        placing: Placing,
         given: dict[fx.Node, Value],
         keep: Keep,
-        number: Callable[[Extent], Value],
+        read: Callable[[Parameter], Value],
+        require: Callable[[Extent, Check], None] = lambda number, check: None,
         silent: frozenset[fx.Node] = frozenset(),
     ) -> None:
-        (row_dim,) = traced.domain.per_column
-        self.length = traced.domain.shape[row_dim]
+        (row_dim,) = placing.domain.per_column
+        self.length = placing.domain.shape[row_dim]
         self.inner_dims = max(tensor_of(node).dim() for node in traced.inputs) - 1 - row_dim  # those after a row's
         self.keep = keep
-        self.number = number
+        self.read = read
+        self.require = require
         self.forward = traced.forward
         self.silent = silent
-        self.all_rows = symbols_of(*traced.domain.shape)
+        self.all_rows = placing.kept_symbols
         if self.length == 1:  # no shape then tells what is per row from what is full, so all is per row
             given = {node: first_element(value) for node, value in given.items()}
         self.terms: dict[fx.Node, Term | list[Term]] = {node: Term(value, value) for node, value in given.items()}
-        self.has_broadcast_rows = any(
-            symbols_of(*tensor_of(node).shape) not in (self.all_rows, frozenset()) for node in traced.inputs
-        )
+        self.has_broadcast_rows = any(self.rows_of(node) not in (self.all_rows, frozenset()) for node in traced.inputs)
 
     def __getitem__(self, node: fx.Node) -> Term:
         term = self.lowered(node)
@@ -109,6 +112,10 @@ class Lowering:
             raise Declined(f"it uses aten.{name_of(node)} on a sum over rows")
         return term._replace(is_total=True)
 
+    def rows_of(self, node: fx.Node) -> Symbols:
+        """The kept dims that it runs along."""
+        return symbols_of(*tensor_of(node).shape) & self.all_rows
+
     def row_dim(self, node: fx.Node) -> int:
         """The dim that lines up with a row. It is negative if the node has too few."""
         return tensor_of(node).dim() - 1 - self.inner_dims
@@ -127,7 +134,7 @@ class Lowering:
         has_columns = row_dim >= 0 and shape[row_dim] == self.length
         if has_columns:
             del shape[row_dim]
-        if prod(shape) != prod(symbols_of(*tensor_of(node).shape)):
+        if prod(shape) != prod(self.rows_of(node)):
             raise Declined(f"it uses aten.{name_of(node)} to change the rows")
         return has_columns
 
@@ -146,7 +153,7 @@ class Lowering:
         if name in _FILLS:
             value = node.args[_FILLS[name]]
             dtype = tensor_of(node).dtype
-            check_element(value, dtype)
+            self.check(value, partial(check_element, dtype))
             return self.rounded(node, self.operand(value, dtype))
         return self.pick(name, node) if name in _PICKS else self.elementwise(name, node)
 
@@ -165,15 +172,22 @@ class Lowering:
 
     def operand(self, argument: object, dtype: torch.dtype | None = None) -> Any:
         """The value of a node or of a number, for a step in this dtype. Any other argument stays as it is."""
-        if isinstance(argument, fx.Node) and isinstance(tensor_of(argument), Tensor):
+        if _is_tensor(argument):
             return (self.as_dtype(argument, dtype) if dtype else self[argument]).value
-        if isinstance(argument, fx.Node):
-            value: Numeric = self.number(expression_of(argument.meta["val"]))
-        elif isinstance(argument, int | float):
-            value = self.number(argument) if dtype and dtype.is_floating_point else argument
-        else:
+        number = _number_in(argument)
+        if number is None:
             return argument
+        value: Numeric = number
+        if dtype and dtype.is_floating_point:
+            value = self.read(Parameter(number))
+        elif not isinstance(number, int | float):
+            value = self.read(Parameter(number, is_integer=bool(number.is_integer)))
         return as_value(value, compute_type(dtype)) if dtype else value
+
+    def check(self, argument: object, check: Check) -> None:
+        """If the argument is a number."""
+        if (number := _number_in(argument)) is not None:
+            self.require(number, check)
 
     def whole(self, node: fx.Node, argument: object, dtype: torch.dtype | None = None) -> Any:
         """`operand`, for a step that cannot come before a sum over rows."""
@@ -182,7 +196,7 @@ class Lowering:
         return self.operand(argument, dtype)
 
     def summed_among(self, node: fx.Node) -> list[fx.Node]:
-        return [each for each in node.all_input_nodes if isinstance(tensor_of(each), Tensor) and self[each].summed]
+        return [each for each in node.all_input_nodes if _is_tensor(each) and self[each].summed]
 
     def as_dtype(self, node: fx.Node, dtype: torch.dtype) -> Term:
         term = self[node]
@@ -207,7 +221,7 @@ class Lowering:
             regroups_rows &= self.extents(source)[-self.inner_dims :] == self.extents(node)[-self.inner_dims :]
         is_harmless = long[0] == long[1] or regroups_rows
         if name == "expand":
-            is_harmless = not term.summed & symbols_of(*after.shape)
+            is_harmless = not term.summed & self.rows_of(node)
         if not is_harmless or before.dtype != after.dtype:
             raise Declined(f"it uses aten.{name} to change the rows")
         return term
@@ -219,7 +233,7 @@ class Lowering:
             return self.rounded(node, TESTS[name](*(self.whole(node, each) for each in args)))
         if name in COMPARISONS:
             common = torch.result_type(*(tensor_of(each) if isinstance(each, fx.Node) else each for each in args))
-            check_operand(args[1], common)
+            self.check(args[1], partial(check_operand, common))
             sides = (self.rounded(node, self.whole(node, each, common), dtype=common).value for each in args)
             return self.rounded(node, COMPARISONS[name](*sides))
 
@@ -228,18 +242,21 @@ class Lowering:
         scales = name in ("mul", "neg") or (name == "div" and args[1] not in sums)
         adds = name in ("add", "sub") and all(each in sums and self[each].summed == summed for each in args)
         is_linear = adds or (scales and sum(each in sums for each in args) == 1)
-        if node in self.forward:  # an infinite factor, or one that a tensor could hold, does not distribute over a sum
-            is_linear &= all(each in sums or is_ordinary_number(each) for each in args)
-        if sums and (summed & symbols_of(*tensor_of(node).shape) or not is_linear):
+        if sums and node in self.forward:  # an infinite factor, as a tensor could hold, does not distribute over a sum
+            is_linear &= all(each in sums or not _is_tensor(each) for each in args)
+            for each in args:
+                self.check(each, check_factor)
+        if sums and (summed & self.rows_of(node) or not is_linear):
             raise Declined(f"it uses aten.{name} on a sum over rows")
         if name == "pow":
             args[1] = rounded_exponent(args[1], dtype)
         else:
             for each in (*args, *node.kwargs.values()):
-                check_operand(each, dtype)
-        if name == "div" and isinstance(args[1], int | float) and args[1] and not node.kwargs:
-            name = "mul"  # as CUDA's kernel does
-            args[1] = 1 / args[1]
+                self.check(each, partial(check_operand, dtype))
+        if name == "div" and (divisor := _number_in(args[1])) is not None and not node.kwargs:
+            dividend = self.operand(args[0], dtype)  # CUDA's kernel multiplies it by the inverse
+            inverse = as_value(self.read(Parameter(divisor, is_inverted=True)), compute_type(dtype))
+            return self.rounded(node, dividend * inverse, summed)
         special: dict[str, list[torch.dtype | None]] = {"where": [torch.bool, dtype, dtype], "pow": [dtype, None]}
         types = special.get(name) or [dtype] * len(args)
         options = {key: self.operand(value, dtype) for key, value in node.kwargs.items()}
@@ -252,7 +269,7 @@ class Lowering:
         given = as_dims(cast(DimArgument, node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")))
         dims = {dim % (len(shape) or 1) for dim in given or range(len(shape))}
         along = self.row_dim(source) in dims and self.has_columns(source)
-        over = symbols_of(*(shape[dim] for dim in dims if shape))
+        over = symbols_of(*(shape[dim] for dim in dims if shape)) & self.all_rows
         dtype = (results[0] if isinstance(results, tuple | list) else results).dtype
         x = self.as_dtype(source, dtype).value
         if name in ("sum", "mean"):
@@ -260,11 +277,12 @@ class Lowering:
             summed = over | self[source].summed
             is_total = bool(summed) and summed == self.all_rows and node in self.forward and not self.has_columns(node)
             x = sum_over_rows(x) if is_total else x
-            x = x / self.number(prod(over)) if over and name == "mean" else x
+            x = x / self.read(Parameter(prod(over))) if over and name == "mean" else x
             return self.rounded(node, x)._replace(is_total=True) if is_total else self.rounded(node, x, summed)
         if over or not along or self[source].summed or x.dtype == torch.bool:
             raise Declined(f"it uses aten.{name} along another dim than the last, or on bools")
-        found = REDUCTIONS[name](x, self.keep, **{key: node.kwargs[key] for key in node.kwargs.keys() & {"correction"}})
+        options = {key: self.operand(node.kwargs[key]) for key in node.kwargs.keys() & {"correction"}}
+        found = REDUCTIONS[name](x, self.keep, **options)
         if name == "var_mean":
             return [self.rounded(node, each, dtype=dtype) for each in found]
         return self.rounded(node, found)
@@ -288,13 +306,23 @@ class Lowering:
     def first_of_row(self, node: fx.Node, source: object) -> Any:
         """What a scatter by one index writes. Its source is a number, or has the same rows and any width."""
         dtype = tensor_of(node).dtype
-        if not isinstance(source, fx.Node) or not isinstance(tensor_of(source), Tensor):
-            check_element(source, dtype)
+        if not _is_tensor(source):
+            self.check(source, partial(check_element, dtype))
             return self.operand(source, dtype)
         if self.extents(source, along_row=1) != self.extents(node, along_row=1) or tensor_of(source).dtype != dtype:
             raise Declined(f"it uses aten.{name_of(node)} with a source of other rows or another dtype")
         value = self.whole(node, source)
         return first_element(value) if self.has_columns(source) else value
+
+
+def _is_tensor(argument: object) -> TypeGuard[fx.Node]:
+    return isinstance(argument, fx.Node) and isinstance(tensor_of(argument), Tensor)
+
+
+def _number_in(argument: object) -> Extent | None:
+    """A constant or an expression, unless the argument is no number."""
+    value = argument.meta["val"] if isinstance(argument, fx.Node) else argument
+    return expression_of(value) if isinstance(value, (int, float, *SYMBOLIC_TYPES)) else None
 
 
 def _is_linear_cast(source: torch.dtype, target: torch.dtype) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
-import operator
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,65 +14,29 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.dispatch.arguments import tensors_of
-from torch_native.errors import Declined
-from torch_native.fusion.fused import Fused, TorchGuard
-from torch_native.fusion.versions import Version
+from torch_native.fusion.fused import Fused
+from torch_native.fusion.lowering import KNOWN
+from torch_native.fusion.programs import Programs
+from torch_native.fusion.tracing import trace
 from torch_native.runtime import devices
-from torch_native.torch_private import PLACEHOLDER_TYPES, own_tensors, with_own_tensors
+from torch_native.torch_private import own_tensors, with_own_tensors, with_symbolic_batch
 
 _PROBE_LENGTH = 64  # of the rows that a module with no parameters is tried on
 
-
-def _forward_of(module: nn.Module) -> Any:
-    forward: Any = type(module).forward
-    return forward.function if isinstance(forward, Fused) else forward
+_fused = cache(Fused)  # modules of one class share their captures
 
 
-class _ModuleGuard(TorchGuard):
-    """A module's parameters and buffers are arguments of its program, so they may be replaced at any time."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        super().__init__(module)
-        self._watch(lambda: tuple(own_tensors(module)))
-        self._visit(self._watch(lambda: type(module).forward), "forward", module)
-
-    def _visit_function(self, function: Any, receiver: object) -> None:
-        super()._visit_function(function, receiver)
-        if receiver is self.module and any(each.opname == "STORE_ATTR" for each in dis.get_instructions(function)):
-            self.unwatched.append("an attribute that it also assigns")
-
-    def _follow(self, value: Any, path: tuple[str, ...]) -> None:
-        if value is not self.module or len(path) < 2 or path[1] not in own_tensors(value):
-            super()._follow(value, path)
-
-
-class FusedForward(Fused):
+class FusedForward:
     """Stands in a module's `__dict__`, in front of its class's `forward`."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        super().__init__(self.with_tensors)
-        self.__name__ = type(module).__name__
-        del self.__wrapped__  # type: ignore[attr-defined]
 
-    def with_tensors(self, tensors: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
-        """The module's own `forward`, on other parameters and buffers."""
-        is_traced = any(isinstance(each, PLACEHOLDER_TYPES) for each in tensors_of((tensors, *args), kwargs))
-        is_own = all(map(operator.is_, tensors, own_tensors(self.module).values()))
-        module = self.module if is_own and not is_traced else with_own_tensors(self.module, tensors)
-        return _forward_of(module)(module, *args, **kwargs)
-
-    def new_version(self) -> Version:
-        return Version(self.function, _ModuleGuard(self.module), self.__name__, self.warned)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        kind = type(self.module)
         if is_dynamo_compiling():
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return self.run((tuple(own_tensors(self.module).values()), *args), kwargs)
-
-    def __reduce__(self) -> Any:
-        return FusedForward, (self.module,)
+            return kind.forward(self.module, *args, **kwargs)
+        return _fused(kind.forward, kind.__name__).run((self.module, *args), kwargs)
 
 
 def causal_lm_loss(
@@ -127,8 +91,9 @@ class Fusion:
 def fuse_model(model: nn.Module) -> Fusion:
     """Fuses, in place, each leaf module that reduces along its input's last dim, and a causal language model's loss."""
     fusion = Fusion()
+    probed: dict[Hashable, bool] = {}
     for name, module in model.named_modules():
-        if isinstance(vars(module).get("forward"), FusedForward) or _is_row_program(module):
+        if isinstance(vars(module).get("forward"), FusedForward) or _is_row_program(module, probed):
             module.forward = vars(module).get("forward") or FusedForward(module)
             fusion.modules[name] = module
         elif _has_causal_loss(module):
@@ -137,30 +102,40 @@ def fuse_model(model: nn.Module) -> Fusion:
     return fusion
 
 
-@devices.without_starting_cuda()
-def _is_row_program(module: nn.Module) -> bool:
-    """Traces it on rows as long as its first parameter."""
+def _is_row_program(module: nn.Module, probed: dict[Hashable, bool]) -> bool:
+    """`probed` has the answers for modules that print alike."""
     if any(True for _ in module.children()) or "forward" in vars(module):
         return False
     own = [each for each in own_tensors(module).values() if each is not None]
     if any(nn.parameter.is_lazy(each) or (each.dim() > 1 and each.numel() != each.shape[-1]) for each in own):
         return False
+    likeness: Hashable = id(type(module)), repr(module), tuple((each.shape, each.dtype) for each in own)
+    if likeness not in probed:
+        probed[likeness] = _reduces_rows(module, own)
+    return probed[likeness]
+
+
+@devices.without_starting_cuda()
+def _reduces_rows(module: nn.Module, own: Sequence[Tensor]) -> bool:
+    """Traces it on rows as long as its parameters. A guess can do without Dynamo, which would start CUDA."""
     parameters = inspect.signature(module.forward).parameters.values()
     count = sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
     length = max((each.shape[-1] for each in own if each.dim()), default=_PROBE_LENGTH)
-    stand_ins = tuple(
-        each if each is None else torch.empty(each.shape, dtype=each.dtype, device="meta")
-        for each in own_tensors(module).values()
-    )
     dtype = next((each.dtype for each in own if each.is_floating_point()), torch.float32)
-    rows = [torch.empty(2, 3, length, dtype=dtype, device="meta") for _ in range(count)]
+    rows = torch.empty(2, 3, length, dtype=dtype, device="meta")
+    tensors = [rows] * count + [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in own]
+
+    def forward(*inputs: Tensor) -> Sequence[Tensor]:
+        rest = iter(inputs[count:])
+        stand_ins = [each if each is None else next(rest) for each in own_tensors(module).values()]
+        return tensors_of([type(module).forward(with_own_tensors(module, stand_ins), *inputs[:count])], {})
+
     try:
-        _forward_of(module)(with_own_tensors(module, stand_ins), *rows)  # tracing would log a failure at length
-    except Exception:  # it takes other inputs
-        return False
-    try:
-        return count > 0 and FusedForward(module).current().programs((stand_ins, *rows), {}).is_reducing
-    except Declined:
+        forward(*tensors)  # tracing would log a failure at length
+        mode, symbolic_rows = with_symbolic_batch(rows)
+        traced = trace(forward, tensors, [symbolic_rows] * count + tensors[count:], [], mode, KNOWN)
+        return count > 0 and Programs(traced).is_reducing
+    except Exception:  # it takes other inputs, or cannot be fused
         return False
 
 

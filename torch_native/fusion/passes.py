@@ -1,4 +1,4 @@
-"""The two passes of a fused function that records gradients."""
+"""An island made ready to run: its forward call, and its backward pass."""
 
 from __future__ import annotations
 
@@ -9,94 +9,88 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
-from torch_native.dispatch.call import Call, Prepare
-from torch_native.dispatch.foretelling import Sequel
-from torch_native.dispatch.gradients import Differentiated, Forward, Gradients
+from torch_native.dispatch.arguments import Args, Kwargs
+from torch_native.dispatch.call import Call, prepare_direct
+from torch_native.dispatch.gradients import keeps_route_under_modes
+from torch_native.dispatch.nodes import Gradients, Node, Saved
+from torch_native.dispatch.pullbacks import Pullback
 from torch_native.dispatch.replay import Entry, Way
-from torch_native.dispatch.snapshots import snapshot
+from torch_native.errors import Declined, NotOurs
+from torch_native.fusion.islands import Island, value_of
 from torch_native.fusion.programs import Programs
 from torch_native.fusion.tracing import gradients_of
-from torch_native.fusion.versions import numbered
-from torch_native.torch_private import is_watched, without_torch_function
+from torch_native.runtime import devices
+from torch_native.torch_private import expression_of, is_watched, without_dispatch_modes, without_torch_function
 
 
-def differentiate_fused(programs: Programs, as_written: Callable[..., object], tensors: Sequence[Tensor]) -> object:
-    """`as_written` is the function of these tensors."""
-    pairs = zip(tensors, programs.traced.saved_by_torch, strict=True)
-    saved = [tensor if is_saved else snapshot(tensor) for tensor, is_saved in pairs]
-    results = Differentiated.apply(partial(_forward, programs, as_written), *saved)
-    return results[0] if len(results) == 1 else results
+class Passes(Pullback):
+    """`warn` takes the reason why a call is not fused."""
+
+    def __init__(self, name: str, island: Island, programs: Programs, warn: Callable[[str], None]) -> None:
+        super().__init__(f"{name}_backward", len(island.tensors))
+        self.forward_name = name
+        self.graph = island.module.forward
+        self.programs = programs
+        self.warn = warn
+        self.scalars = [programs.numbers.pass_on(expression_of(value_of(node))) for node in island.scalars]
+        self.differentiable = [at for at, tangent in enumerate(programs.traced.tangents) if tangent]
+        self.autocast = partial(torch.autocast, "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled())
+
+    def launch(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
+        return cast("Sequence[Tensor]", _FORWARD.call((self, tensors, numbers), {}))
+
+    def forward_call(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Call:
+        """The results come first among its outputs. The others are for the backward pass."""
+        call = self.programs.forward(tensors, numbers)
+        result_count = len(self.programs.results)
+        call = call._replace(name=self.forward_name, results=range(result_count))
+        if not self.differentiable:
+            return call
+        is_saved_by_torch = self.programs.traced.saved_by_torch
+        saved = [Saved(tensor, not is_saved) for tensor, is_saved in zip(tensors, is_saved_by_torch, strict=True)]
+        statistics = range(result_count, len(call.executable.allocations))
+        inputs = [tensor if own else None for tensor, own in zip(tensors, self.programs.gradients, strict=True)]
+        return call._replace(node=Node(self, inputs, self.differentiable, saved, statistics, numbers))
+
+    def backward_call(self, gradients: Gradients, saved: Sequence[Tensor], numbers: Sequence[float]) -> Call:
+        count = self.input_count
+        return self.programs.backward(saved[:count], saved[count:], self._for_each_result(gradients), numbers)
+
+    def through_autograd(self, gradients: Gradients, saved: Sequence[Tensor], numbers: Sequence[float]) -> Gradients:
+        """The graph runs again. It holds what the function read in the forward pass, whatever has changed since."""
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            tensors = [each.view_as(each) for each in saved[: self.input_count]]  # a hook on an input is not to run
+            with self.autocast():
+                results = self.unfused(tensors, numbers)
+        return gradients_of(results, self._for_each_result(gradients), tensors, create_graph=keeps_graph)
+
+    def unfused(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
+        scalars = [self.programs.numbers.value_of(each, numbers) for each in self.scalars]
+        return cast(Sequence[Tensor], self.graph(*tensors, *scalars))
+
+    def _for_each_result(self, gradients: Gradients) -> Gradients:
+        given = dict(zip(self.differentiable, gradients, strict=True))
+        return [given.get(at) for at in range(len(self.programs.results))]
 
 
-def _forward(programs: Programs, as_written: Callable[..., object], *tensors: Tensor) -> Forward:
-    outputs = _run(_FORWARD, programs.number, tensors)
-    results = outputs[: len(programs.results)]
-    statistics = outputs[len(results) :]
-    constants = [result for result, tangent in zip(results, programs.traced.tangents, strict=True) if not tangent]
-    autocast = partial(torch.autocast, "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled())
-    return Forward(results, constants, tensors + statistics, partial(_backward, programs, as_written, autocast))
+def is_on_our_device(tensor: Tensor) -> bool:
+    return tensor.is_cuda or (tensor.is_cpu and devices.interpreting > 0)
 
 
-def _backward(
-    programs: Programs,
-    as_written: Callable[..., object],
-    autocast: Callable[[], torch.autocast],
-    gradients: Gradients,
-    saved: Sequence[Tensor],
-    needs: Sequence[bool],
-) -> Gradients:
-    tensors = saved[: len(needs)]
-    statistics = saved[len(needs) :]
-    keeps_graph = torch.is_grad_enabled()
-    if not keeps_graph and not is_watched():
-        found = _run(_BACKWARD, programs.number, tensors, statistics, gradients)
-        if found:
-            return list(map(_summed_to, found, tensors))
-
-    # For a second derivative, a tracer, or a gradient that we cannot read, the function runs again as written.
-    with torch.enable_grad():
-        tensors = [each.view_as(each) for each in tensors]  # so that one which was passed twice has two gradients
-        with autocast():
-            results = tensors_of([as_written(*tensors)], {})
-    return gradients_of(results, gradients, tensors, create_graph=keeps_graph)
+def _decide(args: Args, kwargs: Kwargs) -> object:
+    if is_watched() and keeps_route_under_modes(args, kwargs):
+        with without_dispatch_modes():
+            return _FORWARD.call(args, kwargs)
+    passes, tensors, numbers = cast("tuple[Passes, Sequence[Tensor], Sequence[float]]", args)
+    with without_torch_function():
+        if is_watched() or not any(map(is_on_our_device, tensors)):
+            raise NotOurs
+        try:
+            return prepare_direct(passes.forward_call, (tensors, numbers), {})
+        except Declined as refusal:
+            passes.warn(refusal.reported)
+            raise
 
 
-def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:
-    return gradient if gradient is None or gradient.numel() == x.numel() else gradient.sum_to_size(x.shape)
-
-
-def _forward_call(number: int, tensors: Sequence[Tensor]) -> Call:
-    programs: Programs = numbered[number]
-    return programs.forward(tensors)
-
-
-def _backward_call(number: int, tensors: Sequence[Tensor], statistics: Sequence[Tensor], gradients: Gradients) -> Call:
-    programs: Programs = numbered[number]
-    return programs.backward(tensors, statistics, gradients)
-
-
-def _backward_after(outputs: Sequence[Tensor], args: Args) -> Call:
-    number, tensors = cast("tuple[int, Sequence[Tensor]]", args)
-    programs: Programs = numbered[number]
-    results = outputs[: len(programs.results)]
-    gradients = [result if tangent else None for result, tangent in zip(results, programs.traced.tangents, strict=True)]
-    return programs.backward(tensors, outputs[len(results) :], gradients)
-
-
-def _entry_for(prepare: Prepare, sequel: Sequel | None = None) -> Entry:
-    def decide(args: Args, kwargs: Kwargs) -> Call:
-        with without_torch_function():
-            return prepare(*args)
-
-    return Entry("fuse", Way.DIRECT, decide, reference=lambda *args: (), sequel=sequel)
-
-
-def _run(entry: Entry, *args: object) -> tuple[Tensor, ...]:
-    """Empty if the pass is declined."""
-    results = entry.call(args, {})
-    return results if isinstance(results, tuple) else (cast(Tensor, results),)
-
-
-_FORWARD = _entry_for(_forward_call, _backward_after)
-_BACKWARD = _entry_for(_backward_call)
+_FORWARD = Entry("fuse", Way.DIRECT, _decide, Passes.unfused, returns_list=True)

@@ -1,8 +1,7 @@
-"""A traced function as two row programs, and their calls."""
+"""A traced island as two row programs, and their calls."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
@@ -10,14 +9,15 @@ import torch
 from torch import Tensor, fx
 
 from torch_native.dispatch.call import Call
-from torch_native.dispatch.gradients import Gradients
+from torch_native.dispatch.nodes import Gradients
 from torch_native.errors import Declined
-from torch_native.fusion.lowering import DTYPES, Lowering, name_of, tensor_of
-from torch_native.fusion.tracing import Placement, Traced, symbols_of
+from torch_native.fusion.lowering import DTYPES, Lowering, tensor_of
+from torch_native.fusion.numbers import Numbers, Parameter
+from torch_native.fusion.placing import place
+from torch_native.fusion.tracing import Traced
 from torch_native.ir.domain import SCALAR, Dims, Domain
 from torch_native.ir.formats import compute_type
 from torch_native.ir.formulas import sum_over_rows
-from torch_native.ir.symbols import pinned
 from torch_native.ir.values import Value, argument, constant
 from torch_native.ops.norms.checks import per_row_result
 from torch_native.ops.norms.problem import Float64, Formula, Operand, Result, row_call
@@ -26,39 +26,30 @@ from torch_native.torch_private import Extent, expression_of
 
 class _Output(NamedTuple):
     node: fx.Node
+    shape: list[Extent]
     dims: Dims
-    is_unsummed: bool  # it is stored for every row, and torch sums it over the dims that its input is broadcast along
+    is_unsummed: bool  # it is stored for every row, and autograd sums it to the shape of its input
 
 
 class Programs:
-    """The forward program returns the results, and then its per-row values. The backward one reads those.
+    """The forward program returns the results, and then its per-row values. The backward one reads those."""
 
-    The input numbered `lead` has the shape of the domain.
-    """
-
-    def __init__(self, name: str, traced: Traced, placements: Sequence[Placement], lead: int) -> None:
-        self.name = name
+    def __init__(self, traced: Traced, row_dim: int = -1) -> None:
         self.traced = traced
-        self.lead = lead
-        self.dims = [tuple(dim for dim in placement if dim is not None) for placement in placements]
-        self.dims[lead] = traced.domain.full
-        self.number = 0  # stands for it in a replay key
-        self.numbers: list[Extent] = []  # floats, and expressions of the batch
+        self.placing = place(list(map(tensor_of, traced.inputs)), row_dim)
+        self.domain, self.lead, self.dims = self.placing
+        self.numbers = Numbers()
+        self.parameters: list[Parameter] = []
         values = (node.meta.get("val") for node in traced.graph.nodes)
-        has_float64 = any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values)
-        self.number_type = Float64 if has_float64 else float
+        self.has_float64 = any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in values)
         self.saved: list[torch.dtype] = []
-        for node in traced.graph.nodes:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if is_random or name_of(node) == "copy_":
-                raise Declined(f"it uses aten.{name_of(node)}" if is_random else "it writes to an argument")
         if any(tensor_of(node).dtype not in DTYPES for node in traced.inputs):
             raise Declined("an argument has a dtype that row programs do not read")
 
         # A first lowering, on placeholders, finds what the programs take and give.
         nodes = [*traced.inputs, *filter(None, traced.tangents)]
         given = {node: argument(at, 0, compute_type(tensor_of(node).dtype)) for at, node in enumerate(nodes)}
-        lowering = Lowering(traced, given, self._note_saved, self._note_number)
+        lowering = Lowering(traced, self.placing, given, self._note_saved, self._note_parameter, self.numbers.require)
         self.results = [self._output(lowering, node, None) for node in traced.results]
         self.is_reducing = bool(self.saved)
         lowering.keep = lambda value: value
@@ -71,28 +62,30 @@ class Programs:
         self.saved.append(value.dtype)
         return value
 
-    def _note_number(self, number: Extent) -> Value:
-        self.numbers.append(number)
-        return argument("parameters", 0, torch.float32)
+    def _note_parameter(self, parameter: Parameter) -> Value:
+        self.parameters.append(parameter)
+        self.numbers.pass_on(parameter.expression)
+        return argument("parameters", 0, torch.int64 if parameter.is_integer else torch.float32)
 
     def _has_rows(self, dims: Dims) -> bool:
-        return any(dim in self.traced.domain.kept for dim in dims)
+        return any(dim in self.domain.kept for dim in dims)
 
     def _output(self, lowering: Lowering, node: fx.Node, of_input: Dims | None) -> _Output:
         """A result, or the gradient of an input that has those dims."""
-        domain = self.traced.domain
+        domain = self.domain
+        shape = [self.numbers.pass_on(expression_of(extent)) for extent in tensor_of(node).shape]
         if lowering[node].is_total:
-            return _Output(node, SCALAR, False)
+            return _Output(node, shape, SCALAR, False)
         summed = lowering[node].summed
         has_columns = lowering.has_columns(node)
-        if summed | symbols_of(*tensor_of(node).shape) != lowering.all_rows:
+        if summed | lowering.rows_of(node) != lowering.all_rows:
             raise Declined("a result does not depend on every row")
         is_over_all_rows = bool(summed) and summed == lowering.all_rows
         if of_input is None and summed and (has_columns or not is_over_all_rows):
             raise Declined("it uses aten.sum along another dim than the last")
         if is_over_all_rows or (of_input is not None and not self._has_rows(of_input)):
-            return _Output(node, domain.per_column if has_columns else SCALAR, False)
-        return _Output(node, domain.full if has_columns else domain.per_row, is_unsummed=bool(summed))
+            return _Output(node, shape, domain.per_column if has_columns else SCALAR, False)
+        return _Output(node, shape, domain.full if has_columns else domain.per_row, is_unsummed=bool(summed))
 
     # The formulas. Their arguments are named by a letter and a number: inputs, gradients, saved values and numbers.
 
@@ -101,9 +94,9 @@ class Programs:
         for at, node in enumerate(self.traced.tangents):
             if node:
                 given[node] = arguments.get(f"g{at}", constant(0, compute_type(tensor_of(node).dtype)))
-        numbers = (arguments[f"n{at}"] for at in range(len(self.numbers)))
+        parameters = (arguments[f"n{at}"] for at in range(len(self.parameters)))
         silent = self._silent([f"g{at}" in arguments for at in range(len(self.results))])
-        return Lowering(self.traced, given, keep, lambda number: next(numbers), silent)
+        return Lowering(self.traced, self.placing, given, keep, lambda unused: next(parameters), silent=silent)
 
     def _silent(self, has_gradient: Sequence[bool]) -> frozenset[fx.Node]:
         """The nodes of the backward pass that no gradient reaches, if only some results have one."""
@@ -136,75 +129,48 @@ class Programs:
 
     # The calls.
 
-    def forward(self, tensors: Sequence[Tensor]) -> Call:
-        domain = self._domain(tensors)
-        results = [self._result(output, domain, tensors) for output in self.results]
+    def forward(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Call:
+        """`numbers` are the values of those that are passed."""
+        self.numbers.check(numbers)
+        domain = Domain.of(tensors[self.lead].shape, self.domain.per_column)
+        results = [self._result(output, tensors, numbers) for output in self.results]
         saved = [per_row_result(tensors[self.lead], domain, dtype) for dtype in self.saved]
-        return self._call(self._forward, domain, tensors, results + saved, {})._replace(name=self.name)
+        return self._call(self._forward, domain, tensors, numbers, results + saved, {})
 
-    def backward(self, tensors: Sequence[Tensor], saved: Sequence[Tensor], gradients: Gradients) -> Call:
-        domain = self._domain(tensors)
+    def backward(
+        self, tensors: Sequence[Tensor], saved: Sequence[Tensor], gradients: Gradients, numbers: Sequence[float]
+    ) -> Call:
+        domain = Domain.of(tensors[self.lead].shape, self.domain.per_column)
         operands = {f"s{at}": Operand(each, domain.per_row) for at, each in enumerate(saved)}
         operands |= {f"g{at}": Operand(each, self.results[at].dims) for at, each in enumerate(gradients)}
         silent = self._silent([each is not None for each in gradients])
         results = [
-            self._result(output, domain, tensors) if output and output.node not in silent else None
+            self._result(output, tensors, numbers) if output and output.node not in silent else None
             for output in self.gradients
         ]
-        return self._call(self._backward, domain, tensors, results, operands)._replace(name=f"{self.name}_backward")
+        return self._call(self._backward, domain, tensors, numbers, results, operands)
 
-    def _domain(self, tensors: Sequence[Tensor]) -> Domain:
-        """The traced one, with the extents of this call."""
-        domain = Domain.of(tensors[self.lead].shape, self.traced.domain.per_column)
-        if not all(_evaluate(condition, self._sizes(domain)) for condition in self.traced.conditions):
-            raise Declined("its code branches on the batch size")
-        return domain
-
-    def _sizes(self, domain: Domain) -> dict[Extent, int]:
-        symbols = self.traced.domain.shape
-        return {symbols[dim]: domain.shape[dim] for dim in domain.kept if symbols[dim] != 1}
-
-    def _result(self, output: _Output, domain: Domain, tensors: Sequence[Tensor]) -> Result:
-        like = tensor_of(output.node)
+    def _result(self, output: _Output, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Result:
+        dtype = tensor_of(output.node).dtype
         if not output.is_unsummed:
-            sizes = self._sizes(domain)
-            return Result(output.dims, like.dtype, [_extent(expression_of(n), sizes) for n in like.shape])
+            return Result(output.dims, dtype, [cast(int, self.numbers.value_of(n, numbers)) for n in output.shape])
         shape = [extent if dim in output.dims else 1 for dim, extent in enumerate(tensors[self.lead].shape)]
-        return Result(output.dims, compute_type(like.dtype), shape)
+        return Result(output.dims, compute_type(dtype), shape)
 
     def _call(
         self,
         formula: Formula,
         domain: Domain,
         tensors: Sequence[Tensor],
+        numbers: Sequence[float],
         results: Sequence[Result | None],
         more: dict[str, Operand],
     ) -> Call:
         order = sorted(range(len(tensors)), key=lambda at: at != self.lead)
         inputs = {f"x{at}": Operand(tensors[at], self.dims[at]) for at in order}
-        sizes = self._sizes(domain)
-        numbers = {f"n{at}": self.number_type(_evaluate(number, sizes)) for at, number in enumerate(self.numbers)}
-        return row_call(formula, domain, results, **inputs, **more, **numbers)
+        parameters = {f"n{at}": self._parameter(each, numbers) for at, each in enumerate(self.parameters)}
+        return row_call(formula, domain, results, **inputs, **more, **parameters)
 
-    def __str__(self) -> str:
-        """The steps that lead to the results."""
-        lines = []
-        for node in self.traced.graph.nodes:
-            is_step = node.op == "call_function" and isinstance(node.meta.get("val"), Tensor | tuple)
-            if is_step and node in self.traced.forward:
-                name = "getitem" if node.target is operator.getitem else name_of(node)
-                lines.append(f"{node} = {name}({', '.join(map(str, node.args))})")
-        kinds = map(self.traced.domain.kind_of, self.dims)
-        inputs = (f"{node} ({kind.value})" for node, kind in zip(self.traced.inputs, kinds, strict=True))
-        return "\n".join([f"takes {', '.join(inputs)}", *lines, f"returns {', '.join(map(str, self.traced.results))}"])
-
-
-def _extent(expression: Extent, sizes: dict[Extent, int]) -> int:
-    """Most are a dim of the domain. Those do not go through sympy, so a rule need not pin them."""
-    return sizes[expression] if expression in sizes else int(_evaluate(expression, sizes))
-
-
-def _evaluate(number: Extent, sizes: dict[Extent, int]) -> float:
-    if not hasattr(number, "subs"):
-        return cast(float, number)
-    return cast(float, number.subs({symbol: pinned(sizes[symbol]) for symbol in number.free_symbols}))
+    def _parameter(self, parameter: Parameter, numbers: Sequence[float]) -> float | Float64:
+        value = self.numbers.parameter_value(parameter, numbers)
+        return Float64(value) if self.has_float64 and not parameter.is_integer else value

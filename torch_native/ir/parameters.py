@@ -24,7 +24,11 @@ def _float_type(dtype: torch.dtype) -> torch.dtype:
 def parameter_words(parameters: Sequence[int | float], dtype: torch.dtype) -> tuple[int, ...]:
     """Those of a program over elements of `dtype`, as 64-bit words."""
     size = _float_type(dtype).itemsize
-    return tuple([int(x) % 2**64 if isinstance(x, int) else float_bits(x, size) for x in parameters])
+    return tuple([_unsigned(x) if isinstance(x, int) else float_bits(x, size) for x in parameters])
+
+
+def _unsigned(number: int) -> int:
+    return number if 0 <= number < 2**63 else int(number) % 2**64  # the first leaves a symbol unpinned
 
 
 def parameter(number: int, kind: type, dtype: torch.dtype) -> Number:

@@ -68,7 +68,7 @@ class Step(NamedTuple):
 
 class Trace:
     def __init__(self, sizes: list[int]) -> None:
-        self.sizes = [Integer(self, 1 + number, size) for number, size in enumerate(sizes)]
+        self.sizes: list[Symbol] = [Integer(self, 1 + number, size) for number, size in enumerate(sizes)]
         self.steps: dict[Step, Symbol | None] = {}  # in order, with their results
 
     def next_register(self) -> int:
@@ -248,6 +248,14 @@ def float_bits(value: float, size: int) -> int:
     if size == 4:
         return cast(int, _apply(Operation.FLOAT32_BITS, value, 0))
     return cast(int, value) if register_of(value) else _bits(_value(value)) % 2**64
+
+
+def float_from_bits(bits: int) -> float:
+    """For one of a trace's sizes, before any use of it."""
+    size = cast(Symbol, bits)
+    (value,) = struct.unpack("<d", struct.pack("<q", size.value))
+    found = size.trace.sizes[size.register - 1] = Float(size.trace, size.register, value)
+    return cast(float, found)
 
 
 def register_of(number: Number) -> int:

@@ -399,6 +399,10 @@ class HostTuning:
     foretold_length_octaves: int = 3
     # And so many times in each.
     foretold_steps: int = 8
+    # A fused function is captured so many times for calls of one kind. After that, such a call runs as written.
+    captures_of_a_kind: int = 16
+    # And so many times in all.
+    most_captures: int = 256
     # A snapshot of a weight of up to this size is a real copy, which costs little more than its launch.
     copied_snapshot_bytes: int = 1 << 20
 

@@ -1,10 +1,8 @@
-// One way into an op: its public function, its registered op, or an ATen overload.
+// One way into an op: its public function, its registered op, an ATen overload, or a node of autograd's.
 //
-// No lock is held while Python runs. A direct call lets go of the GIL while it launches, as torch's functions do.
+// No lock is held while Python runs.
 
 #pragma once
-
-#include <ATen/record_function.h>
 
 #include "patience.h"
 
@@ -50,7 +48,7 @@ struct Entry {
 
   Answer answer_in(PyObject* reply) const {
     Answer answer;
-    if (reinterpret_cast<PyObject*>(Py_TYPE(reply)) == answer_type) {
+    if (has_type(reply, answer_type)) {
       read(reply, answer.record);
       read_field(reply, "rule", answer.rule);
     }
@@ -61,47 +59,6 @@ struct Entry {
   void object_if_strict(const Decision& decision) {
     if (decision.refusal->empty() || !is_strict()) return;
     in_python([&] { call_python(on_strict, std::string_view(*decision.refusal)); });
-  }
-
-  Object call_from_python(PyObject* args, PyObject* kwargs) {
-    Call call(this);
-    call.add(args);
-    PyObject* name;
-    PyObject* value;
-    for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, &name, &value);) {
-      call.add(name);
-      call.add(value);
-    }
-    Object reply;
-    RecordPointer record = record_for(call, [&] {
-      reply = decide(call, args, kwargs);
-      return answer_in(reply);
-    });
-    if (!record) return reply;
-    const Decision& decision = *record->decision;
-    if (decision.is_detour) return call_python(detour, args, kwargs);
-    decision.count();
-    return decision.refusal ? call_reference(decision, args, kwargs) : replay(*record, call);
-  }
-
- private:
-  Object call_reference(const Decision& decision, PyObject* args, PyObject* kwargs) {
-    PyObject* keywords = PyDict_GET_SIZE(kwargs) ? kwargs : nullptr;  // torch searches an empty dict too
-    Object result(PyObject_Call(reference, args, keywords));
-    object_if_strict(decision);
-    return result;
-  }
-
-  Object replay(const Record& record, const Call& call) {
-    at::RecordFunction profiled(at::RecordScope::FUNCTION);
-    if (event && profiled.isActive()) profiled.before(*event);
-    Tensors results;
-    {
-      WithoutGil no_gil;  // a launch waits if the GPU's queue is full
-      results = record.replay(call, bumps_versions);
-    }
-    if (results.size() == 1 && !returns_list) return to_python(results[0]);
-    return call_python(result_type, at::TensorList(results));
   }
 };
 

@@ -1,6 +1,6 @@
 // A call's key is all that Python's decision may depend on. It has two parts. The sizes are the shapes and strides of
-// its tensors, and its ints. All else is its family: the tensors' dtypes, ranks and alignments, the other arguments,
-// the thread's dispatch state, and the CUDA context.
+// its tensors, its ints, and the bits of its floats. All else is its family: the tensors' dtypes, ranks and alignments,
+// the other arguments, the thread's dispatch state, and the CUDA context.
 
 #pragma once
 
@@ -32,6 +32,8 @@ class Call {
   Words sizes;
   bool has_key = true;  // false if an argument is of a kind that a key cannot describe
   c10::SmallVector<const at::Tensor*, 32> tensors;
+  c10::SmallVector<const at::Tensor*, 8> parameters;  // those of them that Python passed as an nn.Parameter
+  PyObject* keyed = nullptr;                          // a `Keyed` argument
 
   explicit Call(const void* entry) {
     auto local = c10::impl::tls_local_dispatch_key_set();
@@ -74,6 +76,7 @@ class Call {
   void add(PyObject* value) {
     if (is_plain_tensor(value)) {
       add(tensor_in(value));
+      if (is_parameter(value)) parameters.push_back(&tensor_in(value));
     } else if (PyLong_CheckExact(value)) {
       int overflow = 0;
       add_size(kInt, PyLong_AsLongLongAndOverflow(value, &overflow));
@@ -95,13 +98,36 @@ class Call {
     } else if (PyTuple_Check(value) || PyList_Check(value)) {
       family.append({kList, PySequence_Fast_GET_SIZE(value)});
       for (auto at = 0; at < PySequence_Fast_GET_SIZE(value); ++at) add(PySequence_Fast_GET_ITEM(value, at));
+    } else if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(setup.keyed_type))) {
+      add_serial(serial_of(value));
+      keyed = value;
     } else {
       has_key = false;
     }
   }
 
+  void add(at::TensorList list) {
+    family.append({kList, int64_t(list.size())});
+    for (const auto& tensor : list) add(tensor);
+  }
+
+  void add_serial(int64_t serial) { family.append({kKeyed, serial}); }
+
  private:
-  enum Tag : uint8_t { kNone, kBool, kInt, kDtype, kFloat, kComplex, kString, kSingleton, kDevice, kList, kTensor };
+  enum Tag : uint8_t {
+    kNone,
+    kBool,
+    kInt,
+    kDtype,
+    kFloat,
+    kComplex,
+    kString,
+    kSingleton,
+    kDevice,
+    kList,
+    kTensor,
+    kKeyed
+  };
 
   // Each of these two fills one word of a key, with no padding.
   struct Modes {
@@ -131,7 +157,7 @@ class Call {
     sizes.push_back(size);
   }
 
-  void add(double value) { family.append({kFloat, std::bit_cast<int64_t>(value)}); }
+  void add(double value) { add_size(kFloat, std::bit_cast<int64_t>(value)); }
 
   void add(double real, double imaginary) {
     family.append({kComplex, std::bit_cast<int64_t>(real), std::bit_cast<int64_t>(imaginary)});

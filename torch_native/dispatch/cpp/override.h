@@ -6,10 +6,10 @@
 
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/SavedTensorHooks.h>
 #include <torch/library.h>
 
-#include "entry.h"
+#include "node.h"
 
 namespace torch_native {
 
@@ -49,27 +49,8 @@ Answer ask_python(const Entry& entry, const c10::FunctionSchema& schema, c10::Ar
         PyList_Append(args, value);
       }
     }
-    Object reply = ask(Object(PyList_AsTuple(args)), kwargs);
-    Answer answer = entry.answer_in(reply);
-    if (answer.record) return answer;
-    if (!PyTuple_Check(static_cast<PyObject*>(reply))) reply = Object(PyTuple_Pack(1, static_cast<PyObject*>(reply)));
-    for (Py_ssize_t at = 0; at < PyTuple_Size(reply); ++at) {
-      PyObject* result = PyTuple_GetItem(reply, at);
-      TORCH_CHECK_TYPE(result == Py_None || PyObject_IsInstance(result, setup.tensor_type), "expected a tensor");
-      results.push_back(result == Py_None ? at::Tensor() : tensor_in(result));
-    }
-    return answer;
+    return answer_or_results(entry, ask(Object(PyList_AsTuple(args)), kwargs), results);
   });
-}
-
-inline thread_local const RaisedInPython* pending_exception = nullptr;
-
-// Throws it in the form that torch hands back to Python. `native.py` has the op, which calls `raise_pending`.
-inline void throw_through_torch(const RaisedInPython& exception) {
-  pending_exception = &exception;
-  torch::jit::Stack stack;
-  auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torch_native_internal::raise_pending", "");
-  op.callBoxedForDispatchKey(DispatchKey::CPU, stack);
 }
 
 using Beneath = std::shared_ptr<c10::SafeKernelFunction>;
@@ -167,6 +148,10 @@ class Override {
     auto detour = [&](PyObject* args, PyObject* kwargs) { return call_python(entry.detour, args, kwargs); };
     RecordPointer record =
         entry.record_for(call, [&] { return ask_python(entry, schema, arguments, results, decide); });
+    if (record && record->decision->node && at::SavedTensorDefaultHooks::get_hooks()) {
+      call.has_key = false;  // only Python can tell whether they are a checkpoint's
+      record = ask_python(entry, schema, arguments, results, decide).record;
+    }
     if (record && record->decision->is_detour) record = ask_python(entry, schema, arguments, results, detour).record;
     if (record) {
       record->decision->count();
@@ -174,7 +159,7 @@ class Override {
         call_beneath(op, keys, stack);
         return entry.object_if_strict(*record->decision);
       }
-      results = record->replay(call, false);
+      results = replay(*record, call, false, nullptr);
     }
 
     torch::jit::drop(*stack, arguments.size());

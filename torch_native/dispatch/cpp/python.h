@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -55,6 +56,18 @@ class WithoutGil {
  private:
   PyThreadState* state_ = PyEval_SaveThread();
 };
+
+// An owned reference that any thread may drop.
+using SharedObject = std::shared_ptr<PyObject>;
+
+inline SharedObject shared(PyObject* object) {
+  auto drop = [](PyObject* owned) {
+    if (!Py_IsInitialized()) return;
+    WithGil gil;
+    Py_DECREF(owned);
+  };
+  return {Py_NewRef(object), drop};
+}
 
 // An exception on its way from one holder of the GIL to another.
 class RaisedInPython {
@@ -110,6 +123,11 @@ Object to_python(c10::ArrayRef<Item> items) {
 template <class... Arguments>
 Object call_python(PyObject* function, const Arguments&... arguments) {
   return Object(PyObject_CallFunctionObjArgs(function, static_cast<PyObject*>(to_python(arguments))..., nullptr));
+}
+
+template <class... Items>
+Object tuple_of(const Items&... items) {
+  return Object(PyTuple_Pack(sizeof...(items), static_cast<PyObject*>(to_python(items))...));
 }
 
 // `read` converts an object to the type of its target. A struct's fields are attributes of the same names.

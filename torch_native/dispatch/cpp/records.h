@@ -21,6 +21,25 @@ struct Output {
   size_t first_word;  // of its shape and strides
 };
 
+struct SavedAt {
+  size_t position;
+  bool is_snapshot;
+};
+
+struct Entry;
+
+struct NodeLayout {
+  PyObject* pullback;  // borrowed: it is an argument of the call, or else it is never freed
+  int64_t serial;
+  std::string name;
+  Entry* backward;
+  std::vector<std::optional<size_t>> inputs;
+  std::vector<size_t> outputs;
+  std::vector<SavedAt> saved_inputs;
+  std::vector<size_t> saved_outputs;
+  std::vector<uint8_t> are_floats;
+};
+
 // All of a record that does not depend on the sizes.
 struct Decision {
   std::optional<std::string> refusal;
@@ -33,6 +52,7 @@ struct Decision {
   size_t scratch;
   std::vector<Launch> launches;
   std::vector<std::optional<size_t>> results;
+  std::optional<NodeLayout> node;
 
   size_t output_words;           // which come first in a record
   std::vector<Address> kernels;  // for each launch
@@ -70,7 +90,8 @@ struct Record {
                        [&](const Output& output) { return output.given && overlaps_another(output, call); });
   }
 
-  Tensors replay(const Call& call, bool bumps_versions) const {
+  // Returns the outputs.
+  Tensors run(const Call& call, bool bumps_versions) const {
     int device = decision->device;
     c10::OptionalDeviceGuard guard;
     if (device != kInterpreter) guard.reset_device(c10::Device(c10::kCUDA, device));
@@ -99,9 +120,12 @@ struct Record {
       next_launch += launch.word_count();
     }
     if (device == kInterpreter) in_python([&] { call_python(setup.close_stream, int64_t(stream)); });
+    return targets;
+  }
 
+  Tensors results_among(Tensors outputs) const {
     Tensors returned;
-    for (auto output : decision->results) returned.push_back(output ? std::move(targets[*output]) : at::Tensor());
+    for (auto output : decision->results) returned.push_back(output ? std::move(outputs[*output]) : at::Tensor());
     return returned;
   }
 
@@ -167,6 +191,28 @@ inline void read(PyObject* object, Output& output) {
   read_field(object, "given", output.given);
 }
 
+inline void read(PyObject* object, SavedAt& saved) {
+  read_field(object, "position", saved.position);
+  read_field(object, "is_snapshot", saved.is_snapshot);
+}
+
+// From the function that calls it.
+inline Entry* entry_of(PyObject* function) {
+  return static_cast<Entry*>(PyCapsule_GetPointer(PyCFunction_GetSelf(function), nullptr));
+}
+
+inline void read(PyObject* object, NodeLayout& node) {
+  node.pullback = Object(PyObject_GetAttrString(object, "pullback"));
+  node.serial = serial_of(node.pullback);
+  read_field(node.pullback, "name", node.name);
+  node.backward = entry_of(Object(PyObject_GetAttrString(object, "backward")));
+  read_field(object, "inputs", node.inputs);
+  read_field(object, "outputs", node.outputs);
+  read_field(object, "saved_inputs", node.saved_inputs);
+  read_field(object, "saved_outputs", node.saved_outputs);
+  read_field(object, "are_floats", node.are_floats);
+}
+
 inline void read(PyObject* object, Decision& decision) {
   read_field(object, "refusal", decision.refusal);
   read_field(object, "is_detour", decision.is_detour);
@@ -178,6 +224,7 @@ inline void read(PyObject* object, Decision& decision) {
   read_field(object, "scratch", decision.scratch);
   read_field(object, "launches", decision.launches);
   read_field(object, "results", decision.results);
+  read_field(object, "node", decision.node);
   decision.output_words = 0;
   for (auto& output : decision.outputs) {
     output.first_word = decision.output_words;

@@ -7,8 +7,8 @@
 #include <pthread.h>
 #include <pybind11/conduit/pybind11_conduit_v1.h>
 
+#include "direct.h"
 #include "override.h"
-#include "snapshot.h"
 
 namespace {
 
@@ -25,12 +25,11 @@ Object set_up(PyObject*, Arguments arguments) {
   return none();
 }
 
-Entry& entry_in(PyObject* capsule) { return *static_cast<Entry*>(PyCapsule_GetPointer(capsule, nullptr)); }
-
 // (args, kwargs)
 Object call_entry(PyObject* capsule, Arguments arguments) {
   TORCH_CHECK_TYPE(PyTuple_Check(arguments[0]) && PyDict_Check(arguments[1]), "expected args and kwargs");
-  return entry_in(capsule).call_from_python(arguments[0], arguments[1]);
+  auto* entry = static_cast<Entry*>(PyCapsule_GetPointer(capsule, nullptr));
+  return call_from_python(*entry, arguments[0], arguments[1]);
 }
 
 template <Object function(PyObject*, Arguments), Py_ssize_t count>
@@ -57,7 +56,7 @@ Object set_override(PyObject*, Arguments arguments) {
   auto name = from_python<std::string>(arguments[0]);
   auto variant = from_python<std::string>(arguments[1]);
   auto key = from_python<std::string>(arguments[2]);
-  Entry* entry = arguments[3] == Py_None ? nullptr : &entry_in(PyCFunction_GetSelf(arguments[3]));
+  Entry* entry = arguments[3] == Py_None ? nullptr : entry_of(arguments[3]);
   Beneath beneath;
   if (arguments[4] != Py_None) {
     auto* kernel = pybind11_conduit_v1::get_type_pointer_ephemeral<c10::SafeKernelFunction>(arguments[4]);
@@ -80,7 +79,7 @@ Object raise_pending(PyObject*, Arguments) { throw *pending_exception; }
 
 Object take_snapshot(PyObject*, Arguments arguments) {
   TORCH_CHECK_TYPE(is_plain_tensor(arguments[0]), "expected a plain tensor");
-  return to_python(snapshot(tensor_in(arguments[0])));
+  return to_python(snapshot(tensor_in(arguments[0]), is_parameter(arguments[0])));
 }
 
 Object hurry(PyObject*, Arguments arguments) {

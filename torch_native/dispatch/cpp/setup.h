@@ -18,8 +18,10 @@ struct Setup {
   Address interpreter_launch;
   std::vector<std::string> lenient;  // the values of TORCH_NATIVE_STRICT that mean off
   size_t record_bytes;               // the most that records and rules may take
+  size_t copied_snapshot_bytes;
   PyObject* tensor_type;
   PyObject* parameter_type;
+  PyObject* keyed_type;
 };
 
 inline void read(PyObject* object, Setup& setup) {
@@ -30,8 +32,10 @@ inline void read(PyObject* object, Setup& setup) {
   read_field(object, "interpreter_launch", setup.interpreter_launch);
   read_field(object, "lenient", setup.lenient);
   read_field(object, "record_bytes", setup.record_bytes);
+  read_field(object, "copied_snapshot_bytes", setup.copied_snapshot_bytes);
   read_field(object, "tensor_type", setup.tensor_type);
   read_field(object, "parameter_type", setup.parameter_type);
+  read_field(object, "keyed_type", setup.keyed_type);
 }
 
 // It is never freed, like all else that a thread could still be using at exit.
@@ -43,9 +47,14 @@ inline bool is_strict() {
   return value && std::none_of(setup.lenient.begin(), setup.lenient.end(), matches);
 }
 
-inline bool is_plain_tensor(PyObject* object) {
-  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  return type == setup.tensor_type || type == setup.parameter_type;
+inline bool has_type(PyObject* object, PyObject* type) { return reinterpret_cast<PyObject*>(Py_TYPE(object)) == type; }
+inline bool is_parameter(PyObject* object) { return has_type(object, setup.parameter_type); }
+inline bool is_plain_tensor(PyObject* object) { return has_type(object, setup.tensor_type) || is_parameter(object); }
+
+// That of a `Keyed` object.
+inline int64_t serial_of(PyObject* object) {
+  static PyObject* name = PyUnicode_InternFromString("serial");
+  return from_python<int64_t>(Object(PyObject_GetAttr(object, name)));
 }
 
 // Unlike data_ptr(), this leaves a copy-on-write tensor as it is, and tells where an empty one would start.

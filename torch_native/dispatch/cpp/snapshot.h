@@ -17,7 +17,7 @@
 
 #include <mutex>
 
-#include "cuda.h"
+#include "setup.h"
 
 namespace torch_native {
 
@@ -151,10 +151,16 @@ class Loan final : public c10::Allocator {
 #endif
 };
 
-// It has a version of its own, and the tensor's place in autograd's graph. It is undefined if there is no loan.
-inline at::Tensor snapshot(const at::Tensor& tensor) {
-  c10::Storage storage = tensor.is_inference() ? c10::Storage() : Loan::snapshot_of(tensor.storage());
-  if (!storage) return {};
+// Threads may share a weight. And it may lie in a large buffer that is freed until backward, as FSDP's is.
+inline bool is_better_copied(const at::Tensor& tensor, bool is_parameter) {
+  bool is_weight = is_parameter || 2 * tensor.nbytes() < tensor.storage().nbytes();
+  return tensor.is_inference() || (is_weight && tensor.nbytes() <= setup.copied_snapshot_bytes);
+}
+
+// It has a version of its own, and passes gradients on to the tensor.
+inline at::Tensor snapshot(const at::Tensor& tensor, bool is_parameter) {
+  c10::Storage storage = is_better_copied(tensor, is_parameter) ? c10::Storage() : Loan::snapshot_of(tensor.storage());
+  if (!storage) return tensor.clone();
   at::Tensor alias(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(c10::VariableVersion(0), true));
   alias.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   if (tensor.requires_grad()) {

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch_native.dispatch.arguments import Args, Kwargs, autocast_dtype
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.declaration import Backward, Derivative, Lowered, Route
-from torch_native.dispatch.gradients import Gradients
+from torch_native.dispatch.nodes import Gradients
 from torch_native.dispatch.overloads import Overload, Takeover, overloads
 from torch_native.dispatch.routing import declare
 from torch_native.errors import Declined, Unfused
@@ -263,7 +263,7 @@ def _under_autocast(
     """Torch would cast a 16-bit input, and then make that contiguous. One copy in 16 bits gives the same strides."""
     if _torch_keeps_format(input) or input.is_contiguous() or input.dtype not in (torch.float16, torch.bfloat16):
         raise Unfused("torch makes one copy at most")
-    return _lowered(input, groups, weight, bias, eps)._replace(copies_input=True)
+    return _lowered(input, groups, weight, bias, eps)
 
 
 def _examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:

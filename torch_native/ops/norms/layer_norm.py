@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch_native.dispatch.arguments import Args, Kwargs, autocast_dtype
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.declaration import Backward, Derivative, Lowered, Route
-from torch_native.dispatch.gradients import Gradients
+from torch_native.dispatch.nodes import Gradients
 from torch_native.dispatch.overloads import Overload
 from torch_native.dispatch.routing import declare
 from torch_native.errors import Declined

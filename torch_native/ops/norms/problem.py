@@ -42,8 +42,10 @@ class Result(NamedTuple):
     updates: Tensor | None = None  # an input that it is stored in
 
 
-class Float64(float):
+class Float64(NamedTuple):
     """A number that keeps its precision even if no tensor has as much."""
+
+    value: float
 
 
 def row_call(formula: Formula, domain: Domain, results: Sequence[Result | None], **arguments: object) -> Call:
@@ -55,7 +57,8 @@ def row_call(formula: Formula, domain: Domain, results: Sequence[Result | None],
     inputs = []
     placed: list[tuple[Layout, Dims]] = []
     reads = []
-    numbers = {}
+    numbers: list[float] = []
+    number_types: list[tuple[str, type]] = []
     options = []
     for name, argument in arguments.items():
         if isinstance(argument, Operand):
@@ -64,8 +67,12 @@ def row_call(formula: Formula, domain: Domain, results: Sequence[Result | None],
                 inputs.append(argument.tensor)
                 placed.append((layout, argument.dims))
                 reads.append(_Read(name, domain.kind_of(argument.dims), layout.format, argument.dtype))
+        elif isinstance(argument, Float64):
+            numbers.append(argument.value)
+            number_types.append((name, Float64))
         elif is_parameter(argument):
-            numbers[name] = argument
+            numbers.append(argument)
+            number_types.append((name, int if isinstance(argument, int) else float))
         else:
             options.append((name, argument))
 
@@ -85,13 +92,12 @@ def row_call(formula: Formula, domain: Domain, results: Sequence[Result | None],
         strides = result.strides or dense_strides(result.shape)
         allocations.append((Allocation(tuple(result.shape), tuple(strides), result.dtype), result.dims))
 
-    number_types = tuple([(name, _type_of(number)) for name, number in numbers.items()])
-    signature = _Signature(formula, tuple(reads), number_types, tuple(options), tuple(writes))
+    signature = _Signature(formula, tuple(reads), tuple(number_types), tuple(options), tuple(writes))
     return Call(
         planned(_plan, signature, domain, tuple(placed), tuple(allocations)),
         inputs,
         updated if any(each is not None for each in updated) else None,
-        scalars=parameter_words(list(numbers.values()), signature.precision) if numbers else (),
+        scalars=parameter_words(numbers, signature.precision) if numbers else (),
         results=returned,
     )
 
@@ -126,12 +132,6 @@ class _Signature(NamedTuple):
         """That of float parameters."""
         reads_float64 = any(read.dtype == torch.float64 for read in self.reads)
         return torch.float64 if reads_float64 or any(kind is Float64 for _, kind in self.numbers) else torch.float32
-
-
-def _type_of(number: float) -> type:
-    if isinstance(number, Float64):
-        return Float64
-    return int if isinstance(number, int) else float
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,84 @@
+"""From Python to a graph, by Dynamo. It gives guards too, and code that calls the graph and has all side effects.
+
+Dynamo compiles a copy of `_call`, into which it inlines the function. So the function's own code gets no entry in
+Dynamo's caches, and counts towards no limit. Later calls run the guards and the code without entering Dynamo, which
+would take longer than all else.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import empty, fx
+from torch.compiler import is_dynamo_compiling
+
+from torch_native.dispatch.arguments import Args, Kwargs
+from torch_native.errors import Declined
+from torch_native.fusion.dynamo_private import Compiled, Memory, compiled_from, our_settings
+
+Function = Callable[..., object]
+# From Dynamo's graph and its inputs to what is called in the graph's place. It may raise `Declined`.
+Backend = Callable[[fx.GraphModule, Sequence[object]], Function]
+
+
+class Capture(NamedTuple):
+    compiled: Compiled
+    run: Callable[[Function, Args, Kwargs], object]  # the guards know these as `function`, `args` and `kwargs`
+    refusal: Declined | None  # the backend's. Then the function is to run as written wherever the guards hold.
+
+
+class _Reached(Exception):
+    """The compiled code has come to its graph. Its side effects all come later."""
+
+
+def _call(function: Function, args: Args, kwargs: Kwargs) -> object:
+    if not is_dynamo_compiling():
+        raise Declined("Dynamo is switched off")
+    empty(0, device="meta")  # so that there is always a graph
+    return function(*args, **kwargs)
+
+
+def _stop(*inputs: object) -> NoReturn:
+    raise _Reached
+
+
+def capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, memory: Memory) -> Capture:
+    """Nothing of the function runs. It raises `Declined` if Dynamo cannot follow it."""
+    scope = dict(globals())  # to which Dynamo adds
+    call = FunctionType(_call.__code__.replace(), scope)
+    backends = [backend]  # Dynamo keeps its backend for ever, and so that has to let go of ours
+    outcomes: list[Function | Declined] = []
+
+    def torch_native(module: fx.GraphModule, inputs: Sequence[object]) -> Function:
+        module.graph.erase_node(module.graph.find_nodes(op="call_function", target=empty)[0])
+        try:
+            outcomes.append(backends[0](module, inputs))
+        except Declined as refusal:
+            outcomes.append(type(refusal)(*refusal.args))
+        return _stop
+
+    state = random.getstate()  # the code draws Python's random numbers before it calls the graph
+    try:
+        with our_settings(call.__code__, memory):
+            torch.compile(call, backend=torch_native, fullgraph=True)(function, args, kwargs)
+    except _Reached:
+        outcome = outcomes[-1]
+    except Exception as error:  # Dynamo's, or the function's own, which running it raises again
+        raise Declined(f"Dynamo could not capture it: {first_line(error)}") from None
+    finally:
+        random.setstate(state)
+        backends.clear()
+        outcomes.clear()
+
+    compiled = compiled_from(call.__code__)
+    graph_names = [name for name in scope if name.startswith("__compiled_fn")]
+    run = FunctionType(compiled.code, scope | dict.fromkeys(graph_names, outcome))
+    return Capture(compiled, run, outcome if isinstance(outcome, Declined) else None)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

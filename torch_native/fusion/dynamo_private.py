@@ -1,0 +1,102 @@
+"""Every private name of Dynamo's that fusion uses. Each is imported when it is needed, since that takes seconds."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import NamedTuple, cast
+
+import torch
+from torch import fx
+
+from torch_native.torch_private import Extent, FakeTensorMode
+
+_SETTINGS = {  # whatever the user's own are
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "caching_precompile": False,
+    "force_nn_module_property_static_shapes": False,
+    "force_parameter_static_shapes": False,
+    "recompile_limit": 1,
+    "record_runtime_overhead": False,
+    "specialize_float": False,
+    "suppress_errors": False,
+    "wrap_top_frame": False,
+}
+
+
+class Compiled(NamedTuple):
+    """What Dynamo has made of some code."""
+
+    source: CodeType  # which owns Dynamo's cache entry
+    code: CodeType
+    check: Callable[[Mapping[str, object]], bool]  # the guards. They take the code's arguments by their names.
+    # None once Dynamo has dropped the entry: at a reset, or because an object that a guard knows by its address died.
+    is_cached: Callable[[], object]
+
+
+class Memory(dict[str, object]):
+    """What Dynamo has seen of a function's inputs, by their expressions.
+
+    A size is a symbol at once, and a number once it has changed. The base of a view is forgotten, since symbols for its
+    sizes would only add guards.
+    """
+
+    def __missing__(self, source: str) -> object:
+        from torch._dynamo.pgo import FrameStateSizeEntry, auto_dynamic
+
+        if source.endswith("._base"):
+            return FrameStateSizeEntry()
+        return self.setdefault(source, FrameStateSizeEntry(size=auto_dynamic, stride=auto_dynamic))
+
+
+@contextmanager
+def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
+    """For compiling this code. No other thread compiles meanwhile, so none sees them."""
+    from torch._dynamo import config, convert_frame, pgo
+    from torch.fx.experimental import _config as shape_config
+
+    with convert_frame.compile_lock, ExitStack() as stack:
+        stack.enter_context(config.patch(_SETTINGS))
+        stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        stack.enter_context(torch.compiler.set_stance("default"))
+        log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the function's own errors at length
+        stack.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True
+        states = pgo.get_code_state()
+        states[pgo.CodeId.make(code)] = pgo.CodeState(memory)  # type: ignore[arg-type]
+        stack.callback(states.pop, pgo.CodeId.make(code), None)
+        yield
+
+
+def compiled_from(code: CodeType) -> Compiled:
+    """For code that has been compiled once."""
+    (entry,) = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
+    return Compiled(code, entry.code.replace(), entry.guard_manager.root.check, weakref.ref(entry.code))
+
+
+def backend_fake_mode() -> FakeTensorMode:
+    """Whatever a backend assumes of this mode's symbols becomes one of Dynamo's guards."""
+    return cast(FakeTensorMode, torch._guards.TracingContext.get().fake_mode)
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """The Python expression that gives an input of Dynamo's graph."""
+    return str(placeholder.meta["grapharg"].source.name)
+
+
+def switches_a_mode(target: object) -> bool:
+    """Whether a node of Dynamo's graph switches autograd or autocast."""
+    autocast = torch.amp.autocast_mode
+    return target in (torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast)
+
+
+def emit_expression(expression: Extent, symbols: Mapping[Extent, fx.Proxy]) -> fx.Proxy:
+    """Adds the Python steps that compute it to the graph of these proxies."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return cast(fx.Proxy, sympy_interp(PythonReferenceAnalysis, dict(symbols), expression))
