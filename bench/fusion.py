@@ -1,4 +1,4 @@
-"""`fuse` and `fuse_model`: the examples against the limit, host time, and Qwen3 beside its peers."""
+"""`fuse` and `fuse_model`: the examples against the limit, and Qwen3 beside its peers."""
 
 from __future__ import annotations
 
@@ -61,17 +61,6 @@ def example_rows() -> Iterator[Row]:
             limit += clocks.H100_RATES.limit(read + written, sum(each.nbytes for each in ours[len(gradients) :]))
         times = clocks.graph_clock(contestants, arguments)
         yield [function.__name__, *times, times[0] / limit, times[2] / times[0]]
-
-
-def host_rows() -> Iterator[Row]:
-    @torch_native.fuse
-    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-        return weight * (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-
-    x = Input.dense(1, 1, 2048).make("cuda")
-    weight = Input.dense(2048).make("cuda")
-    rms_norm(x, weight)
-    yield clocks.host_clock([lambda x: rms_norm(x, weight), lambda x: x.mean(-1, keepdim=True) * x], x)
 
 
 def _with_norms(model: Any, forward: Callable[..., Tensor]) -> Any:
@@ -165,7 +154,6 @@ def main() -> None:
     options = parser.parse_args()
     record.require_steady_state()
     for section, headers, rows in (
-        ("fused host time", ["a fused RMS norm, µs", "ATen's mean and mul, µs"], host_rows()),
         (
             "fused model",
             ["", "step ms", "its peak GiB", "training", "eager decoding", "graphed decoding"],

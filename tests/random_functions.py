@@ -11,8 +11,8 @@ import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from multiprocessing import get_context
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -70,9 +70,14 @@ class Case(NamedTuple):
     used: list  # the results that get a gradient
 
 
-def new_state():
+@dataclass
+class State:
     """What a function's side effects change."""
-    return SimpleNamespace(log=[], count=2, flag=True, last=None)
+
+    log: list = field(default_factory=list)
+    count: int = 2
+    flag: bool = True
+    last: object = None
 
 
 def _values(draw, shape, dtype, has_specials):
@@ -129,7 +134,7 @@ def draw_case(seed):
     """Each step is tried as it is drawn, and kept if torch takes it and its result still lies in the rows."""
     draw = random.Random(seed)
     arguments = _arguments(draw)
-    full, known, lines = arguments["x"].shape, dict(arguments, state=new_state()), []
+    full, known, lines = arguments["x"].shape, dict(arguments, state=State()), []
     operands, unused, count = [name for name in arguments if name != "index"], ["x"], draw.randint(1, 6)
     while len(lines) < count:
         first = unused[-1] if draw.random() < 0.7 else draw.choice(operands)
@@ -166,7 +171,7 @@ def draw_case(seed):
 def outcome(function, case, device):
     """The results, each argument's gradient or None, and what the side effects have left."""
     arguments = [x.to(device).detach().requires_grad_(x.is_floating_point()) for x in case.arguments.values()]
-    state = new_state()
+    state = State()
     results = function(state, *arguments)
     results = results if isinstance(results, tuple) else (results,)
     outputs = [y for y, is_used in zip(results, case.used, strict=True) if is_used and y.requires_grad]

@@ -18,6 +18,9 @@ SUMS = ("sum", "mean")
 
 # Those of the tables that are not about device time, on 16 cores. Each command prints its own under its table.
 NEW_SHAPE_TARGET = "A new shape is to take at most 1.1 times ATen's host time."
+FUSED_HOST_TARGET = (
+    "The RMS norm is to take at most half of eager's time, and the others at most eager's. New sizes may take 3 traces."
+)
 CHANGING_TARGET = "Speeds are to reach 0.98. DeBERTa is to stop for at most 8 s, and at most twice after step 20."
 STARTUP_TARGET = "The import is to take under 0.5 s. A first step is to add at most 6 s, or 0.5 s on a full cache."
 

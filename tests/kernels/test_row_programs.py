@@ -1,13 +1,14 @@
 """The mechanism: every way in which a row program runs, every layout, and a row's bits."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
 
 import torch_native
 from tests.row_support import NORMS, ROW_OPS, RowTest, with_gradients
-from tests.support import NOTHING_IS_SMALL, TINY_CARD, GpuTest, also_on_gpu
+from tests.support import NOTHING_IS_SMALL, TINY_CARD, GpuTest, also_on_gpu, configs
 from torch_native import explain
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
@@ -157,6 +158,18 @@ class SameBits(RowTest):
 
     def test_a_streamed_row_has_the_bits_of_a_resident_one(self):
         self.check(2, 40001, single, NO_CLUSTERS)
+
+    def test_a_padded_depth_changes_no_bit(self):
+        unpadded = replace(HOPPER, programs=replace(HOPPER.programs, padded_depth=1))
+        for length in (37, 130, 301):
+            y = self.random(5, length)
+            y[0] = -0.0
+            call = partial(torch.ops.torch_native._softmax_backward_data, self.random(5, length), y, 1, single)
+            with planning_with(tuning=unpadded):
+                expected = call()
+                (shallow,) = configs("softmax_backward", y, y, 1, single)
+            self.assert_same_bits(call(), expected)
+            self.assertGreater(configs("softmax_backward", y, y, 1, single)[0].depth, shallow.depth)
 
     def test_direct_enabled_and_without_gradients(self):
         for name in ROW_OPS:

@@ -25,6 +25,8 @@ from torch_native.fusion import fused
 from torch_native.planning.tuning import HOST
 from torch_native.runtime import kernel_cache
 
+STEP = 0
+
 
 class Gain(nn.Module):
     def __init__(self, width):
@@ -158,6 +160,30 @@ class AsWritten(CaptureTest):
             bias = self.random(16).requires_grad_()
         self.assertEqual(module.calls, 2)
 
+    def test_changes_that_dynamo_overlooks_by_default(self):
+        inner = nn.LayerNorm(16).to(self.device)
+
+        def plain(x, scale=2.0):
+            return inner(x) * scale
+
+        function = fuse(plain)
+        for change in (
+            lambda: None,
+            lambda: inner.requires_grad_(False),
+            lambda: inner.register_forward_hook(lambda module, args, y: y + 1),
+            lambda: setattr(plain, "__defaults__", (3.0,)),
+        ):
+            change()
+            for _ in range(2):
+                actual = function(self.x)
+                torch.testing.assert_close(actual, plain(self.x))
+                self.assertEqual(actual.requires_grad, inner.weight.requires_grad)
+
+    def test_the_sign_of_a_zero(self):
+        function = fuse(lambda x, zero: x / zero)
+        for zero in (0.0, -0.0, 0.0):
+            self.assert_same_bits(function(self.x, zero), self.x / zero)
+
     def test_a_second_derivative_is_that_of_the_forward_pass_that_ran(self):
         module = Gain(16).to(self.device)
         x = self.x.requires_grad_()
@@ -284,6 +310,20 @@ class OneTrace(CaptureTest):
         for a, n in ((0.3, 3), (0.7, 2**40 + 1), (2.0, -5), (0.3, 3)):
             torch.testing.assert_close(changing(x, a, n), fuse(function)(x, a, n), rtol=0, atol=0)
             self.assert_like_eager(changing, x, a, n)
+
+    def test_a_counter_in_a_global_or_a_module(self):
+        @fuse
+        def counting(x):
+            global STEP
+            STEP += 1
+            return x * STEP
+
+        module = Gain(16).to(self.device)
+        first = STEP + 1
+        for step in range(first, first + 8):
+            self.assert_same_bits(counting(self.x), self.x * step)
+            module(self.x)
+        self.assertEqual((STEP, module.calls, self.captures.call_count), (first + 7, 8, 3 + 2))
 
     def test_a_changing_number_is_checked_in_each_call(self):
         function = fuse(lambda x, a: (x / a, x.masked_fill(x > 0, a)))

@@ -58,6 +58,18 @@ CALLS = {
     "transpose": lambda a, b, c: ("copy_", empty(a, b, c), strided(empty(a, b, c), 0, 2, 1)),
     "cast": lambda a, b, c: ("to", empty(a, b), torch.float32),
     "fill": lambda a, b, c: ("fill_", empty(a, b + 1)[:, :b], 3),
+    "fill with a float": lambda a, b, c: ("fill_", empty(a, b), -0.5),
+    "pad with a float": lambda a, b, c: ("pad", empty(a, b, 8), (0, 0, 0, 3), "constant", 1.5),
+    "norm of a float order": lambda a, b, c: ("vector_norm", empty(a, b + 1), 2.0, 1),
+    "norm of another order": lambda a, b, c: ("vector_norm", empty(a, b + 1), 1.5, 1),
+    "largest norms of a list": lambda a, b, c: ("foreach_norm", [empty(a + 1, b + 1), empty(c + 1)], float("inf")),
+    "layer norm with a changing eps": lambda a, b, c: ("layer_norm", empty(a, 64), [64], None, None, 0.1 / (b + 1)),
+    "batch norm with a changing momentum": lambda a, b, c: (
+        ("batch_norm", empty(a + 2, 16), empty(16), empty(16), None, None, True, 1 / (b + 1), 1e-3)
+    ),
+    "loss with smoothing": lambda a, b, c: (
+        ("cross_entropy", empty(a, b + 1), empty(a, dtype=torch.int64), None, None, -100, None, "mean", 0.1 * (c % 5))
+    ),
     "pad": lambda a, b, c: ("pad", empty(a, b, 8), (0, 0, 0, c % 7)),
     "roll": lambda a, b, c: ("roll", empty(a, b, 8), [c, -1], [0, 1]),
     "flat roll": lambda a, b, c: ("roll", empty(a, b), c),
@@ -128,6 +140,12 @@ class Launches(Counting):
                         sizes = [int(each * generator.uniform(1, 1.3)) for each in around]
                         self.assert_routes_agree(*call(*sizes))
                 self.assertLess(self.rules.call_count, 100, "rules served too few of them")
+
+    def test_a_new_float_stays_in_cpp(self):
+        x = empty(8, 64)
+        with self.deciding_at_most(1):
+            for step in range(20):
+                torch_native.layer_norm(x, [64], None, None, 1 / (step + 2))
 
     def test_with_64_bit_offsets(self):
         whole = empty(3 << 30, dtype=torch.uint8)

@@ -10,8 +10,10 @@ import torch
 
 import torch_native
 from tests.support import OpTest, also_on_gpu, run_python
-from torch_native.dispatch import native
+from torch_native.dispatch import native, override
+from torch_native.dispatch.cards import forget_plans
 from torch_native.dispatch.declaration import OPS
+from torch_native.errors import NotOurs
 
 
 def served():
@@ -165,6 +167,13 @@ class Override(OpTest):
 
         with torch_native.enabled():
             self.assertRaises(torch_native.StrictError, Declines.apply(self.random().requires_grad_()).backward)
+
+    def test_it_may_be_switched_off_between_two_decisions_on_one_call(self):
+        x = self.random(8)
+        forget_plans()
+        with torch_native.enabled(), mock.patch.object(override, "put_off_if_new", side_effect=[None, NotOurs]):
+            joined = torch.cat([x, x])  # a tensor that is passed twice has its call decided again
+        self.assertEqual(joined.tolist(), 2 * x.tolist())
 
     def test_switching_while_other_threads_run_ops(self):
         output = run_python("-m", "tests.process.switching", self.device, 3, TORCH_NATIVE_STRICT="0").stdout

@@ -28,6 +28,7 @@ STEPS = (
     lambda a, b: -a if a == b else a + 1,
     lambda a, b: a if a <= b else b + 1,
     lambda a, b: a if 0.3 * a - 1 >= b / 7 else 5,
+    lambda a, b: (a < 2.5) + 2 * (a <= -2.5) + 4 * (b > 7.0) + 8 * (b >= 2.5) + 16 * (a != 3) + 32 * (a > 8),
     lambda a, b: b if a / 4 == b else 6,
     lambda a, b: symbols.float_bits(1.5 - a / (b or 1), 4),
     lambda a, b: [a, b, 7][a % 3],
@@ -78,5 +79,5 @@ class Arithmetic(unittest.TestCase):
     def test_a_symbol_that_outlives_its_trace_is_a_constant(self):
         with symbols.tracing([6]) as trace:
             kept = trace.sizes[0] * 7
-        self.assertEqual((type(kept + 1), kept + 1, len(trace.steps)), (int, 43, 1))
+        self.assertEqual((type(kept + 1), kept + 1, len(trace.steps)), (int, 43, 0))
         self.assertEqual(struct.pack("b", kept), b"*")

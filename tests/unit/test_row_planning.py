@@ -1,6 +1,7 @@
 """The policy of row programs."""
 
 import unittest
+from dataclasses import replace
 
 import torch
 from hypothesis import given
@@ -8,9 +9,11 @@ from hypothesis import strategies as st
 
 from tests.support import meta, seeded
 from torch_native import explain
+from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
 from torch_native.ir.configs.rows import RowConfig
 from torch_native.ir.limits import MAX_THREADS, WARP
+from torch_native.planning.tuning import HOPPER
 
 half, single = torch.bfloat16, torch.float32
 
@@ -34,6 +37,15 @@ class Planning(unittest.TestCase):
                 self.assertTrue(
                     launch.grid % launch.cluster == 0 and launch.shared_bytes <= H100.shared_bytes_per_block
                 )
+
+    def test_a_light_program_shares_its_kernels_between_short_lengths(self):
+        def kernels():
+            rows = [meta(192 * length, length, dtype=single) for length in range(32, 384)]
+            return {explain("softmax_backward", y, y, 1, torch.float16).plan.launches[0].config for y in rows}
+
+        with planning_with(tuning=replace(HOPPER, programs=replace(HOPPER.programs, padded_depth=1))):
+            unpadded = kernels()
+        self.assertLess(len(kernels()), 0.7 * len(unpadded))
 
     def test_a_kernel_serves_a_class_of_lengths(self):
         launches = [

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from torch_native.dispatch.arguments import PLAIN_TYPES
 from torch_native.errors import Declined, Unfused
-from torch_native.fusion.capture import Function, first_line
+from torch_native.fusion.capture import Function, reason_in
 from torch_native.fusion.dynamo_private import backend_fake_mode
 from torch_native.fusion.islands import Island, island_of, shore_of, value_of
 from torch_native.fusion.lowering import KNOWN
@@ -45,7 +45,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[object], name: str, warn: Cal
     except Declined:
         raise
     except Exception as error:
-        raise Declined(f"it could not be traced: {first_line(error)}") from None
+        raise Declined(f"it could not be traced: {reason_in(error)}") from None
     if not island.results:
         raise Unfused("there is nothing to compute")
     return Lowered(module.graph, island, Passes(name, island, Programs(traced), warn))

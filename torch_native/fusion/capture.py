@@ -7,8 +7,10 @@ would take longer than all else.
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import NamedTuple, NoReturn
 
@@ -18,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.errors import Declined
-from torch_native.fusion.dynamo_private import Compiled, Memory, compiled_from, our_settings
+from torch_native.fusion.dynamo_private import Check, Compiled, Memory, compiled_from, our_settings
 
 Function = Callable[..., object]
 # From Dynamo's graph and its inputs to what is called in the graph's place. It may raise `Declined`.
@@ -27,7 +29,7 @@ Backend = Callable[[fx.GraphModule, Sequence[object]], Function]
 
 class Capture(NamedTuple):
     compiled: Compiled
-    run: Callable[[Function, Args, Kwargs], object]  # the guards know these as `function`, `args` and `kwargs`
+    run: Callable[[Function, Args, Kwargs], object]
     refusal: Declined | None  # the backend's. Then the function is to run as written wherever the guards hold.
 
 
@@ -68,17 +70,43 @@ def capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, me
     except _Reached:
         outcome = outcomes[-1]
     except Exception as error:  # Dynamo's, or the function's own, which running it raises again
-        raise Declined(f"Dynamo could not capture it: {first_line(error)}") from None
+        raise Declined(f"Dynamo could not capture it: {reason_in(error)}") from None
     finally:
         random.setstate(state)
         backends.clear()
         outcomes.clear()
 
     compiled = compiled_from(call.__code__)
+    for source in memory.zeros():
+        compiled = compiled._replace(
+            check=_minding_sign(compiled.check, source, scope, variables_of(function, args, kwargs))
+        )
     graph_names = [name for name in scope if name.startswith("__compiled_fn")]
     run = FunctionType(compiled.code, scope | dict.fromkeys(graph_names, outcome))
     return Capture(compiled, run, outcome if isinstance(outcome, Declined) else None)
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def variables_of(function: Function, args: Args, kwargs: Kwargs) -> dict[str, object]:
+    """What a capture's guards take."""
+    return {"function": function, "args": args, "kwargs": kwargs}
+
+
+def _minding_sign(check: Check, source: str, scope: dict[str, object], variables: dict[str, object]) -> Check:
+    """Dynamo's guard on a zero passes for the other zero too. `source` is its expression for one."""
+    sign_in = eval(f"lambda L: copysign(1, {source})", {"G": scope, "copysign": math.copysign})
+
+    def sign_or_none(variables: Mapping[str, object]) -> object:
+        """The zero may be one that only an earlier capture has read."""
+        with suppress(AttributeError, LookupError, NameError, TypeError):
+            return sign_in(variables)
+        return None
+
+    captured = sign_or_none(variables)
+    return lambda later: check(later) and sign_or_none(later) == captured
+
+
+def reason_in(error: Exception) -> str:
+    """In one line. Dynamo's errors start with a title, and explain it further down."""
+    text = str(error).strip()
+    _, _, explanation = text.partition("Explanation: ")
+    return (explanation or text).partition("\n")[0]

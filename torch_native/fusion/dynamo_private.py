@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,15 +15,32 @@ from torch import fx
 
 from torch_native.torch_private import Extent, FakeTensorMode
 
-_SETTINGS = {  # whatever the user's own are
+Check = Callable[[Mapping[str, object]], bool]  # it takes the arguments of some code, by their names
+
+# They hold whatever the user's own are. No version of torch has them all.
+_SETTINGS = {
+    # See `Memory`.
+    "allow_unspec_int_on_nn_module": True,
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
-    "caching_precompile": False,
     "force_nn_module_property_static_shapes": False,
     "force_parameter_static_shapes": False,
+    "specialize_float": False,
+    "specialize_int": False,
+    # No guard is left out.
+    "assume_dunder_attributes_remain_unchanged": False,
+    "guard_nn_modules": True,
+    "skip_fsdp_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # There is one frame with one graph, or else an error.
+    "caching_precompile": False,
+    "optimize_ddp": False,
     "recompile_limit": 1,
     "record_runtime_overhead": False,
-    "specialize_float": False,
+    "replay_side_effects": True,
     "suppress_errors": False,
     "wrap_top_frame": False,
 }
@@ -33,7 +51,7 @@ class Compiled(NamedTuple):
 
     source: CodeType  # which owns Dynamo's cache entry
     code: CodeType
-    check: Callable[[Mapping[str, object]], bool]  # the guards. They take the code's arguments by their names.
+    check: Check  # the guards
     # None once Dynamo has dropped the entry: at a reset, or because an object that a guard knows by its address died.
     is_cached: Callable[[], object]
 
@@ -52,6 +70,18 @@ class Memory(dict[str, object]):
             return FrameStateSizeEntry()
         return self.setdefault(source, FrameStateSizeEntry(size=auto_dynamic, stride=auto_dynamic))
 
+    def changed(self) -> str:
+        """Patterns for the inputs that have. Without those, Dynamo would take a global int for a constant each time."""
+        from torch._dynamo.pgo import auto_dynamic
+
+        sources = [source for source, seen in self.items() if vars(seen)["scalar"] is auto_dynamic]
+        return ",".join(re.sub(r"\W", ".", source) + "$" for source in sources)
+
+    def zeros(self) -> list[str]:
+        """The inputs that have only ever been a float zero."""
+        scalars = {source: vars(seen)["scalar"] for source, seen in self.items()}
+        return [source for source, scalar in scalars.items() if isinstance(scalar, float) and not scalar]
+
 
 @contextmanager
 def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
@@ -60,7 +90,8 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
     from torch.fx.experimental import _config as shape_config
 
     with convert_frame.compile_lock, ExitStack() as stack:
-        stack.enter_context(config.patch(_SETTINGS))
+        stack.enter_context(config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}))
+        stack.enter_context(torch.compiler.config.patch(dynamic_sources=memory.changed()))  # type: ignore[attr-defined]
         stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         stack.enter_context(torch.compiler.set_stance("default"))
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the function's own errors at length

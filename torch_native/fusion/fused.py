@@ -17,7 +17,7 @@ from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_o
 from torch_native.dispatch.strict import object_if_strict
 from torch_native.errors import Declined
 from torch_native.fusion.backend import lower
-from torch_native.fusion.capture import Capture, Function, capture
+from torch_native.fusion.capture import Capture, Function, capture, variables_of
 from torch_native.fusion.dynamo_private import Memory
 from torch_native.fusion.explaining import explained_call
 from torch_native.fusion.passes import is_on_our_device
@@ -66,7 +66,7 @@ class Fused:
 
     @hidden_from_dynamo
     def run(self, args: Args, kwargs: Kwargs) -> object:
-        variables = {"function": self.function, "args": args, "kwargs": kwargs}
+        variables = variables_of(self.function, args, kwargs)
         for known in self.captures:
             if known.compiled.check(variables) and known.compiled.is_cached():
                 return self._run_captured(known, args, kwargs)

@@ -9,6 +9,7 @@ the same path through the code, and the steps compute what that would. `dispatch
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
 import operator
 import struct
@@ -80,7 +81,12 @@ current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 @contextmanager
 def tracing(sizes: list[int]) -> Iterator[Trace]:
-    """Afterwards its symbols are constants, in case a cache has kept one."""
+    """Afterwards its symbols are constants, in case a cache has kept one.
+
+    Its thousands of objects are gone by then. So it holds off Python's collector, which they would otherwise start.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
     trace = Trace(sizes)
     token = current.set(trace)
     try:
@@ -90,6 +96,10 @@ def tracing(sizes: list[int]) -> Iterator[Trace]:
         for symbol in (*trace.sizes, *trace.steps.values()):
             if symbol is not None:
                 symbol.register = CONSTANT
+        trace.sizes.clear()
+        trace.steps.clear()
+        if was_collecting:
+            gc.enable()
 
 
 class Symbol:
@@ -345,6 +355,10 @@ def _guard(operation: Operation, left: Number, right: Number) -> None:
 
 
 def _less(left: Number, right: Number, or_equal: bool = False) -> bool:
+    if isinstance(left, int) and _is_small_constant_float(right):  # an integer compares alike with a whole number
+        right = math.floor(_value(right)) if or_equal else math.ceil(_value(right))
+    elif isinstance(right, int) and _is_small_constant_float(left):
+        left = math.ceil(_value(left)) if or_equal else math.floor(_value(left))
     holds = _value(left) <= _value(right) if or_equal else _value(left) < _value(right)
     if not holds:
         left, right = right, left
@@ -354,6 +368,10 @@ def _less(left: Number, right: Number, or_equal: bool = False) -> bool:
     else:
         _guard(Operation.LESS if is_strict else Operation.AT_MOST, left, right)
     return holds
+
+
+def _is_small_constant_float(number: Number) -> bool:
+    return isinstance(number, float) and not register_of(number) and abs(_value(number)) < 2**53
 
 
 def _equal(left: Symbol, right: Number) -> bool:

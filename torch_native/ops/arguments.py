@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from numbers import Real
+from typing import cast
 
 import torch
 
 from torch_native.errors import Declined
-from torch_native.ir.symbols import pinned
+from torch_native.ir.symbols import pinned, register_of
 
 DimArgument = int | Sequence[int] | None
 
@@ -56,7 +57,8 @@ def wrap_dim(dim: int, rank: int) -> int:
 def as_real(number: object) -> float:
     if not isinstance(number, Real):
         raise Declined(f"{type(number).__name__} is not a real number")
-    return float(number)
+    is_symbol = isinstance(number, float) and register_of(number)  # which `float` would pin
+    return cast(float, number) if is_symbol else float(number)
 
 
 def as_dtype(dtype: object) -> torch.dtype | None:

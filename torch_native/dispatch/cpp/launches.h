@@ -27,7 +27,7 @@ struct Launch {
   // `words` are the header and the parameter block.
   void run(Address kernel, const int64_t* words, c10::ArrayRef<uint64_t> operands, int device, void* stream) const {
     const auto& header = *reinterpret_cast<const Header*>(words);
-    std::vector<uint64_t> block(words + word_count() - block_words, words + word_count());
+    c10::SmallVector<uint64_t, 64> block(words + word_count() - block_words, words + word_count());
     for (auto at : operand_words) block[at] = operands[block[at]];
     void* parameter = block.data();
 

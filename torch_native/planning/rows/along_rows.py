@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from torch_native.ir.axes import volume
 from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
 from torch_native.ir.limits import MAX_REGISTERS, MAX_WARPS, WARP
@@ -56,7 +58,26 @@ def _strips(problem: RowProblem, length: int, card: Card) -> Strips:
         joined = strips_of_joined_rows(problem.program, length, problem.joined, card.tuning.strips)
         if joined.count <= MAX_WARPS * card.caps.max_cluster:
             return joined
-    return strips_of_row(problem.program, length, card.tuning.strips)
+    return _padded(strips_of_row(problem.program, length, card.tuning.strips), problem.program, card.tuning.programs)
+
+
+def _padded(strips: Strips, program: RowProgram, tuning: ProgramTuning) -> Strips:
+    """Deeper than a short row needs, where that is free, so that one kernel serves more lengths.
+
+    The further vectors lie beyond the row's end. In a row of one strip, they move no element.
+    """
+    has_one_fold = sum(len(stage.folds) for stage in program.stages) == 1
+    is_light = has_one_fold and _steps_per_byte(program) <= tuning.padded_steps_per_byte
+    if not is_light or _has_weights(program, strips) or strips.count > 1 or strips.depth <= tuning.padded_depth // 2:
+        return strips
+    return strips._replace(depth=round_up(strips.depth, tuning.padded_depth))
+
+
+@cache
+def _steps_per_byte(program: RowProgram) -> float:
+    """Those for each element, over its bytes in all full tensors."""
+    steps = sum(program.varies[position] for position in program.needed)
+    return steps / sum(tensor.item for tensor in program.tensors if tensor.kind is Kind.FULL)
 
 
 def _has_weights(program: RowProgram, strips: Strips) -> bool:
