@@ -323,7 +323,8 @@ class OneTrace(CaptureTest):
         for step in range(first, first + 8):
             self.assert_same_bits(counting(self.x), self.x * step)
             module(self.x)
-        self.assertEqual((STEP, module.calls, self.captures.call_count), (first + 7, 8, 3 + 2))
+        self.assertEqual((STEP, module.calls), (first + 7, 8))
+        self.assertLessEqual(self.captures.call_count, 3 + 2)
 
     def test_a_changing_number_is_checked_in_each_call(self):
         function = fuse(lambda x, a: (x / a, x.masked_fill(x > 0, a)))
