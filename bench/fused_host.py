@@ -22,7 +22,7 @@ from torch_native.fusion import fused
 
 ROUNDS = 15
 TIMED_CALLS = 200
-WARM_UPS = (200, 2000)  # calls at other sizes, before each set of timed ones
+WARM_UPS = (200, 2000, 5000)  # calls at other sizes, before each set of timed ones
 
 Row = tuple[str, float, float, int | None]  # what is timed, eager's time, ours, and the traces so far
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import random
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import torch
@@ -140,6 +141,16 @@ class Launches(Counting):
                         sizes = [int(each * generator.uniform(1, 1.3)) for each in around]
                         self.assert_routes_agree(*call(*sizes))
                 self.assertLess(self.rules.call_count, 100, "rules served too few of them")
+
+    def test_a_family_gets_its_rules_even_if_the_first_ones_serve_few_calls(self):
+        function = torch_native.fuse(lambda x, mask: x.masked_fill(mask, -1e4).softmax(-1))
+        sizes = random.Random(0).sample(list(product(range(1, 5), range(16, 384))), 700)
+        calls = [(empty(batch, 2, 3, length), empty(batch, 1, 1, length).bool()) for batch, length in sizes]
+        for arguments in calls[:600]:
+            function(*arguments)
+        with self.deciding_at_most(5):
+            for arguments in calls[600:]:
+                function(*arguments)
 
     def test_a_new_float_stays_in_cpp(self):
         x = empty(8, 64)

@@ -77,6 +77,13 @@ class Replay(OpTest):
             actual = [x.amax(*options) for options in calls]
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
+    def test_a_tensor_that_is_passed_twice_keeps_its_strides(self):
+        for requires_grad in (False, True):
+            x = self.strided((4, 8, 1, 1), (8, 1, 8, 8), 0, torch.float32).requires_grad_(requires_grad)
+            with torch.no_grad():
+                for _ in range(2):
+                    self.assertEqual(torch_native.cat([x, x], 2).stride(), torch.cat([x, x], 2).stride())
+
     def test_tensors_that_look_the_same(self):
         x = self.random(4, 64)
         unaligned, nested = self.random(257)[1:].view(4, 64), torch.nested.nested_tensor([x, x])

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from functools import cached_property, partial
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from torch_native.dispatch import native, tally
@@ -61,6 +62,7 @@ class Answer(NamedTuple):
     words: bytes = b""
     kernels: Sequence[int] = ()
     rule: Rule | None = None
+    is_traced: bool = False  # for a rule, whether or not that gave one
 
 
 class _Patience(NamedTuple):
@@ -156,12 +158,10 @@ class Entry:
         return result
 
     @hidden_from_dynamo
-    def _on_miss(
-        self, args: Args, kwargs: Kwargs, sizes: list[int] | None = None, decided: int = 0, derived: int = 0
-    ) -> object:
+    def _on_miss(self, args: Args, kwargs: Kwargs, sizes: list[int] | None = None, *history: int) -> object:
         """An `Answer`, or the result of a call that no record can describe. A call with no key has no sizes.
 
-        `decided` and `derived` are the family's `History`, in `cpp/record_cache.h`.
+        `history` has the fields of the family's `History`, in `cpp/record_cache.h`.
         """
         kernels: Sequence[int] = ()
         try:
@@ -182,11 +182,10 @@ class Entry:
             else:
                 return self._run(decision, args)
 
-        rule = None
-        if sizes is not None and is_worth_a_rule(len(sizes), decided, derived):
-            rule = rule_for(record, self._traced, args, kwargs, sizes)
+        is_traced = sizes is not None and is_worth_a_rule(len(sizes), *history)
+        rule = rule_for(record, self._traced, args, kwargs, sizes or []) if is_traced else None
         words = struct.pack(f"<{record.codes}", *record.integers)
-        return Answer(record.decision, self._tally_address(record.decision.refusal), words, kernels, rule)
+        return Answer(record.decision, self._tally_address(record.decision.refusal), words, kernels, rule, is_traced)
 
     def _record(self, call: Call, args: Args, kwargs: Kwargs) -> Record | None:
         tensors = tensors_of(args, kwargs)
@@ -252,8 +251,8 @@ class Entry:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """Another object, on which a call is decided alike."""
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+    """Another object with the same `requires_grad` and strides, also along dims of size 1."""
+    return cast(Tensor, torch.ops.aten.alias.default(tensor))
 
 
 def _resize(out: Tensor, allocation: Allocation) -> None:

@@ -24,11 +24,11 @@ class Rule(NamedTuple):
     patches: bytes
 
 
-def is_worth_a_rule(size_count: int, decided: int, derived: int) -> bool:
-    """By how many calls of the family Python has `decided`, and how many its rules have served."""
+def is_worth_a_rule(size_count: int, decided: int, traced: int, derived: int) -> bool:
+    """By how many calls of the family Python has `decided` and `traced`, and how many its rules have served."""
     if size_count > HOST.few_sizes and not decided:
         return False
-    return decided < min(HOST.free_rules + derived, HOST.most_rules)
+    return traced < min(HOST.free_rules + derived, HOST.most_rules)
 
 
 def rule_for(

@@ -193,9 +193,7 @@ class ProgramTuning:
     # Up to so many threads for each SM, a problem is small: its time is latency.
     small_threads_per_sm: int = 1024  # on 16,384 rows of 8, as if large: 1.04
     # A light program rounds its depth in a short row up to a multiple of this.
-    padded_depth: int = 4  # over no padding: 0.98 to 1.03 on softmax's backward pass, up to 1.26 on its forward
-    # It has one fold, and up to so many steps for each byte that it moves. Not swept.
-    padded_steps_per_byte: float = 2
+    padded_depth: int = 4  # over none: 0.99 to 1.02 on softmax's backward pass (14); on other programs, up to 1.26
     # The most rows in a thread.
     most_repeat: int = 4
     # It takes more rows while they fill no more than this share of the depth that it has room for. Not swept.

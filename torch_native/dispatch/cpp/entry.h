@@ -8,12 +8,6 @@
 
 namespace torch_native {
 
-// What Python says about a call. If there is no record, it has served the call itself.
-struct Answer {
-  RecordPointer record;
-  std::optional<Rule> rule;
-};
-
 // `_EntryFields` in `replay.py` describes the fields.
 struct Entry {
   PyObject* on_miss;
@@ -36,14 +30,16 @@ struct Entry {
     int64_t generation = records.generation;
     Answer answer = ask();
     bool is_kept = answer.record && answer.record->decision->is_kept && call.has_key;
-    if (is_kept) records.keep(call, answer.record, std::move(answer.rule), generation);
-    return answer.record;
+    record = answer.record;
+    if (is_kept) records.keep(call, std::move(answer), generation);
+    return record;
   }
 
   Object decide(const Call& call, PyObject* args, PyObject* kwargs) {
     if (!call.has_key) return call_python(on_miss, args, kwargs);
     History history = records.history_of(call);
-    return call_python(on_miss, args, kwargs, c10::IntArrayRef(call.sizes), history.decided, history.derived);
+    return call_python(on_miss, args, kwargs, c10::IntArrayRef(call.sizes), history.decided, history.traced,
+                       history.derived);
   }
 
   Answer answer_in(PyObject* reply) const {
@@ -51,6 +47,7 @@ struct Entry {
     if (has_type(reply, answer_type)) {
       read(reply, answer.record);
       read_field(reply, "rule", answer.rule);
+      read_field(reply, "is_traced", answer.is_traced);
     }
     return answer;
   }

@@ -19,10 +19,18 @@ struct ByWords {  // looks a key up without copying it
 template <class Value>
 using WordMap = std::unordered_map<std::vector<int64_t>, Value, ByWords, ByWords>;
 
+// What Python says about a call. If there is no record, it has served the call itself.
+struct Answer {
+  RecordPointer record;
+  std::optional<Rule> rule;
+  bool is_traced = false;
+};
+
 // What has been seen of a family. Python goes by it when it weighs the cost of a further rule.
 struct History {
   int64_t decided = 0;  // the calls that Python has made a record for
-  int64_t derived = 0;  // those that a rule has
+  int64_t traced = 0;   // those of them that it has traced for a rule
+  int64_t derived = 0;  // the calls that a rule has made a record for
 };
 
 class RecordCache {
@@ -52,7 +60,8 @@ class RecordCache {
     return found == families_.end() ? History() : found->second.history;
   }
 
-  void keep(const Call& call, const RecordPointer& record, std::optional<Rule> rule, int64_t decided_in) {
+  void keep(const Call& call, Answer answer, int64_t decided_in) {
+    auto& [record, rule, is_traced] = answer;
     std::lock_guard lock(mutex);
     if (decided_in != generation) return;
     if (2 * lasting_bytes_ > setup.record_bytes) clear();
@@ -60,6 +69,7 @@ class RecordCache {
     Family& family = place->second;
     if (is_new) lasting_bytes_ += sizeof(*place) + sizeof(int64_t) * call.family.size();
     ++family.history.decided;
+    family.history.traced += is_traced;
     if (rule) {
       size_t size = rule->bytes() + bytes_of(call, *record) + record->decision->bytes();
       rule->example = record;

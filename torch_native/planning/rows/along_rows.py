@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 from torch_native.ir.axes import volume
@@ -14,6 +15,12 @@ from torch_native.planning.rows.strips import Strips, strips_of_joined_rows, str
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card, ProgramTuning
 
+IsLarge = Callable[[], bool]
+
+_PLAIN_OPERATIONS = frozenset(
+    ("input", "view", "shift_left", "from_float16", "to_float16", "to_bfloat16", "add", "subtract", "multiply")
+)
+
 
 def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     program = problem.program
@@ -21,7 +28,10 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     length = volume(problem.columns)
     strips = _strips(problem, length, card)
     rows = volume(problem.rows) // (problem.joined if strips.piece else 1)
-    is_large = rows * strips.count * strips.threads > tuning.small_threads_per_sm * card.caps.sm_count
+
+    def is_large() -> bool:
+        """It is asked last, and only where it matters, so that one rule serves small and large calls elsewhere."""
+        return rows * strips.count * strips.threads > tuning.small_threads_per_sm * card.caps.sm_count
 
     repeat = _repeat(program, strips, rows, is_large, tuning)
     words = strips.depth * words_per_load(program, strips.width, repeat)
@@ -31,7 +41,7 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
 
     is_resident = bool(program.stages) and _fits(problem, strips, is_large, card)
     if is_resident:
-        chunks = _cluster(strips, _most_warps(program, strips, words, is_large, tuning), card)
+        chunks = _cluster(program, strips, words, is_large, card)
     else:
         chunks = ceil_div(strips.count * strips.threads, tuning.chunk_threads)
     lanes = ceil_div(strips.count, chunks) * strips.threads
@@ -66,57 +76,61 @@ def _padded(strips: Strips, program: RowProgram, tuning: ProgramTuning) -> Strip
 
     The further vectors lie beyond the row's end. In a row of one strip, they move no element.
     """
-    has_one_fold = sum(len(stage.folds) for stage in program.stages) == 1
-    is_light = has_one_fold and _steps_per_byte(program) <= tuning.padded_steps_per_byte
-    if not is_light or _has_weights(program, strips) or strips.count > 1 or strips.depth <= tuning.padded_depth // 2:
+    is_short = strips.count == 1 and strips.depth > tuning.padded_depth // 2
+    if not is_short or not _is_light(program):
         return strips
     return strips._replace(depth=round_up(strips.depth, tuning.padded_depth))
 
 
 @cache
-def _steps_per_byte(program: RowProgram) -> float:
-    """Those for each element, over its bytes in all full tensors."""
-    steps = sum(program.varies[position] for position in program.needed)
-    return steps / sum(tensor.item for tensor in program.tensors if tensor.kind is Kind.FULL)
+def _is_light(program: RowProgram) -> bool:
+    """Whether it waits for its loads: it has several full inputs, no weights, one fold, and only plain arithmetic."""
+    kinds = [program.inputs[number].kind for number in program.loaded]
+    folds = sum(len(stage.folds) for stage in program.stages)
+    operations = {program.steps[position].operation for position in program.needed if program.varies[position]}
+    return kinds.count(Kind.FULL) > 1 and Kind.COLUMN not in kinds and folds == 1 and operations <= _PLAIN_OPERATIONS
 
 
 def _has_weights(program: RowProgram, strips: Strips) -> bool:
     return vector_words(program, Kind.COLUMN, strips.width) > 0
 
 
-def _repeat(program: RowProgram, strips: Strips, rows: int, is_large: bool, tuning: ProgramTuning) -> int:
+def _repeat(program: RowProgram, strips: Strips, rows: int, is_large: IsLarge, tuning: ProgramTuning) -> int:
     """The rows that a thread holds."""
-    if is_large:
-        share = tuning.weighted_room_share if _has_weights(program, strips) else tuning.room_share
-        return floor_power_of_two(min(int(share * strips.room) // strips.depth, tuning.most_repeat))
-    if not program.column_words or rows <= 1:
-        return 1
+    share = tuning.weighted_room_share if _has_weights(program, strips) else tuning.room_share
+    if_large = floor_power_of_two(min(int(share * strips.room) // strips.depth, tuning.most_repeat))
     is_light = strips.depth * words_per_load(program, strips.width, 2) <= tuning.light_words
-    return 2 if is_light else 1  # a second row halves the partials
+    if_small = 2 if program.column_words and is_light and rows > 1 else 1  # a second row halves the partials
+    return if_large if if_large != if_small and is_large() else if_small
 
 
-def _fits(problem: RowProblem, strips: Strips, is_large: bool, card: Card) -> bool:
+def _fits(problem: RowProblem, strips: Strips, is_large: IsLarge, card: Card) -> bool:
     """Whether the row is to stay in registers. A large program that reads it once gains nothing from a cluster."""
     if problem.joined:
         return strips.piece > 0
-    most_blocks = card.caps.max_cluster if rereads(problem.program) or not is_large else 1
-    return strips.count <= MAX_WARPS * most_blocks
+    if strips.count <= MAX_WARPS:
+        return True
+    return strips.count <= MAX_WARPS * card.caps.max_cluster and (rereads(problem.program) or not is_large())
 
 
-def _most_warps(program: RowProgram, strips: Strips, words: int, is_large: bool, tuning: ProgramTuning) -> int:
+def _most_warps(program: RowProgram, strips: Strips, words: int, is_large: IsLarge, tuning: ProgramTuning) -> int:
     """Those that one block takes of a row, before a cluster shares it."""
     if not program.column_words:
-        return tuning.block_warps if is_large and not _has_weights(program, strips) else MAX_WARPS
-    if not is_large:
+        return tuning.block_warps if not _has_weights(program, strips) and is_large() else MAX_WARPS
+    if not is_large():
         return tuning.small_persistent_warps
     return tuning.block_warps if words > tuning.light_words else MAX_WARPS
 
 
-def _cluster(strips: Strips, most_warps: int, card: Card) -> int:
+def _cluster(program: RowProgram, strips: Strips, words: int, is_large: IsLarge, card: Card) -> int:
     """The blocks that hold a row."""
+    tuning = card.tuning.programs
+    if strips.count == 1:
+        return 1
+    most_warps = _most_warps(program, strips, words, is_large, tuning)
     if strips.count <= most_warps:
         return 1
-    warps = min(most_warps, card.tuning.programs.block_warps)
+    warps = min(most_warps, tuning.block_warps)
     return min(ceil_power_of_two(ceil_div(strips.count, warps)), card.caps.max_cluster)
 
 

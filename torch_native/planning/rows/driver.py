@@ -85,7 +85,7 @@ class _Planner:
         """Puts scratch in a tensor's place if each thread would touch a sector for one element. Says whether it did."""
         tiling = self.tiling
         tensor = self.given[number]
-        if role.kind is not Kind.FULL or self.rows * self.length < self.card.tuning.staged_elements:
+        if role.kind is not Kind.FULL:
             return False
         between_threads = tensor.columns[0] if tiling.along_rows else tensor.rows[0]
         if between_threads < SECTOR_BYTES or min(tensor.columns + tensor.rows) != role.item:
@@ -94,6 +94,8 @@ class _Planner:
         if isinstance(role, Input) and loads_whole_sectors:  # L1 then serves the block's other rows
             return False
         if access_to(role, tensor, self.problem, tiling) is not Access.STRIDED:
+            return False
+        if self.rows * self.length < self.card.tuning.staged_elements:  # last, since it splits a rule in two
             return False
         size = self.rows * self.length * role.item
         if tiling.along_rows:
