@@ -9,6 +9,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -122,11 +123,11 @@ class AsWritten(CaptureTest):
         log = []
 
         def function(x):
-            log.append(random.random())
+            log.append(random.uniform(0, 1))
             return x.sum(-1) if x.sum() > 0 else x.amax(-1)
 
         def unlowered(x):
-            log.append(random.random())
+            log.append(random.uniform(0, 1))
             return x.cumsum(-1)
 
         for each in (function, unlowered):
@@ -134,7 +135,7 @@ class AsWritten(CaptureTest):
             with self.lenient():
                 self.assert_same_bits(fuse(each)(self.x), each(self.x))
             random.seed(0)
-            self.assertEqual(log, [random.random(), random.random()])
+            self.assertEqual(log, [random.uniform(0, 1), random.uniform(0, 1)])
             log.clear()
 
     def test_code_that_has_died_is_not_taken_for_its_successor_at_the_same_address(self):
@@ -147,6 +148,7 @@ class AsWritten(CaptureTest):
             del step
             gc.collect()
             self.assertEqual(died() is None, own.captures[0].compiled.is_cached() is None)
+        self.assertEqual(own.attempts.total(), 4)
 
     def test_a_method_reads_self_and_a_function_its_closure(self):
         module = Gain(16).to(self.device)
@@ -253,6 +255,13 @@ class AsWritten(CaptureTest):
             self.assertRaises(TypeError, function, self.x)
             self.assert_same_bits(function(self.x, self.x), 2 * self.x)
 
+    def test_a_failed_capture_gives_one_warning(self):
+        function = fuse(lambda x: x * os.getpid())
+        with self.lenient(), warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(2):
+                self.assert_same_bits(function(self.x), self.x * os.getpid())
+        self.assertEqual([each.filename for each in caught if each.category is UserWarning], [__file__])
+
     def test_a_function_mode_sees_the_calls(self):
         class Doubling(torch.overrides.TorchFunctionMode):
             def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -337,7 +346,7 @@ class OneTrace(CaptureTest):
     def test_tracing_ends_if_it_never_settles(self):
         names = ["a"]
         function = fuse(lambda x: x * len(names[0]))
-        with mock.patch.object(fused, "HOST", HOST.__class__(captures_of_a_kind=2)):
+        with mock.patch.object(fused, "HOST", replace(HOST, captures_of_a_kind=2)):
             for _ in range(4):
                 names[0] += "a"
                 with self.lenient():
@@ -345,6 +354,8 @@ class OneTrace(CaptureTest):
             self.assertRaisesRegex(StrictError, "keeps changing", function, self.x)
             self.assertEqual(self.captures.call_count, 2)
             function(self.x.double())
+            torch.compiler.reset()
+            function(self.x)
 
 
 @also_on_gpu

@@ -4,6 +4,7 @@ import ctypes
 import os
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from unittest import mock
 
@@ -16,7 +17,7 @@ import torch_native
 from examples.expert_sum import ScaledSum
 from examples.fused import add_rms_norm
 from tests.support import OpTest, also_on_gpu, python_route, seeded
-from torch_native.dispatch import native, replay
+from torch_native.dispatch import native, replay, rules
 from torch_native.dispatch.arguments import tensors_of
 from torch_native.dispatch.cards import forget_plans
 from torch_native.dispatch.declaration import OPS
@@ -143,6 +144,7 @@ class Launches(Counting):
                 self.assertLess(self.rules.call_count, 100, "rules served too few of them")
 
     def test_a_family_gets_its_rules_even_if_the_first_ones_serve_few_calls(self):
+        self.enterContext(mock.patch.object(rules, "HOST", replace(HOST, free_rules=4)))
         function = torch_native.fuse(lambda x, mask: x.masked_fill(mask, -1e4).softmax(-1))
         sizes = random.Random(0).sample(list(product(range(1, 5), range(16, 384))), 700)
         calls = [(empty(batch, 2, 3, length), empty(batch, 1, 1, length).bool()) for batch, length in sizes]

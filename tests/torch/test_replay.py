@@ -1,6 +1,7 @@
 """A call that is repeated is replayed in C++, which must never serve a call that only looks the same."""
 
 import os
+from itertools import permutations
 from unittest import mock
 
 import numpy as np
@@ -78,11 +79,10 @@ class Replay(OpTest):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
     def test_a_tensor_that_is_passed_twice_keeps_its_strides(self):
-        for requires_grad in (False, True):
-            x = self.strided((4, 8, 1, 1), (8, 1, 8, 8), 0, torch.float32).requires_grad_(requires_grad)
+        for order in permutations(range(4)):
+            x = torch.empty_permuted((2, 1, 4, 2), order, device=self.device).zero_().requires_grad_()
             with torch.no_grad():
-                for _ in range(2):
-                    self.assertEqual(torch_native.cat([x, x], 2).stride(), torch.cat([x, x], 2).stride())
+                self.assertEqual(torch_native.cat([x, x], 1).stride(), torch.cat([x, x], 1).stride())
 
     def test_tensors_that_look_the_same(self):
         x = self.random(4, 64)

@@ -77,10 +77,9 @@ def capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, me
         outcomes.clear()
 
     compiled = compiled_from(call.__code__)
+    variables = variables_of(function, args, kwargs)
     for source in memory.zeros():
-        compiled = compiled._replace(
-            check=_minding_sign(compiled.check, source, scope, variables_of(function, args, kwargs))
-        )
+        compiled = compiled._replace(check=_minding_sign(compiled.check, source, scope, variables))
     graph_names = [name for name in scope if name.startswith("__compiled_fn")]
     run = FunctionType(compiled.code, scope | dict.fromkeys(graph_names, outcome))
     return Capture(compiled, run, outcome if isinstance(outcome, Declined) else None)

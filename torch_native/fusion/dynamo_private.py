@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,8 @@ from torch import fx
 from torch_native.torch_private import Extent, FakeTensorMode
 
 Check = Callable[[Mapping[str, object]], bool]  # it takes the arguments of some code, by their names
+
+_cache_entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
 
 # They hold whatever the user's own are. No version of torch has them all.
 _SETTINGS = {
@@ -54,6 +57,9 @@ class Compiled(NamedTuple):
     check: Check  # the guards
     # None once Dynamo has dropped the entry: at a reset, or because an object that a guard knows by its address died.
     is_cached: Callable[[], object]
+
+    def was_reset(self) -> bool:
+        return not _cache_entries(self.source)
 
 
 class Memory(dict[str, object]):
@@ -94,6 +100,8 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
         stack.enter_context(torch.compiler.config.patch(dynamic_sources=memory.changed()))  # type: ignore[attr-defined]
         stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         stack.enter_context(torch.compiler.set_stance("default"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # it announces the errors that it raises
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the function's own errors at length
         stack.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
@@ -105,7 +113,7 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
 
 def compiled_from(code: CodeType) -> Compiled:
     """For code that has been compiled once."""
-    (entry,) = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
+    (entry,) = _cache_entries(code)
     return Compiled(code, entry.code.replace(), entry.guard_manager.root.check, weakref.ref(entry.code))
 
 

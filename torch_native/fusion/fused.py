@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -99,8 +101,10 @@ class Fused:
         return result
 
     def _capture(self, kind: Hashable, args: Args, kwargs: Kwargs) -> Capture:
-        if self.captures and not any(known.compiled.is_cached() for known in self.captures):  # Dynamo has been reset
+        if self.captures and self.captures[0].compiled.was_reset():
+            self.captures = ()
             self.attempts.clear()
+            self.failures.clear()
         if kind in self.failures:
             raise Declined(self.failures[kind])
         for tensor in tensors_of(args, kwargs):
@@ -127,7 +131,13 @@ class Fused:
 def _warn_once(name: str, given: set[str], reason: str) -> None:
     if reason and reason not in given:
         given.add(reason)
-        warnings.warn(f"{name} runs unfused because {reason}", stacklevel=6)
+        warnings.warn(f"{name} runs unfused because {reason}", stacklevel=_depth_of_the_user())
+
+
+def _depth_of_the_user() -> int:
+    """The `stacklevel`, for our caller, of the first frame that is neither this package's nor made by torch.fx."""
+    modules = (frame.f_globals.get("__name__", "torch_native") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((depth for depth, name in enumerate(modules, 1) if not name.startswith("torch_native")), 1)
 
 
 def _kind_of_call(args: Args, kwargs: Kwargs) -> Hashable:
