@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-_AT_ONCE = 12  # processes that set up side by side, and then wait for their turn
+_AT_ONCE = 15  # processes that set up side by side, and then wait for their turn
 
 
 class Trial(NamedTuple):
