@@ -106,9 +106,9 @@ def main() -> None:
             stops = next(figures)
             rows.append([name, *next(figures), *stops])
             print(*rows[-1], file=sys.stderr, flush=True)
+            record.save(options, "changing shapes", headers=headers, rows=rows)
     print(tabulate(rows, headers, floatfmt=".3f"))
     print(CHANGING_TARGET)
-    record.save(options, "changing shapes", headers=headers, rows=rows)
 
 
 if __name__ == "__main__":

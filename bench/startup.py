@@ -82,9 +82,9 @@ def main() -> None:
             (empty, kernels), (full, _), (stock, _) = (next(figures) for _ in runs)
             rows.append([name, stock, empty - stock, kernels, full - stock])
             print(*rows[-1], file=sys.stderr, flush=True)
+            record.save(options, "first steps", headers=headers, rows=rows)
     print(tabulate(rows, headers, floatfmt=".2f"))
     print(STARTUP_TARGET)
-    record.save(options, "first steps", headers=headers, rows=rows)
 
 
 if __name__ == "__main__":

@@ -176,7 +176,8 @@ class OpTest(unittest.TestCase):
 
     def assert_same_bits(self, actual, expected):
         self.assert_same_kind(actual, expected, strides=False)
-        self.assertTrue(torch.equal(bits(actual), bits(expected)), f"{actual}\nis not\n{expected}")
+        if not torch.equal(bits(actual), bits(expected)):  # only then, since printing takes minutes under initcheck
+            self.fail(f"{actual}\nis not\n{expected}")
 
     def assert_same_kind(self, actual, expected, strides=True):
         self.assertEqual((actual.shape, actual.dtype, actual.device), (expected.shape, expected.dtype, expected.device))

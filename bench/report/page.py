@@ -32,8 +32,8 @@ from bench.suites.catalogue import SUITES
 TABLES = {"host": "host time"}  # the section behind each name in the page
 TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
 TABLES |= {"fused_examples": "fused examples", "fused_model": "fused model", "fused_host": "fused host time"}
-OPTIONAL_TABLES = {"new_shapes": "new shapes", "changing": "changing shapes"}
-OPTIONAL_TABLES |= {"import": "import", "first_steps": "first steps"}
+TABLES |= {"new_shapes": "new shapes", "changing": "changing shapes"}
+TABLES |= {"import": "import", "first_steps": "first steps"}
 TRAINING = "training steps"
 
 Sections = dict[str, dict[str, Any]]
@@ -43,10 +43,6 @@ def _table(rows: Sequence[Sequence[Any]], headers: Sequence[str], digits: int = 
     # A bar ends a Markdown cell, even between backticks.
     rows = [[cell.replace("|", r"\|") if isinstance(cell, str) else cell for cell in row] for row in rows]
     return tabulate(rows, headers, "github", floatfmt=f".{digits}f")
-
-
-def _optional_table(section: dict[str, Any] | None) -> str:
-    return _table(section["rows"], section["headers"]) if section else "This has not been measured."
 
 
 def _results(sections: Sections, *suites: str) -> list[Result]:
@@ -122,7 +118,6 @@ def page(sections: Sections) -> str:
             key: _table(sections[name]["rows"], sections[name]["headers"], 4 if key == "convergence" else 2)
             for key, name in TABLES.items()
         },
-        **{key: _optional_table(sections.get(name)) for key, name in OPTIONAL_TABLES.items()},
         other_cards=_other_cards(sections),
         losses=_losses(results),
     )

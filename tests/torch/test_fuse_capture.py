@@ -391,7 +391,7 @@ class BesideDynamo(CaptureTest):
     def test_an_outer_compile_has_no_graph_break(self):
         module = Gain(16).to(self.device)
         others = [fuse(lambda x, power=power: x**power) for power in range(10)]
-        for function in (module, *others, lambda x: others[2](module(x))):
+        for function in (module, *others, lambda x: others[2](module(x)), lambda x: fuse(torch.exp)(x)):
             graphs = []
             compiled = torch.compile(function, backend=lambda own, _, to=graphs: to.append(own) or own, fullgraph=True)
             compiled(self.x)

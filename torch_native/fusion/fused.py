@@ -42,6 +42,8 @@ def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     What cannot be fused runs as it is written, with a warning that says why.
     """
+    if is_dynamo_compiling():
+        return function
     own = Fused(function, getattr(function, "__name__", type(function).__name__))
 
     @wraps(function, updated=())
