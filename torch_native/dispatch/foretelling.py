@@ -53,7 +53,7 @@ def _backward_call(call: Call, node: Node) -> Call | None:
         outputs = [_on_meta(*allocation) for allocation in call.executable.allocations]
         gradients = [outputs[number] for number in node.outputs]
         saved = [_on_meta(tensor.shape, tensor.stride(), tensor.dtype) for tensor, _ in node.saved_inputs]
-        saved += [outputs[number] for number in node.saved_outputs]
+        saved += [outputs[number] for number, _ in node.saved_outputs]
         return cast(Call, node.pullback.backward_call(gradients, saved, node.numbers))
     return None
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.declaration import DECLARED, Op, Route
-from torch_native.dispatch.nodes import Gradients, Node, Saved, with_node
+from torch_native.dispatch.nodes import Gradients, Node, Saved, SavedOutput, with_node
 from torch_native.dispatch.pullbacks import Pullback
 from torch_native.dispatch.replay import DETOUR, Detour
 from torch_native.torch_private import has_only_plain_modes, hidden_from_dynamo, is_checkpointed, schema_of
@@ -108,7 +108,7 @@ def _node_of(op: Op, args: Args, output_count: int) -> Node:
         inputs=inputs,
         outputs=[0],
         saved_inputs=[Saved(each, id(each) in unsaved) for each in taken.inputs],
-        saved_outputs=[each.number for each in taken.outputs],
+        saved_outputs=[SavedOutput(each.number) for each in taken.outputs],
         numbers=taken.numbers,
     )
 

@@ -45,17 +45,25 @@ class Saved(NamedTuple):
     is_snapshot: bool  # torch's own op would not save this input, so a program may overwrite it
 
 
+class SavedOutput(NamedTuple):
+    number: int
+    is_snapshot: bool = False
+
+
 class Node(NamedTuple):
     pullback: PullbackLike
     inputs: Sequence[Tensor | None]  # what each of the pullback's results is the gradient of
     outputs: Sequence[int]  # those of the call that have a gradient
     saved_inputs: Sequence[Saved]  # the pullback gets these, and then the saved outputs
-    saved_outputs: Sequence[int]
+    saved_outputs: Sequence[SavedOutput]
     numbers: Sequence[float]
 
 
 class Differentiated(torch.autograd.Function):
-    """A tracer has to see every tensor among the arguments. Those are the node's inputs, what it keeps, and `run`'s."""
+    """A tracer has to see every tensor among the arguments. Those are the node's inputs, what it keeps, and `run`'s.
+
+    The snapshot of an output is a further output, since only those keep their place in the graph when they are saved.
+    """
 
     @staticmethod
     @hidden_from_dynamo
@@ -63,25 +71,39 @@ class Differentiated(torch.autograd.Function):
         first_of_run = len(node.inputs) + len(node.saved_inputs)
         kept = arguments[len(node.inputs) : first_of_run]
         outputs = run(*arguments[first_of_run:])
-        ctx.save_for_backward(*kept, *[outputs[number] for number in node.saved_outputs])
+        snapshots = {number: snapshot(outputs[number]) for number in _snapshot_numbers(node)}
+        ctx.save_for_backward(*kept, *[snapshots.get(number, outputs[number]) for number, _ in node.saved_outputs])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[each for number, each in enumerate(outputs) if number not in node.outputs])
         ctx.node = node._replace(inputs=(), saved_inputs=())
-        return tuple(outputs)
+        return *outputs, *snapshots.values()
 
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         node: Node = ctx.node
-        received = [gradients[number] for number in node.outputs]
+        by_output = list(gradients)
+        for number in reversed(_snapshot_numbers(node)):
+            by_output[number] = _sum_of(by_output.pop(), by_output[number])
+        received = [by_output[number] for number in node.outputs]
         found = node.pullback.entry.call((node.pullback, received, ctx.saved_tensors, node.numbers), {})
         of_inputs = cast(Gradients, found)
         others = [None] * (len(ctx.needs_input_grad) - 2 - len(of_inputs))
         return None, None, *of_inputs, *others
 
 
+def _snapshot_numbers(node: Node) -> list[int]:
+    return [number for number, is_snapshot in node.saved_outputs if is_snapshot]
+
+
+def _sum_of(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None:
+        return second
+    return first if second is None else first + second
+
+
 def with_node(node: Node, run: Callable[..., Sequence[Tensor]], *args: object) -> tuple[Tensor, ...]:
     """The outputs of `run(*args)`, with the node behind them."""
     kept = [snapshot(tensor) if is_snapshot else tensor for tensor, is_snapshot in node.saved_inputs]
     outputs: tuple[Tensor, ...] = Differentiated.apply(run, node, *node.inputs, *kept, *args)
-    return outputs
+    return outputs[: len(outputs) - len(_snapshot_numbers(node))]

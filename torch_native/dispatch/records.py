@@ -37,7 +37,7 @@ class Launch(NamedTuple):
 
 
 class SavedAt(NamedTuple):
-    position: int
+    position: int  # among the call's tensors, or among its outputs
     is_snapshot: bool
 
 
@@ -48,7 +48,7 @@ class NodeLayout(NamedTuple):
     inputs: tuple[int | None, ...]
     outputs: tuple[int, ...]
     saved_inputs: tuple[SavedAt, ...]
-    saved_outputs: tuple[int, ...]
+    saved_outputs: tuple[SavedAt, ...]
     are_floats: tuple[bool, ...]  # for each number
 
     @property
@@ -66,6 +66,7 @@ class Decision(NamedTuple):
     inputs: tuple[int, ...] = ()  # positions among the call's tensors
     outputs: tuple[Output, ...] = ()
     scalars: int = 0  # how many
+    views: tuple[int, ...] = ()  # the operand that each lies in
     scratch: int = 0
     launches: tuple[Launch, ...] = ()
     results: tuple[int | None, ...] = ()  # the outputs that the call returns, and None for an empty one
@@ -74,8 +75,8 @@ class Decision(NamedTuple):
 
 class Record(NamedTuple):
     decision: Decision
-    # Each output's shape and strides, the scalars, the sizes of the scratch, each launch's header and block, and
-    # the node's numbers.
+    # Each output's shape and strides, the scalars, the offsets of the views, the sizes of the scratch, each launch's
+    # header and block, and the node's numbers.
     integers: Sequence[int] = ()
     codes: str = ""  # with which `struct` packs those into words
 
@@ -98,6 +99,7 @@ def record_of(call: Call, tensors: Sequence[Tensor]) -> Record | None:
         integers += strides
     scalars = call.scalars or executable.scalars
     integers += scalars
+    integers += [view.offset for view in plan.views]
     integers += plan.scratch
     codes = "Q" * len(integers)
     for launch in plan.launches:
@@ -112,6 +114,7 @@ def record_of(call: Call, tensors: Sequence[Tensor]) -> Record | None:
         inputs=tuple([positions[id(each)] for each in call.inputs]),
         outputs=tuple(outputs),
         scalars=len(scalars),
+        views=tuple([view.operand for view in plan.views]),
         scratch=len(plan.scratch),
         launches=tuple([Launch(launch.config) for launch in plan.launches]),
         results=tuple(call.returned),
@@ -127,6 +130,6 @@ def _layout_of(node: nodes.Node, positions: dict[int, int]) -> NodeLayout:
         inputs=tuple([None if each is None else positions[id(each)] for each in node.inputs]),
         outputs=tuple(node.outputs),
         saved_inputs=tuple([SavedAt(positions[id(each.tensor)], each.is_snapshot) for each in node.saved_inputs]),
-        saved_outputs=tuple(node.saved_outputs),
+        saved_outputs=tuple([SavedAt(*each) for each in node.saved_outputs]),
         are_floats=tuple([isinstance(number, float) for number in node.numbers]),
     )

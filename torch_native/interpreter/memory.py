@@ -56,10 +56,10 @@ class Region:
 
 
 class GlobalMemory:
-    """What a call may touch: it reads its inputs' storages, writes its outputs' elements, and does both to scratch."""
+    """What a call may touch: it reads its inputs' storages. It writes outputs and scratch, and reads that back."""
 
     def __init__(self, inputs: list[Region], outputs: list[Region], scratch: list[Region]) -> None:
-        self.readable = inputs + scratch
+        self.readable = inputs + scratch + outputs
         self.writable = outputs + scratch
         self.outputs = outputs
 
@@ -99,7 +99,7 @@ class GlobalMemory:
             region.defined[places] = True
 
     def check_prefetch(self, threads: Array, addresses: Array) -> None:
-        list(_locate(self.readable + self.outputs, threads, addresses, 1, "prefetch outside the call's tensors"))
+        list(_locate(self.readable, threads, addresses, 1, "prefetch outside the call's tensors"))
 
     def check_outputs_written(self) -> None:
         for number, region in enumerate(self.outputs):

@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     cluster: int
     shared_bytes: int
     dependent: bool  # may start while the launch before it still runs
-    # Those of its parameter block. An operand is a position in the call's list: inputs, outputs, scalars, scratch.
+    # Those of its parameter block. An operand is a position in the call's list: see `Plan`.
     integers: tuple[int, ...]
     grid_y: int = 1
 
@@ -60,10 +60,20 @@ class Launch(NamedTuple):
         return self.config.vector_bytes
 
 
+class View(NamedTuple):
+    """An operand that starts somewhere inside an input or an output."""
+
+    operand: int
+    offset: int  # in bytes
+
+
 class Plan(NamedTuple):
+    """A call's operands are its inputs, its outputs and its scalars, and then the plan's views and scratch."""
+
     launches: tuple[Launch, ...]
     scratch: tuple[int, ...] = ()  # the size of each buffer, in bytes
     batch_invariant: bool = True  # if not, the result is still the same from run to run
+    views: tuple[View, ...] = ()
 
 
 class Draft:

@@ -35,6 +35,8 @@ class RowProblem(NamedTuple):
     misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
     # So many consecutive rows are joined: they share each reduction, as the channels of a group do. 0 if none are.
     joined: int = 0
+    # So many consecutive rows are a section, which has sums over rows of its own, as a sample has. 0 for all rows.
+    section: int = 0
 
 
 class Copy(NamedTuple):

@@ -4,7 +4,7 @@ All of its values are steps of one list. Beside those of a `Function`, there are
 
     input    a word of tensor n, at the port (n, word); or one of "parameters", the row's "length", the "column",
              or whether an element is "sampled": one of the first few that its thread holds
-    asserted its first operand, which has one value for the row; the device stops unless the second is true
+    asserted its first operand; the device stops unless the second is true
     pick     a word of the one element of a tensor's row that its operand selects; undefined if there is none
     fold     its operand, reduced over a strip: the part of a row that one group of neighbouring threads holds
     merged   its first operand, which has one value for each strip, reduced over all strips of the row
@@ -13,13 +13,24 @@ All of its values are steps of one list. Beside those of a `Function`, there are
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, IntEnum
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from torch_native.ir.programs import Program, Step, interned
 
 SAMPLED = 3  # of a thread's elements. Where they are all that a strip has, two would be equal too often by chance.
+
+
+QUAD = 4  # neighbouring elements, which share one draw of random bits
+
+
+class IndexWord(IntEnum):
+    """What a program can read of an index. Each is an int64."""
+
+    WHOLE = 0
+    QUAD = 1  # the index divided by QUAD. A thread computes what depends on only this once for the quad.
+    IN_QUAD = 2  # the remainder
 
 
 class Kind(Enum):
@@ -39,6 +50,7 @@ class Kind(Enum):
 class Input(NamedTuple):
     kind: Kind
     item: int  # bytes in an element
+    is_index: bool = False  # it has no memory: each element, of one byte, is its own offset
 
 
 class Store(NamedTuple):
@@ -82,8 +94,10 @@ class RowProgram:
 
     @cached_property
     def widest(self) -> int:
-        """The bytes in the largest element of a full tensor."""
-        return max(tensor.item for tensor in self.tensors if tensor.kind is Kind.FULL)
+        """The bytes in the largest element of a full tensor, or in a word if there are only indices."""
+        full = [each for each in self.tensors if each.kind is Kind.FULL]
+        in_memory = [each.item for each in full if not (isinstance(each, Input) and each.is_index)]
+        return max(in_memory, default=4)
 
     @cached_property
     def varies(self) -> list[bool]:
@@ -96,6 +110,17 @@ class RowProgram:
                 found.append(self.inputs[step.port.name].kind.has_columns)
             else:
                 found.append(step.port.name in ("column", "sampled"))
+        return found
+
+    @cached_property
+    def varies_in_quad(self) -> list[bool]:
+        """The same for the elements of a quad."""
+        found: list[bool] = []
+        for step, varies in zip(self.steps, self.varies, strict=True):
+            if step.operation != "input":
+                found.append(varies and any(found[operand] for operand in step.operands))
+            else:
+                found.append(varies and not (step.port.name in self.indices and step.port.position == IndexWord.QUAD))
         return found
 
     @cached_property
@@ -121,11 +146,19 @@ class RowProgram:
         return list(found)
 
     @cached_property
-    def loaded(self) -> list[int]:
-        """The inputs that this launch loads. One that it only picks from is not among them."""
+    def read(self) -> list[int]:
+        """The inputs that this launch reads. One that it only picks from is not among them."""
         sources = {self.steps[at].port.name for at in self.needed if self.steps[at].operation == "input"}
         first_known = len(self.inputs) - self.known
         return [number for number in range(len(self.inputs)) if number in sources or number >= first_known]
+
+    @cached_property
+    def loaded(self) -> list[int]:
+        return [number for number in self.read if not self.inputs[number].is_index]
+
+    @cached_property
+    def indices(self) -> list[int]:
+        return [number for number in self.read if self.inputs[number].is_index]
 
     @cached_property
     def merges(self) -> list[Program]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, cast
@@ -28,6 +28,8 @@ class Output(NamedTuple):
     kind: Kind
     dtype: torch.dtype
     value: Value
+    # Sums over rows are finished in one launch only if they agree in this. It stands for the dims that they keep.
+    group: Hashable = None
 
 
 def trace_rows(inputs: Sequence[Input], parameters: int, outputs: Sequence[Output | None]) -> RowProgram:
@@ -44,18 +46,18 @@ def trace_rows(inputs: Sequence[Input], parameters: int, outputs: Sequence[Outpu
 def _stores(outputs: Sequence[Output | None]) -> Iterator[tuple[Store, Sequence[Value]]]:
     """Each store, and the values that it writes."""
     words: dict[int, list[Value]] = {}
-    summed: dict[Kind, list[int]] = {kind: [] for kind in _PARTIALS}
+    summed: dict[tuple[Kind, Hashable], list[int]] = {}
     present = {number: output for number, output in enumerate(outputs) if output}
-    for number, (kind, dtype, value) in present.items():
+    for number, (kind, dtype, value, group) in present.items():
         words[number] = formats.write(value, Format(dtype))
         if kind is Kind.ROW and _Totals().is_total(value):
             kind = Kind.CHANNEL
-        if kind in summed:
-            summed[kind].append(number)
+        if kind in _PARTIALS:
+            summed.setdefault((kind, group), []).append(number)
         else:
             yield Store(kind, dtype.itemsize, (), (number,)), words[number]
 
-    for kind, numbers in summed.items():
+    for (kind, _), numbers in summed.items():
         for first in range(0, len(numbers), _MERGED_OUTPUTS):
             together = tuple(numbers[first : first + _MERGED_OUTPUTS])
             sizes = tuple(present[number].dtype.itemsize for number in together)

@@ -81,7 +81,9 @@ class Executable:
             outputs = [empty(*allocation) if output is None else output for output, allocation in pairs]
             scratch = [empty((size,), (1,), torch.uint8) for size in self.plan.scratch]
             written = [output.data_ptr() for output in outputs]  # a copy-on-write tensor gets memory of its own
-            operands = [*map(address_of, inputs), *written, *scalars, *map(address_of, scratch)]
+            operands = [*map(address_of, inputs), *written, *scalars]
+            operands += [operands[view.operand] + view.offset for view in self.plan.views]
+            operands += map(address_of, scratch)
             if device == INTERPRETER:
                 stream = interpreted.open_stream(inputs, outputs, scratch)
                 self._launch(interpreted.launch, kernels, operands, stream, device)

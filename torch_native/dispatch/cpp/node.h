@@ -81,7 +81,10 @@ class ReplayedNode final : public autograd::Node {
     for (auto number : pass_.layout().outputs) {
       autograd::impl::set_gradient_edge(outputs[number], {getptr(), add_input_metadata(outputs[number])});
     }
-    for (auto number : pass_.layout().saved_outputs) saved_.emplace_back(outputs[number], true);
+    for (const auto& place : pass_.layout().saved_outputs) {
+      const at::Tensor& tensor = outputs[place.position];
+      saved_.emplace_back(place.is_snapshot ? snapshot(tensor, false) : tensor, true);
+    }
   }
 
   std::string name() const override { return "torch_native::" + pass_.layout().name; }
@@ -160,7 +163,7 @@ inline Tensors replay(const Record& record, const Call& call, bool bumps_version
   Tensors outputs = record.run(call, bumps_versions);
   node->adopt_outputs(outputs);
   announce(*node);
-  return record.results_among(std::move(outputs));
+  return record.results_among(outputs);
 }
 
 }  // namespace torch_native

@@ -36,7 +36,7 @@ struct NodeLayout {
   std::vector<std::optional<size_t>> inputs;
   std::vector<size_t> outputs;
   std::vector<SavedAt> saved_inputs;
-  std::vector<size_t> saved_outputs;
+  std::vector<SavedAt> saved_outputs;
   std::vector<uint8_t> are_floats;
 };
 
@@ -49,6 +49,7 @@ struct Decision {
   std::vector<size_t> inputs;
   std::vector<Output> outputs;
   size_t scalars;
+  std::vector<size_t> views;
   size_t scratch;
   std::vector<Launch> launches;
   std::vector<std::optional<size_t>> results;
@@ -96,7 +97,8 @@ struct Record {
     c10::OptionalDeviceGuard guard;
     if (device != kInterpreter) guard.reset_device(c10::Device(c10::kCUDA, device));
     const int64_t* scalars = words.data() + decision->output_words;
-    const int64_t* scratch = scalars + decision->scalars;
+    const int64_t* offsets = scalars + decision->scalars;
+    const int64_t* scratch = offsets + decision->views.size();
     const int64_t* next_launch = scratch + decision->scratch;
 
     Tensors targets;
@@ -110,7 +112,8 @@ struct Record {
     c10::SmallVector<uint64_t, 64> operands;
     for (auto position : decision->inputs) operands.push_back(address_of(*call.tensors[position]));
     for (const auto& target : targets) operands.push_back(address_of(target));
-    operands.append(scalars, scratch);
+    operands.append(scalars, offsets);
+    for (auto operand : decision->views) operands.push_back(operands[operand] + *offsets++);
     for (const auto& buffer : buffers) operands.push_back(address_of(buffer));
 
     void* stream = device == kInterpreter ? open_interpreter(call, targets, buffers) : current_stream(device);
@@ -123,9 +126,10 @@ struct Record {
     return targets;
   }
 
-  Tensors results_among(Tensors outputs) const {
+  // An output may be returned twice, as the gradient of two inputs.
+  Tensors results_among(const Tensors& outputs) const {
     Tensors returned;
-    for (auto output : decision->results) returned.push_back(output ? std::move(outputs[*output]) : at::Tensor());
+    for (auto output : decision->results) returned.push_back(output ? outputs[*output] : at::Tensor());
     return returned;
   }
 
@@ -221,6 +225,7 @@ inline void read(PyObject* object, Decision& decision) {
   read_field(object, "inputs", decision.inputs);
   read_field(object, "outputs", decision.outputs);
   read_field(object, "scalars", decision.scalars);
+  read_field(object, "views", decision.views);
   read_field(object, "scratch", decision.scratch);
   read_field(object, "launches", decision.launches);
   read_field(object, "results", decision.results);

@@ -3,6 +3,7 @@
 //
 // This file is the extension's interface. Its headers each have one job, and are compiled with it as one unit.
 
+#include <ATen/cuda/PhiloxCudaState.h>
 #include <Python.h>
 #include <pthread.h>
 #include <pybind11/conduit/pybind11_conduit_v1.h>
@@ -82,6 +83,22 @@ Object take_snapshot(PyObject*, Arguments arguments) {
   return to_python(snapshot(tensor_in(arguments[0]), is_parameter(arguments[0])));
 }
 
+// (the address of `CUDAGeneratorImpl::philox_cuda_state`, that of a generator, the increment of its offset)
+Object reserve_philox(PyObject*, Arguments arguments) {
+  using Reserve = at::PhiloxCudaState (*)(c10::GeneratorImpl*, uint64_t);
+  auto reserve = reinterpret_cast<Reserve>(from_python<Address>(arguments[0]));
+  auto* generator = reinterpret_cast<c10::GeneratorImpl*>(from_python<Address>(arguments[1]));
+  auto increment = from_python<int64_t>(arguments[2]);
+  at::PhiloxCudaState state;
+  {
+    WithoutGil no_gil;
+    std::lock_guard lock(generator->mutex_);
+    state = reserve(generator, increment);
+  }
+  return tuple_of(int64_t(state.captured_), int64_t(state.seed_.val), int64_t(state.offset_.val),
+                  int64_t(state.offset_intragraph_));
+}
+
 Object hurry(PyObject*, Arguments arguments) {
   Patience::hurried += from_python<int>(arguments[0]);
   return none();
@@ -112,6 +129,7 @@ PyMODINIT_FUNC PyInit_torch_native_replay() {
       method<set_override, 5>("override"),
       method<raise_pending, 0>("raise_pending"),
       method<take_snapshot, 1>("snapshot"),
+      method<reserve_philox, 3>("reserve_philox"),
       method<hurry, 1>("hurry"),
       method<forget, 0>("forget"),
       method<forget_shapes, 0>("forget_shapes"),

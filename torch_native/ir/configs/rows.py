@@ -47,6 +47,7 @@ class RowConfig(NamedTuple):
     chunked: bool  # a row may span several blocks, or several strips that do not merge
     streamed: bool  # it is one of several launches that each read the rows
     prefetches: bool  # a block that takes one tile of rows after another has L2 fetch the next
+    sectioned: bool  # each section of the rows has persistent blocks of its own
     row_rank: int
     column_rank: int
     index64: bool
@@ -116,6 +117,8 @@ def _schema(config: RowConfig) -> Schema:
         joined=Divisor(index),
         pieces=Divisor(index),  # in each of the joined rows
         members_log2=index,  # along columns: the threads that finish the merge of each set of joined rows
+        section=index,  # its rows
+        section_tiles=Divisor(index),  # those that the grid takes of it at once
         columns=axis_list(config.column_rank, index, strides=each),
         spans=each,  # from a tensor's first byte to the end of its last element
         lines=each,  # from one line of a tensor of partials to the next: a strip's, a chunk's or a block's

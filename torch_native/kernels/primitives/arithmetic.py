@@ -45,6 +45,7 @@ _INTEGER_OPERATIONS: dict[str, Callable[..., Scalar]] = {
     "add": arith.addi,
     "subtract": arith.subi,
     "multiply": arith.muli,
+    "quotient": arith.divui,  # of numbers that are not negative
     "maximum": arith.maxsi,
     "minimum": arith.minsi,
     "and": arith.andi,
@@ -162,6 +163,8 @@ def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
             return _FOLDS[step.operation](*operands)
     if step.operation in _HALVES:
         return Half(register(operands[0]), _HALVES[step.operation])
+    if step.operation == "shift_left" and isinstance(operands[0], Half) and known[1] and operands[1] == 16:
+        return Half(Float32(0), operands[0].type).beneath(operands[0].value)
     if step.operation == "widen":
         return Narrow(register(operands[0]), cast(int, step.literal))
     if step.operation == "add" and all(isinstance(operand, Narrow) and operand.bits < 30 for operand in operands):

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 from cutlass import Int32, Int64
 
-from torch_native.ir.row_programs import SAMPLED, Kind, Stage
+from torch_native.ir.row_programs import QUAD, SAMPLED, Kind, Stage
 from torch_native.kernels.collectives.algebra import Accumulator, Algebra
 from torch_native.kernels.primitives import control, memory, ptx
 from torch_native.kernels.primitives.arithmetic import Ramp, Scalar, register, registers
 from torch_native.kernels.primitives.ptx import Register, Words
 from torch_native.kernels.rows.threads import RowThread
-from torch_native.kernels.rows.tiles import Place
-from torch_native.kernels.rows.values import Inputs, RowEffects, Values
+from torch_native.kernels.rows.tiles import Place, index_words
+from torch_native.kernels.rows.values import Effects, Inputs, Values
 
 Totals = list[list[Accumulator]]  # for each of some reductions, an accumulator for each row
 
@@ -50,6 +50,8 @@ class HeldRows:
         reports = self.places[row].exists & (self.thread.first == 0)  # one of the row's threads
 
         def pick(number: int, word: int, column: Register) -> Register:
+            if self.program.inputs[number].is_index:
+                return index_words(tiles[number].offset(row, self.thread.index(column)))[word]
             exists = (column >= 0) & (column < Int64(arguments.length))
             address = tiles[number].address(row, self.thread.index(column)) + 4 * word
             return memory.load(memory.READ_ONLY, address, min(4, tiles[number].item), exists)[0]
@@ -61,7 +63,10 @@ class HeldRows:
         inputs["parameters"] = [half for parameter in arguments.parameters for half in parameter]
         for number in self.thread.loaded(Kind.ROW, Kind.SCALAR):
             inputs[number] = memory.load("global", tiles[number].address(row), tiles[number].item)
-        return Values(self.program, inputs, RowEffects(pick, check), None)
+        for number in self.program.indices:
+            if not self.program.inputs[number].kind.has_columns:
+                inputs[number] = index_words(tiles[number].offset(row))
+        return Values(self.program, inputs, Effects(pick, check), None)
 
     def _prefetch(self, places: list[Place]) -> None:
         for number in self.thread.loaded(Kind.FULL):
@@ -96,7 +101,16 @@ class HeldRows:
         offset = self.thread.columns[position]
         inputs["column"] = [Ramp(self.places[row].first, 1, np.int32(offset), (offset, offset))]
         inputs["sampled"] = [np.bool_(position < SAMPLED)]
-        return Values(self.program, inputs, None, rows[row])
+        indices = [number for number in self.program.indices if self.program.inputs[number].kind.has_columns]
+        for number in indices:
+            inputs[number] = self.tiles[number].index(row, offset)
+        has_quads = all(self.tiles[number].has_whole_quads for number in indices)
+
+        def check(condition: Register, message: str) -> None:
+            ptx.fail_assertion(~condition & (self.places[row].left > offset), message)
+
+        effects = rows[row].effects._replace(check=check)
+        return Values(self.program, inputs, effects, rows[row], position // QUAD if has_quads else None)
 
     def over_columns(self, algebras: list[Algebra], work: Callable[[], Totals]) -> Totals:
         """What `work` gives, combined over all the columns that the thread takes.

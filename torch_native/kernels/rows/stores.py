@@ -46,12 +46,13 @@ def store_column_sums(thread: RowThread, any_row: Place, column_sums: Sums) -> N
     for turn, (number, algebra) in enumerate(summing(thread.program, Kind.COLUMN).items()):
         if turn:
             ptx.block_barrier()
+        place = thread.group * thread.lanes + thread.lane
         merged = merge_groups(
-            algebra, column_sums[number], thread.spare_shared, thread.thread, thread.group, thread.lanes, thread.across
+            algebra, column_sums[number], thread.spare_shared, place, thread.group, thread.lanes, thread.across
         )
         in_first_group = any_row._replace(left=ptx.select(thread.group == 0, any_row.left, 0))
         tile = thread.tile_of(number, [in_first_group])
-        tile.starts = [thread.tile * thread.arguments.lines[number]]
+        tile.starts = [thread.line * thread.arguments.lines[number]]
         tile.store_row(list(map(algebra.pack_partial, merged)))
 
 

@@ -51,7 +51,7 @@ class RowThread:
             self.group, self.lane = map(Int32, divide(self.index(self.thread), self.arguments.lanes))
 
     def _locate_in_grid(self) -> None:
-        """The block takes one `chunk` of each row of a `tile`."""
+        """The block takes one `chunk` of each row of a `tile`. Its sums over rows go to one `line` of partials."""
         block = self.index(cute.arch.block_idx()[0])
         if self.config.streamed:  # mirror - block if the grid runs backwards, with no branch
             mirror = self.arguments.mirror
@@ -60,6 +60,9 @@ class RowThread:
         self.chunk = self.index(0)
         if self.config.chunked:
             self.tile, self.chunk = divide(block, self.arguments.chunks)
+        self.line = self.tile
+        if self.config.sectioned:
+            self.section, self.tile = divide(self.tile, self.arguments.section_tiles)
 
     def _locate_in_row(self) -> None:
         config = self.config
@@ -110,6 +113,9 @@ class RowThread:
             row += self.group * config.repeat + copy
         else:
             row += copy * self.across + self.group
+        if config.sectioned:
+            rows = self.arguments.section
+            return ptx.select(row >= rows, self.arguments.row_count, self.section * rows + row)
         if not (config.joined and config.along_rows):
             return row
         joined = self.arguments.joined.value

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 from cutlass import Int64
 
 from torch_native.ir.configs.rows import Access, RowConfig
-from torch_native.ir.row_programs import Kind
+from torch_native.ir.integers import log2
+from torch_native.ir.row_programs import QUAD, Kind
 from torch_native.ir.schema import Fields
 from torch_native.kernels.collectives.loads import TileLoad
 from torch_native.kernels.collectives.stores import store_unaligned
 from torch_native.kernels.primitives import memory, ptx
-from torch_native.kernels.primitives.arithmetic import Scalar, vector_of
+from torch_native.kernels.primitives.arithmetic import Ramp, Scalar, vector_of
 from torch_native.kernels.primitives.indexing import coordinates_of, offset_of
 from torch_native.kernels.primitives.ptx import Register, Words
 
@@ -25,6 +27,12 @@ class Place(NamedTuple):
     exists: Register
     first: Register  # its first column
     left: Register  # elements from there to the row's end; not positive if it has none
+
+
+def index_words(offset: Register) -> list[Scalar]:
+    """In the order of `IndexWord`."""
+    whole = ptx.unsigned64(offset)
+    return [whole, whole >> log2(QUAD), whole & (QUAD - 1)]
 
 
 class RowTile:
@@ -49,11 +57,28 @@ class RowTile:
 
     def address(self, row: int, column: Register | None = None) -> Register:
         """That of one element, or of the row's only one."""
+        return self.base + ptx.unsigned64(self.offset(row, column))
+
+    def offset(self, row: int, column: Register | None = None) -> Register:
         offset = self.starts[row]
         if column is not None:
             axes = self.arguments.columns
             offset += offset_of(coordinates_of(column, axes), (axis.strides[self.number] for axis in axes))
-        return self.base + ptx.unsigned64(offset)
+        return offset
+
+    @property
+    def has_whole_quads(self) -> bool:
+        """Whether the vectors of an index start on quads."""
+        return self.access is Access.ALIGNED and self.config.width % QUAD == 0
+
+    def index(self, row: int, column: int) -> list[Scalar]:
+        """The words of an index, so many columns after the thread's first."""
+        if self.access not in (Access.ALIGNED, Access.UNALIGNED):
+            return index_words(self.offset(row, self.first + column))
+        start = self.starts[row] + self.first
+        whole = Ramp(start, 1, np.int32(column), (column, column))
+        _, quad, in_quad = index_words(start + column)
+        return [whole, quad, np.int64(column % QUAD) if self.has_whole_quads else in_quad]
 
     def load(self) -> list[Words]:
         """Vectors, which `element` takes apart. What lies beyond a row's end is undefined."""

@@ -11,45 +11,59 @@ from torch_native.kernels.primitives.ptx import Register
 Inputs = dict[str | int, list[Scalar]]  # by the names of their ports
 
 
-class RowEffects(NamedTuple):
-    """The steps of a row that are more than arithmetic."""
+class Effects(NamedTuple):
+    """The steps that are more than arithmetic."""
 
     pick: Callable[[int, int, Register], Register]  # a word of an input, in one column
     check: Callable[[Register, str], None]  # stops the device with a message, unless the condition holds
 
 
 class Values:
-    """The program's values for one row, or for one element of a `row`. Each is computed when it is first asked for."""
+    """The program's values for one row, or for one element of a `row`. Each is computed when it is first asked for.
 
-    def __init__(self, program: RowProgram, inputs: Inputs, effects: RowEffects | None, row: "Values | None") -> None:
+    Elements with the same `quad` leave what they share with their row.
+    """
+
+    def __init__(
+        self, program: RowProgram, inputs: Inputs, effects: Effects, row: "Values | None", quad: int | None = None
+    ) -> None:
         self.program = program
         self.inputs = inputs
         self.effects = effects
         self.row = row
+        self.quad = quad
         self.known: dict[int, Scalar] = {}
+        self.by_quad: dict[tuple[int, int], Scalar] = {}
 
     def __getitem__(self, position: int) -> Scalar:
         if self.row and not self.program.varies[position]:
             return self.row[position]
+        if self.row and self.quad is not None and not self.program.varies_in_quad[position]:
+            if (position, self.quad) not in self.row.by_quad:
+                self.row.by_quad[position, self.quad] = self._computed(position)
+            return self.row.by_quad[position, self.quad]
         if position not in self.known:
-            step = self.program.steps[position]
-            if step.operation == "input":
-                self.known[position] = self.inputs[step.port.name][step.port.position]
-            elif step.operation == "pick" and self.effects:
-                number, word = step.port
-                self.known[position] = self.effects.pick(int(number), word, register(self[step.operands[0]]))
-            elif step.operation == "asserted" and self.effects:
-                value, condition = step.operands
-                self.effects.check(register(self[condition]), str(step.literal))
-                self.known[position] = self[value]
-            else:
-                self.known[position] = apply(step, [self[operand] for operand in step.operands])
+            self.known[position] = self._computed(position)
         return self.known[position]
+
+    def _computed(self, position: int) -> Scalar:
+        step = self.program.steps[position]
+        if step.operation == "input":
+            return self.inputs[step.port.name][step.port.position]
+        if step.operation == "pick":
+            number, word = step.port
+            return self.effects.pick(int(number), word, register(self[step.operands[0]]))
+        if step.operation == "asserted":
+            value, condition = step.operands
+            self.effects.check(register(self[condition]), str(step.literal))
+            return self[value]
+        return apply(step, [self[operand] for operand in step.operands])
 
     def copy(self) -> "Values":
         """For use inside a branch, whose values do not exist after it."""
         copy = Values(self.program, self.inputs, self.effects, self.row)
         copy.known = dict(self.known)
+        copy.by_quad = dict(self.by_quad)
         return copy
 
     def learn_merged(self, stage: Stage, accumulator: Accumulator) -> None:

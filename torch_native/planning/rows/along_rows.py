@@ -59,7 +59,9 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
         registers=register_bound(words + spare, tuning),
         piece=strips.piece,
     )
-    return _persistent(tiling, rows, is_resident and chunks > 1, card) if program.column_words else tiling
+    if not program.column_words:
+        return tiling
+    return _persistent(tiling, rows, problem.section, is_resident and chunks > 1, card)
 
 
 def _strips(problem: RowProblem, length: int, card: Card) -> Strips:
@@ -134,7 +136,7 @@ def _cluster(program: RowProgram, strips: Strips, words: int, is_large: IsLarge,
     return min(ceil_power_of_two(ceil_div(strips.count, warps)), card.caps.max_cluster)
 
 
-def _persistent(tiling: RowTiling, rows: int, is_cluster: bool, card: Card) -> RowTiling:
+def _persistent(tiling: RowTiling, rows: int, section: int, is_cluster: bool, card: Card) -> RowTiling:
     """One wave of blocks. Several on an SM hide each other's waits, but each stores a line of partials."""
     caps = card.caps
     tuning = card.tuning.programs
@@ -142,6 +144,8 @@ def _persistent(tiling: RowTiling, rows: int, is_cluster: bool, card: Card) -> R
     if not is_cluster:
         for_every_sm = ceil_div(rows * tiling.chunks, caps.sm_count * tiling.repeat)
         wanted = max(1, min(ceil_div(tuning.threads, tiling.lanes), for_every_sm))
+        if section:
+            wanted = min(wanted, ceil_div(section, tiling.repeat))
         across = round_up(wanted * tiling.lanes, WARP) // tiling.lanes
     per_sm = caps.blocks_per_sm(tiling.lanes * across, tiling.registers)
     are_registers_free = per_sm == caps.blocks_per_sm(tiling.lanes * across, MAX_REGISTERS)

@@ -7,7 +7,7 @@ in scratch, which a packed tile copies from or to it.
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 
 from torch_native.ir.axes import Axis, axes_of, merge, packed_strides, volume
 from torch_native.ir.configs.rows import Access
@@ -27,10 +27,25 @@ from torch_native.planning.tuning import Card
 
 
 def plan_rows(problem: RowProblem, card: Card) -> Plan:
+    tensors = range(len(problem.misalignments))
+    parameters = range(tensors.stop, tensors.stop + problem.program.parameters)
+    draft = Draft(parameters.stop)
+    add_rows(draft, problem, card, tensors, parameters)
+    return draft.plan(is_batch_invariant(problem))
+
+
+def add_rows(draft: Draft, problem: RowProblem, card: Card, tensors: Sequence[int], parameters: Sequence[int]) -> None:
+    """Adds the launches that solve a problem. `tensors` and `parameters` are positions among the call's operands."""
     tiling = _tiling(problem, card)
     if card.tuning.retile:
         tiling = card.tuning.retile(problem, tiling)
-    return _Planner(problem, tiling, card).plan()
+    _Planner(draft, problem, tiling, card, tensors, parameters).add()
+
+
+def is_batch_invariant(problem: RowProblem) -> bool:
+    strides = tuple([axis.source for axis in problem.columns])
+    is_contiguous = strides == packed_strides(problem.columns, problem.program.inputs[0].item)
+    return volume(problem.columns) <= 1 or is_contiguous or problem.joined > 0
 
 
 def _tiling(problem: RowProblem, card: Card) -> RowTiling:
@@ -50,7 +65,17 @@ def _tiling(problem: RowProblem, card: Card) -> RowTiling:
 
 
 class _Planner:
-    def __init__(self, problem: RowProblem, tiling: RowTiling, card: Card) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        problem: RowProblem,
+        tiling: RowTiling,
+        card: Card,
+        tensors: Sequence[int],
+        parameters: Sequence[int],
+    ) -> None:
+        self.draft = draft
+        self.parameters = parameters
         self.problem = problem
         self.tiling = tiling
         self.card = card
@@ -60,11 +85,10 @@ class _Planner:
         self.first_output = len(problem.program.inputs)
         row_strides = zip(*[axis.strides for axis in problem.rows], strict=True)
         column_strides = zip(*[axis.strides for axis in problem.columns], strict=True)
-        self.given = list(map(Strided, itertools.count(), row_strides, column_strides, problem.misalignments))
+        self.given = list(map(Strided, tensors, row_strides, column_strides, problem.misalignments))
         self.tensors = self.given.copy()  # with scratch in the place of those that are staged
-        self.draft = Draft(len(self.given) + problem.program.parameters)
 
-    def plan(self) -> Plan:
+    def add(self) -> None:
         program = self.problem.program
         for number, role in enumerate(program.inputs):
             if self.stage(number, role):
@@ -78,14 +102,11 @@ class _Planner:
         for number in staged:
             self.copy(self.tensors[number], self.given[number], full[number].item)
 
-        is_contiguous = self.given[0].columns == packed_strides(self.problem.columns, program.inputs[0].item)
-        return self.draft.plan(batch_invariant=self.length <= 1 or is_contiguous or self.problem.joined > 0)
-
     def stage(self, number: int, role: Input | Store) -> bool:
         """Puts scratch in a tensor's place if each thread would touch a sector for one element. Says whether it did."""
         tiling = self.tiling
         tensor = self.given[number]
-        if role.kind is not Kind.FULL:
+        if role.kind is not Kind.FULL or (isinstance(role, Input) and role.is_index):
             return False
         between_threads = tensor.columns[0] if tiling.along_rows else tensor.rows[0]
         if between_threads < SECTOR_BYTES or min(tensor.columns + tensor.rows) != role.item:
@@ -118,7 +139,9 @@ class _Planner:
 
         targets = [self.target(store, grid) for store in program.stores]
         if self.rows:
-            self.draft.add(row_launch(self.problem, program, grid, inputs + targets, self.draft, self.card.tuning))
+            tensors = inputs + targets
+            launch = row_launch(self.problem, program, grid, tensors, self.parameters, self.draft, self.card.tuning)
+            self.draft.add(launch)
         known = []
         for store, partials in zip(program.stores, targets, strict=True):
             if store.merge and store.outputs:
@@ -134,7 +157,8 @@ class _Planner:
             return self.tensors[self.first_output + store.outputs[0]]
         if store.kind is Kind.COLUMN:
             line = round_up(self.length, grid.tiling.width) * item
-            return self.scratch(grid.tiles * line, row_stride=0, column_stride=item, line=line)
+            partials = self.scratch(grid.sections * grid.tiles * line, row_stride=0, column_stride=item, line=line)
+            return partials._replace(rows=self.by_runs_of_rows(self.problem.section, grid.tiles * line))
         lines = 1 if store.outputs and store.kind is Kind.ROW else grid.lines
         size = self.rows * lines * item
         # Contiguous partials are merged in the same order however many rows there are.
@@ -147,29 +171,31 @@ class _Planner:
         columns = packed_strides(self.problem.columns, column_stride)
         return Strided(self.draft.add_scratch(size), rows, columns, line=line)
 
+    def by_runs_of_rows(self, run: int, stride: int) -> tuple[int, ...]:
+        """The strides of a tensor that moves on after so many rows, or never if that is 0."""
+        return tuple([rows // run * stride if run else 0 for rows in packed_strides(self.problem.rows, 1)])
+
     def sum_over_rows(self, store: Store, program: Program, partials: Strided, grid: RowGrid) -> None:
         """Reduces the lines of partials, and the dims along which the outputs are broadcast."""
         outputs = [self.tensors[self.first_output + number] for number in store.outputs]
         kept = []
         reduced = []
-        if store.kind is Kind.ROW:
-            outermost = Axis(self.rows, (store.item, 0))
-        else:
-            outermost = Axis(grid.tiles if store.kind is Kind.COLUMN else grid.lines, (partials.line, 0))
-            extents = [axis.extent for axis in self.problem.columns + self.problem.rows]
-            for axis in axes_of(extents, *[each.columns + each.rows for each in (partials, *outputs)]):
-                if axis.source and axis.target:
-                    kept.append(axis)
-                elif axis.source:
-                    reduced.append(Axis(axis.extent, (axis.source, 0)))
+        lines = {Kind.COLUMN: grid.tiles, Kind.CHANNEL: grid.lines, Kind.ROW: 1}[store.kind]
+        outermost = Axis(lines, (partials.line, 0))
+        extents = [axis.extent for axis in self.problem.columns + self.problem.rows]
+        for axis in axes_of(extents, *[each.columns + each.rows for each in (partials, *outputs)]):
+            if axis.source and axis.target:
+                kept.append(axis)
+            elif axis.source:
+                reduced.append(Axis(axis.extent, (axis.source, 0)))
         self.merge_partials(program, merge(kept), merge([*reduced, outermost]) or (outermost,), partials, outputs)
 
     def merge_stage(self, program: Program, partials: Strided, lines: int) -> Strided:
         """Returns the accumulator of each row. Joined rows share one."""
         size = program.partial_bytes
         count = self.rows // self.joined
-        strides = [rows // self.joined * size for rows in packed_strides(self.problem.rows, 1)]
-        merged = Strided(self.draft.add_scratch(count * size), tuple(strides), (0,) * len(self.problem.columns))
+        strides = self.by_runs_of_rows(self.joined, size)
+        merged = Strided(self.draft.add_scratch(count * size), strides, (0,) * len(self.problem.columns))
         kept = Axis(count, (self.joined * partials.rows[0], size))
         reduced = Axis(self.joined * lines, (partials.line, 0))
         self.merge_partials(writing_partials(program), merge([kept]), (reduced,), partials, [merged])
@@ -190,7 +216,7 @@ class _Planner:
             kept=kept or one_output(program),
             reduced=reduced,
             misalignment=0,
-            outputs_aligned=True,
+            outputs_aligned=not any(output.misalignment for output in outputs),
             count=volume(reduced),
             partials=True,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_native.ir.axes import axes_of, last_offset, packed_strides, side_by_side, volume
@@ -35,17 +36,19 @@ class RowGrid(NamedTuple):
     """How the blocks of one launch cover a problem."""
 
     tiling: RowTiling
-    tiles: int  # that the grid takes at once
+    sections: int
+    tiles: int  # that the grid takes at once, of each section
     trips: int  # the tiles that a block takes in turn
     pieces: int  # in each row
 
     @classmethod
     def of(cls, problem: RowProblem, program: RowProgram, tiling: RowTiling) -> RowGrid:
         rows = volume(problem.rows) // (problem.joined if tiling.piece else 1)
-        tiles = ceil_div(rows, tiling.across * tiling.repeat)
-        trips = ceil_div(tiles, max(1, tiling.blocks // tiling.chunks)) if program.column_words else 1
+        sections = rows // problem.section if problem.section and program.column_words else 1
+        tiles = ceil_div(rows // sections, tiling.across * tiling.repeat)
+        trips = ceil_div(tiles, max(1, tiling.blocks // tiling.chunks // sections)) if program.column_words else 1
         pieces = ceil_div(volume(problem.columns), tiling.width * tiling.depth * (tiling.piece or tiling.strip))
-        return cls(tiling, ceil_div(tiles, trips or 1), trips, pieces)
+        return cls(tiling, sections, ceil_div(tiles, trips or 1), trips, pieces)
 
     @property
     def lines(self) -> int:
@@ -76,11 +79,17 @@ def access_to(role: Input | Store, tensor: Strided, problem: RowProblem, tiling:
 
 
 def row_launch(
-    problem: RowProblem, program: RowProgram, grid: RowGrid, tensors: list[Strided], draft: Draft, tuning: Tuning
+    problem: RowProblem,
+    program: RowProgram,
+    grid: RowGrid,
+    tensors: list[Strided],
+    parameters: Sequence[int],
+    draft: Draft,
+    tuning: Tuning,
 ) -> Launch:
     """`program` is the problem's, or one launch's part of it. There is a tensor for each of its inputs and stores."""
     tiling = grid.tiling
-    blocks = grid.tiles * tiling.chunks
+    blocks = grid.sections * grid.tiles * tiling.chunks
     check_grid(blocks)
     row_count = volume(problem.rows)
     length = volume(problem.columns)
@@ -99,7 +108,7 @@ def row_launch(
     members = min(WARP, joined * tiling.lanes // tiling.repeat, 2 * joined * tiling.chunks - 1)
     integers = config.schema.flatten(
         tensors=[tensor.operand for tensor in tensors],
-        parameters=range(draft.operands - program.parameters, draft.operands),
+        parameters=parameters,
         rows=rows,
         row_count=row_count,
         length=length,
@@ -115,6 +124,8 @@ def row_launch(
         joined=joined,
         pieces=grid.pieces or 1,
         members_log2=log2(max(1, members)),
+        section=problem.section,
+        section_tiles=grid.tiles if config.sectioned else 1,
         columns=columns,
         spans=spans,
         lines=[tensor.line for tensor in tensors],
@@ -147,6 +158,7 @@ def _config(
         chunked=tiling.chunks > 1 or (scope is Scope.STRIP and tiling.lanes > tiling.strip),
         streamed=tiling.streamed,
         prefetches=tiling.prefetches and grid.trips > 1,
+        sectioned=problem.section > 0 and program.column_words > 0,
         row_rank=len(problem.rows),
         column_rank=len(problem.columns),
         index64=index64,
