@@ -195,6 +195,27 @@ def is_mutating(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def is_composite(op: OpOverload) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))
+
+
+def functional_form(op: OpOverload) -> OpOverload:
+    """The overload that returns what this one writes to its first argument, or else this one."""
+    name = op.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name.removesuffix("_"), None) if op.namespace == "aten" else None
+    return getattr(packet, op._overloadname, op)
+
+
+def generator_address(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+
+def int64_at(address: int, device: torch.device) -> torch.Tensor:
+    """A tensor of one element, in memory that it does not own."""
+    storage = _C._construct_storage_from_data_pointer(address, device, 8)
+    return torch.empty(0, dtype=torch.int64, device=device).set_(storage)
+
+
 def expression_of(number: object) -> Extent:
     """A plain number if it has no symbols."""
     if not isinstance(number, SYMBOLIC_TYPES):
@@ -206,15 +227,6 @@ def expression_of(number: object) -> Extent:
 def hint_of(extent: int | torch.SymInt) -> int:
     """Its value in the call that is traced. Unlike `int`, this adds no guard."""
     return int(extent.node.hint if isinstance(extent, torch.SymInt) else extent)
-
-
-def with_symbolic_batch(rows: torch.Tensor) -> tuple[FakeTensorMode, torch.Tensor]:
-    """A new mode, and a tensor of it that has a symbol for each size but the last."""
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-
-    mode = FakeTensorMode(shape_env=ShapeEnv())
-    dims = [DimDynamic.DYNAMIC] * (rows.dim() - 1) + [DimDynamic.STATIC]
-    return mode, mode.from_tensor(rows, symbolic_context=StatelessSymbolicContext(dims))
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

@@ -12,10 +12,6 @@ from hypothesis import given, strategies
 from tests import random_functions
 from tests.support import OpTest, also_on_gpu, seeded
 from torch_native import fuse
-from torch_native.fusion.lowering import KNOWN
-from torch_native.fusion.programs import Programs
-from torch_native.fusion.tracing import trace
-from torch_native.torch_private import with_symbolic_batch
 
 
 class LoweringTest(OpTest):
@@ -146,30 +142,3 @@ class RandomFunctions(OpTest):
 
         check()
         self.assertGreater(outcomes["fused"], 20)
-
-
-@also_on_gpu
-class OtherDims(OpTest):
-    def test_programs_go_by_the_traced_domain_and_not_by_the_last_dim(self):
-        def function(x, weight):
-            return (x * weight).softmax(1) + x.amax(1, keepdim=True)
-
-        x = self.random(3, 40, 6).requires_grad_()
-        weight = self.random(40, 1).requires_grad_()
-        mode, symbolic = with_symbolic_batch(torch.empty(3, 6, 40, device=self.device))
-        traced = trace(lambda *args: [function(*args)], [x, weight], [symbolic.mT, weight], [], mode, KNOWN)
-        programs = Programs(traced, row_dim=1)
-        sizes = dict(zip(programs.domain.shape, x.shape, strict=True))
-        numbers = [sizes[each] for each in programs.numbers.passed]
-
-        def run(call):
-            return call.executable.run(call.executable.load("test"), call.inputs, None, call.scalars)
-
-        y, *statistics = run(programs.forward([x, weight], numbers))
-        gradient = self.random(*x.shape)
-        expected = function(x, weight)
-        torch.testing.assert_close(y, expected)
-        torch.testing.assert_close(
-            run(programs.backward([x, weight], statistics, [gradient], numbers)),
-            list(torch.autograd.grad(expected, [x, weight], gradient)),
-        )

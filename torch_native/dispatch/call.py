@@ -26,7 +26,7 @@ class Call(NamedTuple):
     outputs: Sequence[Tensor | None] | None = None  # to write, with None for any or all that are to be allocated
     scalars: Sequence[int] | None = None  # None for the executable's own
     repeatable: bool = True  # false if it rests on the contents of a tensor
-    results: Sequence[int | None] | None = None  # the outputs to return, or None in place of one; by default all
+    results: Sequence[int | None] | None = None  # what to return, among the outputs and then the inputs; by default all outputs
     program: object = None  # what `explain` prints of a traced function
     name: str = ""  # of its kernels in a profile, if that is not the op's
     node: Node | None = None  # if it records gradients
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
     @property
     def returned(self) -> Sequence[int | None]:
-        return self.results or list(range(len(self.executable.allocations)))
+        return list(range(len(self.executable.allocations))) if self.results is None else self.results
 
     def kernel_name(self, op: str) -> str:
         """What a profiler shows, such as `torch_native_layer_norm_backward_bf16`."""

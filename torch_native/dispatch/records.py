@@ -69,7 +69,7 @@ class Decision(NamedTuple):
     views: tuple[int, ...] = ()  # the operand that each lies in
     scratch: int = 0
     launches: tuple[Launch, ...] = ()
-    results: tuple[int | None, ...] = ()  # the outputs that the call returns, and None for an empty one
+    results: tuple[int | None, ...] = ()  # as a `Call` has them
     node: NodeLayout | None = None
 
 

@@ -235,7 +235,8 @@ class Entry:
                 increment_versions(call.versioned)
             run = partial(executable.run, kernels, call.inputs, call.outputs, call.scalars or executable.scalars)
             written = with_node(call.node, run) if call.node else run()
-        results = [None if number is None else written[number] for number in call.returned]
+        tensors = [*written, *call.inputs]
+        results = [None if number is None else tensors[number] for number in call.returned]
         return results[0] if len(results) == 1 and not self.returns_list else self.result_type(results)
 
     def _count(self, reason: str | None) -> None:

@@ -23,14 +23,33 @@ from torch_native.errors import Declined
 from torch_native.fusion.dynamo_private import Check, Compiled, Memory, compiled_from, our_settings
 
 Function = Callable[..., object]
-# From Dynamo's graph and its inputs to what is called in the graph's place. It may raise `Declined`.
-Backend = Callable[[fx.GraphModule, Sequence[object]], Function]
+
+
+class Leftover(NamedTuple):
+    """One of the user's calls that runs on torch."""
+
+    name: str
+    place: str
+    text: str
+    reason: Declined  # strict mode objects unless it is `Unfused`
+
+    def __str__(self) -> str:
+        return f"`{self.name}` at {self.place} is not fused because {self.reason}"
+
+
+class Compilation(NamedTuple):
+    function: Function  # that is called in the graph's place
+    leftovers: Sequence[Leftover]
+
+
+Backend = Callable[[fx.GraphModule, Sequence[object]], Compilation]  # it may raise `Declined`
 
 
 class Capture(NamedTuple):
     compiled: Compiled
     run: Callable[[Function, Args, Kwargs], object]
     refusal: Declined | None  # the backend's. Then the function is to run as written wherever the guards hold.
+    leftovers: Sequence[Leftover] = ()
 
 
 class _Reached(Exception):
@@ -53,7 +72,7 @@ def capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, me
     scope = dict(globals())  # to which Dynamo adds
     call = FunctionType(_call.__code__.replace(), scope)
     backends = [backend]  # Dynamo keeps its backend for ever, and so that has to let go of ours
-    outcomes: list[Function | Declined] = []
+    outcomes: list[Compilation | Declined] = []
 
     def torch_native(module: fx.GraphModule, inputs: Sequence[object]) -> Function:
         module.graph.erase_node(module.graph.find_nodes(op="call_function", target=empty)[0])
@@ -81,8 +100,10 @@ def capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, me
     for source in memory.zeros():
         compiled = compiled._replace(check=_minding_sign(compiled.check, source, scope, variables))
     graph_names = [name for name in scope if name.startswith("__compiled_fn")]
-    run = FunctionType(compiled.code, scope | dict.fromkeys(graph_names, outcome))
-    return Capture(compiled, run, outcome if isinstance(outcome, Declined) else None)
+    if isinstance(outcome, Declined):
+        return Capture(compiled, _stop, outcome)
+    run = FunctionType(compiled.code, scope | dict.fromkeys(graph_names, outcome.function))
+    return Capture(compiled, run, None, outcome.leftovers)
 
 
 def variables_of(function: Function, args: Args, kwargs: Kwargs) -> dict[str, object]:
@@ -106,6 +127,6 @@ def _minding_sign(check: Check, source: str, scope: dict[str, object], variables
 
 def reason_in(error: Exception) -> str:
     """In one line. Dynamo's errors start with a title, and explain it further down."""
-    text = str(error).strip()
+    text = str(getattr(error, "inner_exception", error)).strip()  # which an error in the backend has
     _, _, explanation = text.partition("Explanation: ")
     return (explanation or text).partition("\n")[0]

@@ -6,17 +6,18 @@ import logging
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import CodeType
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
-from torch_native.torch_private import Extent, FakeTensorMode
+from torch_native.torch_private import SYMBOLIC_TYPES, Extent, FakeTensorMode, OpOverload, expression_of
 
 Check = Callable[[Mapping[str, object]], bool]  # it takes the arguments of some code, by their names
+ShapeEnvironment = Any  # which owns the symbols of a capture
 
 _cache_entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
 
@@ -120,6 +121,58 @@ def compiled_from(code: CodeType) -> Compiled:
 def backend_fake_mode() -> FakeTensorMode:
     """Whatever a backend assumes of this mode's symbols becomes one of Dynamo's guards."""
     return cast(FakeTensorMode, torch._guards.TracingContext.get().fake_mode)
+
+
+@contextmanager
+def running_on_fakes(mode: FakeTensorMode) -> Iterator[None]:
+    """As Dynamo runs the nodes of its graph."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, enable_python_dispatcher():
+        yield
+
+
+def make_fx(
+    function: Callable[..., object], rules: Mapping[OpOverload, Callable[..., object]], fakes: Sequence[object]
+) -> fx.GraphModule:
+    from torch.fx.experimental import proxy_tensor
+
+    return proxy_tensor.make_fx(function, rules, tracing_mode="symbolic")(*fakes)
+
+
+def graph_being_traced() -> fx.Graph:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    assert mode
+    return mode.tracer.graph
+
+
+def has_unknown_sizes(value: object) -> bool:
+    """Whether any number in it depends on the contents of a tensor."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    items = value if isinstance(value, tuple | list) else [value]
+    return any(free_unbacked_symbols(each) for each in items if isinstance(each, (torch.Tensor, *SYMBOLIC_TYPES)))
+
+
+def hint_for(expression: Extent) -> float:
+    """Its value in the call that is being captured. A symbol that is not Dynamo's counts as 0."""
+    environment: ShapeEnvironment = backend_fake_mode().shape_env
+    hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    value = expression.xreplace({symbol: hints.get(symbol, 0) for symbol in expression.free_symbols})
+    return int(value) if expression.is_integer else float(value)
+
+
+def symbolic_integer(environment: ShapeEnvironment, expression: Extent) -> tuple[int, int]:
+    """Its hint, and a SymInt."""
+    hint = int(hint_for(expression))
+    return hint, environment.create_symintnode(expression, hint=hint)
+
+
+def expressions_for(number: object) -> list[Extent]:
+    """The one that a symbolic number was made with, and the one that guards have turned that into."""
+    return [number.node._expr, expression_of(number)] if isinstance(number, SYMBOLIC_TYPES) else []
 
 
 def source_of(placeholder: fx.Node) -> str:

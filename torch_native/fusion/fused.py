@@ -1,4 +1,4 @@
-"""`fuse`: a plain torch function of rows, as one kernel each way."""
+"""`fuse`: a plain torch function, as the fewest kernels."""
 
 from __future__ import annotations
 
@@ -16,13 +16,12 @@ from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
+from torch_native.dispatch.call import Call
 from torch_native.dispatch.strict import object_if_strict
 from torch_native.errors import Declined
-from torch_native.fusion.backend import lower
-from torch_native.fusion.capture import Capture, Function, capture, variables_of
+from torch_native.fusion.capture import Capture, Compilation, Function, capture, variables_of
+from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.dynamo_private import Memory
-from torch_native.fusion.explaining import explained_call
-from torch_native.fusion.passes import is_on_our_device
 from torch_native.planning.tuning import HOST
 from torch_native.torch_private import (
     has_only_device_modes,
@@ -38,9 +37,9 @@ Result = TypeVar("Result")
 
 
 def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes one kernel of a torch function that works along the last dim of its tensors, and one of its backward pass.
+    """Makes the fewest kernels of what a torch function does between its matrix products, and of its backward pass.
 
-    What cannot be fused runs as it is written, with a warning that says why.
+    What cannot be fused runs on torch between them, with a warning that names the call.
     """
     if is_dynamo_compiling():
         return function
@@ -52,7 +51,7 @@ def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     wrapper = cast(FunctionType, fused)
     wrapper.__code__ = wrapper.__code__.replace()  # `torch.compile` counts its recompiles for each code object
-    vars(wrapper)["prepare_direct"] = partial(explained_call, function, own.name)  # for `explain`
+    vars(wrapper)["prepare_direct"] = own.explained_call  # for `explain`
     return fused
 
 
@@ -66,26 +65,40 @@ class Fused:
         self.attempts = Counter[Hashable]()  # to capture it, by the kind of call
         self.failures: dict[Hashable, str] = {}  # the reason, by the kind of call
         self.memory = Memory()
-        self.warn = partial(_warn_once, name, set[str]())
+        self.warn = partial(_warn_once, set[str]())
 
     @hidden_from_dynamo
     def run(self, args: Args, kwargs: Kwargs) -> object:
+        if is_watched():
+            return self._run_watched(args, kwargs)
         variables = variables_of(self.function, args, kwargs)
         for known in self.captures:
             if known.compiled.check(variables) and known.compiled.is_cached():
                 return self._run_captured(known, args, kwargs)
         return self._run_new(args, kwargs)
 
+    def explained_call(self, args: Args, kwargs: Kwargs) -> Call:
+        from torch_native.fusion.explaining import explained_call  # see `_backend`
+
+        return explained_call(self.function, self.name, args, kwargs)
+
     def _run_captured(self, known: Capture, args: Args, kwargs: Kwargs) -> object:
         if known.refusal:
             return self._run_as_written(known.refusal.reported, args, kwargs)
-        return known.run(self.function, args, kwargs)
+        result = known.run(self.function, args, kwargs)
+        for leftover in known.leftovers:
+            self.warn(f"In {self.name}, {leftover}: {leftover.text}".rstrip(": "))
+            object_if_strict(f"`{leftover.name}` at {leftover.place}", leftover.reason.reported)
+        return result
 
-    def _run_new(self, args: Args, kwargs: Kwargs) -> object:
-        if is_watched() and is_checkpointed() and has_only_plain_modes():  # both runs have to save the same tensors
+    def _run_watched(self, args: Args, kwargs: Kwargs) -> object:
+        if is_checkpointed() and has_only_plain_modes():  # both runs have to save the same tensors
             with without_dispatch_modes():
                 return self.run(args, kwargs)
-        if is_watched() or not has_only_device_modes():
+        return self.function(*args, **kwargs)
+
+    def _run_new(self, args: Args, kwargs: Kwargs) -> object:
+        if not has_only_device_modes():
             return self.function(*args, **kwargs)
         tensors = tensors_of(args, kwargs)
         if tensors and not any(map(is_on_our_device, tensors)):
@@ -119,21 +132,28 @@ class Fused:
         self.captures = (new, *[known for known in self.captures if known.compiled.is_cached()])
         return new
 
-    def _backend(self, module: fx.GraphModule, inputs: Sequence[object]) -> Function:
-        lowered = lower(module, inputs, self.name, self.warn)
-        return lowered.shore(lowered.passes.launch)
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[object]) -> Compilation:
+        from torch_native.fusion.backend import lower  # which imports sympy, and that takes half a second
+
+        lowered = lower(module, inputs, self.name, partial(_warn_of_all, self.warn, self.name))
+        return Compilation(lowered.shore(), lowered.leftovers)
 
     def _run_as_written(self, reason: str, args: Args, kwargs: Kwargs) -> object:
         result = self.function(*args, **kwargs)
-        self.warn(reason)
+        _warn_of_all(self.warn, self.name, reason)
         object_if_strict(self.name, reason)
         return result
 
 
-def _warn_once(name: str, given: set[str], reason: str) -> None:
-    if reason and reason not in given:
-        given.add(reason)
-        warnings.warn(f"{name} runs unfused because {reason}", stacklevel=_depth_of_the_user())
+def _warn_of_all(warn: Callable[[str], None], name: str, reason: str) -> None:
+    if reason:
+        warn(f"{name} runs unfused because {reason}")
+
+
+def _warn_once(given: set[str], message: str) -> None:
+    if message not in given:
+        given.add(message)
+        warnings.warn(message, stacklevel=_depth_of_the_user())
 
 
 def _depth_of_the_user() -> int:

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torch_native.dispatch.arguments import tensors_of
+from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.fusion.fused import Fused
-from torch_native.fusion.lowering import KNOWN
-from torch_native.fusion.programs import Programs
-from torch_native.fusion.tracing import trace
 from torch_native.runtime import devices
-from torch_native.torch_private import own_tensors, with_own_tensors, with_symbolic_batch
+from torch_native.torch_private import LocalDispatchMode, OpOverload, own_tensors, with_own_tensors
 
 _PROBE_LENGTH = 64  # of the rows that a module with no parameters is tried on
+_REDUCTIONS = frozenset((
+    "sum", "mean", "amax", "amin", "var", "var_mean", "std", "logsumexp", "linalg_vector_norm", "_softmax",
+    "_log_softmax", "native_layer_norm", "_fused_rms_norm",
+))  # fmt: skip
 
 _fused = cache(Fused)  # modules of one class share their captures
 
@@ -115,28 +116,31 @@ def _is_row_program(module: nn.Module, probed: dict[Hashable, bool]) -> bool:
     return probed[likeness]
 
 
+class _Reductions(LocalDispatchMode):
+    """Notes whether any op reduces."""
+
+    found = False
+
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        self.found |= op.overloadpacket.__name__ in _REDUCTIONS
+        return op(*args, **kwargs or {})
+
+
 @devices.without_starting_cuda()
 def _reduces_rows(module: nn.Module, own: Sequence[Tensor]) -> bool:
-    """Traces it on rows as long as its parameters. A guess can do without Dynamo, which would start CUDA."""
+    """Runs it on rows as long as its parameters. A guess can do without Dynamo, which would start CUDA."""
     parameters = inspect.signature(module.forward).parameters.values()
     count = sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
     length = max((each.shape[-1] for each in own if each.dim()), default=_PROBE_LENGTH)
     dtype = next((each.dtype for each in own if each.is_floating_point()), torch.float32)
     rows = torch.empty(2, 3, length, dtype=dtype, device="meta")
-    tensors = [rows] * count + [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in own]
-
-    def forward(*inputs: Tensor) -> Sequence[Tensor]:
-        rest = iter(inputs[count:])
-        stand_ins = [each if each is None else next(rest) for each in own_tensors(module).values()]
-        return tensors_of([type(module).forward(with_own_tensors(module, stand_ins), *inputs[:count])], {})
-
+    stand_ins = [each if each is None else torch.empty_like(each, device="meta") for each in own_tensors(module).values()]
     try:
-        forward(*tensors)  # tracing would log a failure at length
-        mode, symbolic_rows = with_symbolic_batch(rows)
-        traced = trace(forward, tensors, [symbolic_rows] * count + tensors[count:], [], mode, KNOWN)
-        return count > 0 and Programs(traced).is_reducing
-    except Exception:  # it takes other inputs, or cannot be fused
+        with (reductions := _Reductions()):
+            type(module).forward(with_own_tensors(module, stand_ins), *[rows] * count)
+    except Exception:  # it takes other inputs
         return False
+    return reductions.found
 
 
 def _has_causal_loss(module: Any) -> bool:

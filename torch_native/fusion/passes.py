@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
 from typing import cast
 
 import torch
@@ -11,81 +11,111 @@ from torch import Tensor
 
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call, prepare_direct
-from torch_native.dispatch.gradients import keeps_route_under_modes
-from torch_native.dispatch.nodes import Gradients, Node, Saved
+from torch_native.dispatch.nodes import Gradients, Node, Saved, SavedOutput
 from torch_native.dispatch.pullbacks import Pullback
 from torch_native.dispatch.replay import Entry, Way
-from torch_native.errors import Declined, NotOurs
-from torch_native.fusion.islands import Island, value_of
-from torch_native.fusion.programs import Programs
-from torch_native.fusion.tracing import gradients_of
-from torch_native.runtime import devices
-from torch_native.torch_private import expression_of, is_watched, without_dispatch_modes, without_torch_function
+from torch_native.errors import Declined
+from torch_native.fusion.dropout import Redrawing, State
+from torch_native.fusion.islands.island import AfterStep, Island
+from torch_native.fusion.lowering.programs import Programs
+from torch_native.fusion.lowering.sizes import Values, evaluate
+from torch_native.fusion.lowering.tracing import gradients_of
+from torch_native.ir.domain import dense_strides
+from torch_native.ops.layouts import describe
+from torch_native.torch_private import expression_of, without_torch_function
 
 
 class Passes(Pullback):
-    """`warn` takes the reason why a call is not fused."""
+    """Its calls pass the values of `numbers`. `warn` takes the reason why one is not fused."""
 
     def __init__(self, name: str, island: Island, programs: Programs, warn: Callable[[str], None]) -> None:
-        super().__init__(f"{name}_backward", len(island.tensors))
+        super().__init__(f"{name}_backward", len(island.takes))
         self.forward_name = name
-        self.graph = island.module.forward
+        self.island = island
         self.programs = programs
         self.warn = warn
-        self.scalars = [programs.numbers.pass_on(expression_of(value_of(node))) for node in island.scalars]
+        sizes = programs.sizes
+        self.scalars = [sizes.symbol_for(expression_of(each)) for each in island.scalars]
+        self.draws = [(sizes.symbol_for(draw.seed), sizes.symbol_for(draw.offset)) for draw in island.draws]
+        self.symbols = list(sizes.symbols)
+        self.numbers = list(sizes.symbols.values())
         self.differentiable = [at for at, tangent in enumerate(programs.traced.tangents) if tangent]
-        self.autocast = partial(torch.autocast, "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled())
+        dropped = [draw.step.operands[0].allocation for draw in island.draws]
+        self.dropped = [at for at, step in enumerate(island.inputs) if step.allocation in dropped]
+        # Of a tensor that is not contiguous, torch may save a copy.
+        likenesses = [*island.takes, *[step.likeness for step in island.results]]
+        are_contiguous = [each.is_dense and list(each.order) == sorted(each.order)[::-1] for each in likenesses]
+        self.needs_snapshot = [not (a and b) for a, b in zip(are_contiguous, programs.traced.saved_by_torch, strict=True)]
+        self.needs_snapshot[len(island.inputs) : self.input_count] = [False] * len(island.draws)
 
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
         return cast("Sequence[Tensor]", _FORWARD.call((self, tensors, numbers), {}))
 
     def forward_call(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Call:
-        """The results come first among its outputs. The others are for the backward pass."""
-        call = self.programs.forward(tensors, numbers)
-        result_count = len(self.programs.results)
-        call = call._replace(name=self.forward_name, results=range(result_count))
+        programs = self.programs
+        values = self._values(numbers)
+        programs.graph.numbers.check(values)
+        if any(describe(tensors[position]).misalignment for position in self.dropped):
+            raise Declined("the input of a dropout is not aligned, which changes torch's mask")
+        result_count = len(programs.results)
+        call = programs.forward.call(tensors, values)._replace(name=self.forward_name, results=range(result_count))
         if not self.differentiable:
             return call
-        is_saved_by_torch = self.programs.traced.saved_by_torch
-        saved = [Saved(tensor, not is_saved) for tensor, is_saved in zip(tensors, is_saved_by_torch, strict=True)]
-        statistics = range(result_count, len(call.executable.allocations))
-        inputs = [tensor if own else None for tensor, own in zip(tensors, self.programs.gradients, strict=True)]
-        return call._replace(node=Node(self, inputs, self.differentiable, saved, statistics, numbers))
+        saved = [Saved(tensors[at], self.needs_snapshot[at]) for at in programs.kept.inputs]
+        outputs = [SavedOutput(at, self.needs_snapshot[self.input_count + at]) for at in programs.kept.results]
+        outputs += [SavedOutput(result_count + number) for number in range(len(programs.saved_statistics))]
+        inputs = [tensor if own else None for tensor, own in zip(tensors, programs.traced.gradients, strict=True)]
+        return call._replace(node=Node(self, inputs, self.differentiable, saved, outputs, numbers))
 
     def backward_call(self, gradients: Gradients, saved: Sequence[Tensor], numbers: Sequence[float]) -> Call:
-        count = self.input_count
-        return self.programs.backward(saved[:count], saved[count:], self._for_each_result(gradients), numbers)
+        schedule, results = self.programs.backward(tuple([each is not None for each in gradients]))
+        tensors = [*saved, *[each for each in gradients if each is not None]]
+        return schedule.call(tensors, self._values(numbers))._replace(results=results)
 
     def through_autograd(self, gradients: Gradients, saved: Sequence[Tensor], numbers: Sequence[float]) -> Gradients:
-        """The graph runs again. It holds what the function read in the forward pass, whatever has changed since."""
+        """The steps run again, on what they read in the forward pass. Zeros stand for the inputs that do not matter.
+
+        Later steps get a saved result in the place of the new one, and its gradient is handed across.
+        """
+        kept = self.programs.kept
         keeps_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            tensors = [each.view_as(each) for each in saved[: self.input_count]]  # a hook on an input is not to run
-            with self.autocast():
-                results = self.unfused(tensors, numbers)
-        return gradients_of(results, self._for_each_result(gradients), tensors, create_graph=keeps_graph)
-
-    def unfused(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
-        scalars = [self.programs.numbers.value_of(each, numbers) for each in self.scalars]
-        return cast(Sequence[Tensor], self.graph(*tensors, *scalars))
-
-    def _for_each_result(self, gradients: Gradients) -> Gradients:
         given = dict(zip(self.differentiable, gradients, strict=True))
-        return [given.get(at) for at in range(len(self.programs.results))]
+        tangents = [given.get(at) for at in range(len(self.island.results))]
+        with torch.enable_grad():
+            aliases = iter([each.view_as(each) for each in saved])  # a hook on an input is not to run
+            tensors = [next(aliases) if at in kept.inputs else self._zeros(at, numbers) for at in range(self.input_count)]
+            stand_ins = {at: next(aliases) for at in kept.results}
+            by_step = {self.island.steps.index(self.island.results[at]): each for at, each in stand_ins.items()}
+            results = self.unfused(tensors, numbers, by_step.get)
+        for at, stand_in in reversed(stand_ins.items()):
+            (own,) = gradients_of(results, tangents, [stand_in], keeps_graph)
+            if own is not None:
+                tangents[at] = own if (before := tangents[at]) is None else own + before
+        return gradients_of(results, tangents, tensors, keeps_graph)
 
+    def unfused(
+        self, tensors: Sequence[Tensor], numbers: Sequence[float], after_step: AfterStep = lambda at, value: value
+    ) -> Sequence[Tensor]:
+        island = self.island
+        values = self._values(numbers)
+        pairs = zip(tensors[len(island.inputs) :], self.draws, strict=True)
+        states = [State(tensor, int(values[seed]), int(values[offset])) for tensor, (seed, offset) in pairs]
+        with Redrawing(states, island.draws[0].threads) if states else nullcontext():
+            return island.run(tensors, [evaluate(each, values) for each in self.scalars], after_step)
 
-def is_on_our_device(tensor: Tensor) -> bool:
-    return tensor.is_cuda or (tensor.is_cpu and devices.interpreting > 0)
+    def _values(self, numbers: Sequence[float]) -> Values:
+        return dict(zip(self.symbols, numbers, strict=True))
+
+    def _zeros(self, position: int, numbers: Sequence[float]) -> Tensor:
+        like = self.island.takes[position]
+        shape = [evaluate(extent, self._values(numbers)) for extent in self.programs.inputs[position].shape]
+        zeros = like._replace(shape=tuple(shape), strides=dense_strides(shape, like.order), requires_grad=False).empty()
+        return zeros.zero_().requires_grad_(like.requires_grad)
 
 
 def _decide(args: Args, kwargs: Kwargs) -> object:
-    if is_watched() and keeps_route_under_modes(args, kwargs):
-        with without_dispatch_modes():
-            return _FORWARD.call(args, kwargs)
     passes, tensors, numbers = cast("tuple[Passes, Sequence[Tensor], Sequence[float]]", args)
     with without_torch_function():
-        if is_watched() or not any(map(is_on_our_device, tensors)):
-            raise NotOurs
         try:
             return prepare_direct(passes.forward_call, (tensors, numbers), {})
         except Declined as refusal:

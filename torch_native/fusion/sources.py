@@ -1,4 +1,4 @@
-"""An island in the user's own words: the names of its inputs, and the lines that it comes from."""
+"""The nodes of Dynamo's graph in the user's own words: the names of inputs and calls, and the lines that they are on."""
 
 from __future__ import annotations
 
@@ -6,16 +6,30 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from torch_native.fusion.dynamo_private import source_of
-from torch_native.fusion.islands import name_of_call, value_of
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n(?:    (?P<text>.*))?')
 _OURS = Path(__file__).parent
 _TORCHS = Path(torch.__file__).parent
+
+
+class Line(NamedTuple):
+    place: str = ""  # the file's name and the line's number
+    text: str = ""
+
+
+def value_of(node: fx.Node) -> object:
+    """With fake tensors and symbols."""
+    return node.meta.get("example_value")
+
+
+def name_of_call(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
 
 
 def name_of_input(placeholder: fx.Node, function: Callable[..., object]) -> str:
@@ -40,19 +54,10 @@ def _names_in(function: Callable[..., object]) -> dict[str, str]:
     return names
 
 
-def lines_of(graph: fx.Graph) -> list[str]:
-    """Each line that computes a tensor, once. Where its text cannot be found, its calls stand for it."""
-    calls: dict[tuple[str, str], list[str]] = {}
-    for node in graph.nodes:
-        if node.op != "placeholder" and isinstance(value_of(node), Tensor):
-            calls.setdefault(_line_of(node), []).append(name_of_call(node))
-    return [f"{place}  {text or ', '.join(names)}" for (place, text), names in calls.items()]
-
-
-def _line_of(node: fx.Node) -> tuple[str, str]:
-    """The place and the text of the innermost line that is the user's."""
+def line_of(node: fx.Node) -> Line:
+    """The innermost that is the user's."""
     frames = [frame for frame in _FRAME.finditer(node.stack_trace or "") if _OURS not in Path(frame["file"]).parents]
     own = [frame for frame in frames if _TORCHS not in Path(frame["file"]).parents] or frames
     if not own:
-        return "", ""
-    return f"{Path(own[-1]['file']).name}:{own[-1]['line']}", (own[-1]["text"] or "").strip()
+        return Line()
+    return Line(f"{Path(own[-1]['file']).name}:{own[-1]['line']}", (own[-1]["text"] or "").strip())

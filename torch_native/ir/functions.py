@@ -254,6 +254,43 @@ def erf(x: Value) -> Value:
     return where(abs(x) < 0.75, x * _polynomial(x * x, series), where(x < 0, tail - 1, 1 - tail))
 
 
+# The base-2 logarithm of the normal distribution's tail beyond x: a minimax fit of the tail, within 4e-8 of it.
+_TAIL_SERIES = (
+    -1, -1.15110803, -0.459175944, -0.0526146255, 0.00725965481, -0.000303317764, -0.000111619942, 2.26600241e-05,
+    -1.36492793e-06,
+)  # fmt: skip
+
+
+def normal_distribution(x: Value) -> Value:
+    """The probability of a standard normal value below a float32. It takes a third of the steps that `erf` does."""
+    tail = Value("exp2_flushed", x.dtype, _polynomial(abs(x), _TAIL_SERIES))
+    return where(x < 0, tail, 1 - tail)
+
+
+def _divisor_scale(divisor: Value) -> Value:
+    """A power of two that brings a float32 and its inverse among the normal numbers."""
+    return where(abs(divisor) < 2.0**-125, 2.0**25, where(abs(divisor) > 2.0**125, 2.0**-3, 1))
+
+
+def rough_quotient(dividend: Value, divisor: Value) -> Value:
+    """Within two units in the last place. No quotient of two bfloat16s is so near a tie that it then rounds otherwise."""
+    scale = _divisor_scale(divisor)
+    return dividend * scale * _reciprocal(divisor * scale)
+
+
+def quotient_by_inverse(dividend: Value, divisor: Value) -> Value:
+    """The rounded quotient, with no branch, and in few steps if many elements share the divisor."""
+    if dividend.dtype == torch.float64:
+        return dividend / divisor
+    scale = _divisor_scale(divisor)
+    dividend = dividend * scale
+    divisor = divisor * scale
+    inverse = 1 / divisor
+    rough = dividend * inverse
+    refined = multiply_add(multiply_add(-divisor, rough, dividend), inverse, rough)
+    return where(abs(refined) > 0, refined, rough)  # which has the right zero, infinity or NaN
+
+
 def nearest_integer(x: Value) -> Value:
     """Ties go to the even one."""
     if not x.dtype.is_floating_point:

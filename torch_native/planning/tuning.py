@@ -405,6 +405,10 @@ class HostTuning:
     captures_of_a_kind: int = 16
     # And so many times in all.
     most_captures: int = 256
+    # A thread of a fused function takes all parts of a dim that is cut into up to so many equal ones.
+    unrolled_parts: int = 8
+    # A step whose result would have more pieces, each with a formula of its own, is left to torch.
+    most_pieces: int = 32
     # A snapshot of a weight of up to this size is a real copy, which costs little more than its launch.
     copied_snapshot_bytes: int = 1 << 20
 

@@ -45,7 +45,7 @@ class BackwardPass {
     };
     try {
       RecordPointer record = entry.record_for(call, [&] { return in_python(ask); });
-      if (record) results = record->results_among(record->run(call, false));
+      if (record) results = record->results_among(record->run(call, false), call);
     } catch (const RaisedInPython& exception) {
       throw_through_torch(exception);
     }
@@ -153,7 +153,7 @@ inline void announce(auto& node) {
 
 // Returns the call's results, with their node if it has one. `keyed` is that argument of the call, for the node to own.
 inline Tensors replay(const Record& record, const Call& call, bool bumps_versions, SharedObject keyed) {
-  if (!record.decision->node) return record.results_among(record.run(call, bumps_versions));
+  if (!record.decision->node) return record.results_among(record.run(call, bumps_versions), call);
   autograd::edge_list edges;
   for (auto position : record.decision->node->inputs) {
     edges.push_back(position ? autograd::impl::gradient_edge(*call.tensors[*position]) : autograd::Edge());
@@ -163,7 +163,7 @@ inline Tensors replay(const Record& record, const Call& call, bool bumps_version
   Tensors outputs = record.run(call, bumps_versions);
   node->adopt_outputs(outputs);
   announce(*node);
-  return record.results_among(outputs);
+  return record.results_among(outputs, call);
 }
 
 }  // namespace torch_native

@@ -126,10 +126,13 @@ struct Record {
     return targets;
   }
 
-  // An output may be returned twice, as the gradient of two inputs.
-  Tensors results_among(const Tensors& outputs) const {
+  // A backward pass may return an output twice, or hand on a gradient that it has received.
+  Tensors results_among(const Tensors& outputs, const Call& call) const {
+    auto operand = [&](size_t number) -> const at::Tensor& {
+      return number < outputs.size() ? outputs[number] : *call.tensors[decision->inputs[number - outputs.size()]];
+    };
     Tensors returned;
-    for (auto output : decision->results) returned.push_back(output ? outputs[*output] : at::Tensor());
+    for (auto number : decision->results) returned.push_back(number ? operand(*number) : at::Tensor());
     return returned;
   }
 

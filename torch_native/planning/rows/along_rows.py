@@ -7,11 +7,11 @@ from functools import cache
 
 from torch_native.ir.axes import volume
 from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
-from torch_native.ir.limits import MAX_REGISTERS, MAX_WARPS, WARP
+from torch_native.ir.limits import MAX_REGISTERS, MAX_WARPS, VECTOR_BYTES, WARP
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.planning.rows.registers import register_bound, rereads, vector_words, words_per_load
-from torch_native.planning.rows.strips import Strips, strips_of_joined_rows, strips_of_row
+from torch_native.planning.rows.strips import Strips, room_for, strips_of_joined_rows, strips_of_row
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card, ProgramTuning
 
@@ -66,11 +66,22 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
 
 def _strips(problem: RowProblem, length: int, card: Card) -> Strips:
     """Joined rows that no cluster can hold are each streamed by themselves."""
+    if not problem.program.stages and volume(problem.rows) == 1:
+        return _flat_strips(problem.program, length, card)
     if problem.joined and problem.program.stages:
         joined = strips_of_joined_rows(problem.program, length, problem.joined, card.tuning.strips)
         if joined.count <= MAX_WARPS * card.caps.max_cluster:
             return joined
     return _padded(strips_of_row(problem.program, length, card.tuning.strips), problem.program, card.tuning.programs)
+
+
+def _flat_strips(program: RowProgram, length: int, card: Card) -> Strips:
+    """For all elements as one row, with no bits to keep. They have two depths, so that few kernels serve every size."""
+    width = VECTOR_BYTES // program.widest
+    vectors = ceil_div(length, width) or 1
+    room = room_for(program, width, length, card.tuning.strips)
+    depth = room if room > 1 and vectors > card.tuning.programs.small_threads_per_sm * card.caps.sm_count else 1
+    return Strips(width, depth, WARP, ceil_div(vectors, WARP * depth))
 
 
 def _padded(strips: Strips, program: RowProgram, tuning: ProgramTuning) -> Strips:

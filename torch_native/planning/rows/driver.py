@@ -91,7 +91,7 @@ class _Planner:
     def add(self) -> None:
         program = self.problem.program
         for number, role in enumerate(program.inputs):
-            if self.stage(number, role):
+            if number in program.loaded and self.stage(number, role):
                 self.copy(self.given[number], self.tensors[number], role.item)
         full = {self.first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
         staged = [number for number, store in full.items() if self.stage(number, store)]
@@ -106,7 +106,7 @@ class _Planner:
         """Puts scratch in a tensor's place if each thread would touch a sector for one element. Says whether it did."""
         tiling = self.tiling
         tensor = self.given[number]
-        if role.kind is not Kind.FULL or (isinstance(role, Input) and role.is_index):
+        if role.kind is not Kind.FULL:
             return False
         between_threads = tensor.columns[0] if tiling.along_rows else tensor.rows[0]
         if between_threads < SECTOR_BYTES or min(tensor.columns + tensor.rows) != role.item:

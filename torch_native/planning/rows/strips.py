@@ -26,7 +26,7 @@ class Strips(NamedTuple):
 def strips_of_row(program: RowProgram, length: int, tree: StripTree) -> Strips:
     width = _width(program, length, tree)
     vectors = ceil_div(length, width) or 1
-    room = _room(program, width, length, tree)
+    room = room_for(program, width, length, tree)
     threads = WARP
     if length % width == 0:  # otherwise a whole warp shuffles the unaligned vectors
         in_a_run = tree.run_bytes // (width * program.widest)
@@ -44,7 +44,7 @@ def strips_of_joined_rows(program: RowProgram, length: int, joined: int, tree: S
     width = _width(program, length, tree)
     vectors = ceil_div(length, width)
     resident_depth = ceil_div(joined * vectors, _RESIDENT_THREADS)
-    room = min(_room(program, width, joined * vectors * width, tree), max(tree.joined_depth, resident_depth))
+    room = min(room_for(program, width, joined * vectors * width, tree), max(tree.joined_depth, resident_depth))
     smallest = WARP if length % width else min(tree.run_bytes // VECTOR_BYTES, floor_power_of_two(vectors))
 
     def threads_in_a_row(piece: int) -> int:
@@ -66,7 +66,7 @@ def _width(program: RowProgram, length: int, tree: StripTree) -> int:
     return gcd(length, width) if length * program.widest < tree.ragged_bytes else width
 
 
-def _room(program: RowProgram, width: int, length: int, tree: StripTree) -> int:
+def room_for(program: RowProgram, width: int, length: int, tree: StripTree) -> int:
     """The vectors that a thread should hold."""
     room = max(1, tree.thread_words // (vector_words(program, Kind.FULL, width) or 1))
     if not program.stages:

@@ -7,25 +7,34 @@ turn an infinite slope into NaN.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor, fx
 from torch.autograd.graph import Node
 
+from torch_native.fusion.lowering.nodes import operands_of
+
 Sources = frozenset[int]  # the positions of some results
+
+
+def autograd_nodes(tensors: Sequence[Tensor], seen: set[Node]) -> Iterator[Node]:
+    """Those behind the tensors that have not been seen. They have been afterwards."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        node = pending.pop()
+        if node and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            yield node
 
 
 def watch_flows(results: Sequence[Tensor]) -> list[tuple[Tensor, Sources]]:
     """A list that the results' backward pass will fill with each gradient that it hands on."""
     reached_by: dict[Node, Sources] = defaultdict(frozenset)
     for position, result in enumerate(results):
-        pending = [result.grad_fn]
-        while pending:
-            node = pending.pop()
-            if node and position not in reached_by[node]:
-                reached_by[node] |= {position}
-                pending += [earlier for earlier, _ in node.next_functions]
+        for node in autograd_nodes([result], set()):
+            reached_by[node] |= {position}
 
     flows: list[tuple[Tensor, Sources]] = []
 
@@ -41,22 +50,7 @@ def spread(graph: fx.Graph, flows: Mapping[fx.Node, Sources]) -> dict[fx.Node, S
     """These flows, and the steps between them."""
     found = dict(flows)
     for node in graph.nodes:
-        sources: Sources = frozenset().union(*(found.get(operand, ()) for operand in node.all_input_nodes))
-        if sources and node not in found and not reads_only_a_shape(node):
+        sources: Sources = frozenset().union(*(found.get(operand, ()) for operand in operands_of(node)))
+        if sources and node not in found:
             found[node] = sources
     return found
-
-
-def reads_only_a_shape(node: fx.Node) -> bool:
-    return str(node.target).startswith(("aten.sym_", "aten.full_like", "aten.empty_like"))
-
-
-def leading_to(results: Sequence[fx.Node]) -> frozenset[fx.Node]:
-    """These nodes, and all that they are made of."""
-    found = set(results)
-    pending = list(results)
-    while pending:
-        operands = set(pending.pop().all_input_nodes) - found
-        found |= operands
-        pending += operands
-    return frozenset(found)

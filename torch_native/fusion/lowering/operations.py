@@ -1,30 +1,20 @@
-"""ATen's elementwise ops and reductions along a row, on `Value`s."""
+"""ATen's elementwise ops, on `Value`s."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Unfused
 from torch_native.ir import functions
-from torch_native.ir.formulas import (
-    Keep,
-    row_length,
-    row_log_softmax,
-    row_log_sum_exp,
-    row_max,
-    row_mean,
-    row_min,
-    row_moments,
-    row_softmax,
-    row_sum,
-)
-from torch_native.ir.functions import exp, maximum, minimum, precise_log, rsqrt, sqrt
+from torch_native.ir.functions import exp, maximum, minimum, multiply_add, precise_log, rsqrt, sqrt
 from torch_native.ir.values import Numeric, Value, where
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBE = 0.044715 * _GELU_SLOPE
 
 
 def _scaled(operation: Callable[[Value, Value], Value]) -> Callable[..., Value]:
@@ -33,14 +23,14 @@ def _scaled(operation: Callable[[Value, Value], Value]) -> Callable[..., Value]:
 
 def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode:
-        raise Declined(f"it divides with the rounding mode {rounding_mode}")
+        raise Unfused(f"it divides with the rounding mode {rounding_mode}")
     return a / b
 
 
 def _power(x: Numeric, exponent: Numeric) -> Value:
     """The exponent is a constant of the program."""
     if isinstance(exponent, Value) or not isinstance(x, Value):
-        raise Declined("it uses aten.pow with a tensor as the exponent")
+        raise Unfused("its exponent is a tensor")
     if not x.dtype.is_floating_point and exponent < 0:
         raise Declined("it raises an integer to a negative power")
     return functions.power(x, exponent)
@@ -52,15 +42,28 @@ def _clamp(x: Value, min: Numeric | None = None, max: Numeric | None = None) -> 
 
 
 def _gelu(x: Value, approximate: str = "none") -> Value:
+    return x * (_logistic_distribution(x) if approximate == "tanh" else functions.normal_distribution(_narrow(x)))
+
+
+def _gelu_backward(gradient: Value, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        return 0.5 * x * (1 + functions.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))
+        share = _logistic_distribution(x)
+        density = multiply_add(-share, share, share) * multiply_add(x * x, 3 * _GELU_CUBE, _GELU_SLOPE)
+    else:
+        share = functions.normal_distribution(_narrow(x))
+        density = exp(x * x * -0.5, flush=True) * (2 * math.pi) ** -0.5
+    return gradient * multiply_add(x, density, share)
 
 
-def _erf(x: Value) -> Value:
+def _logistic_distribution(x: Value) -> Value:
+    """What GELU's form with tanh has for the normal one."""
+    return functions.sigmoid(x * multiply_add(x * x, _GELU_CUBE, _GELU_SLOPE))
+
+
+def _narrow(x: Value) -> Value:
     if x.dtype == torch.float64:
-        raise Declined("it uses aten.erf in float64")
-    return functions.erf(x)
+        raise Unfused("it has no kernel for float64")
+    return x
 
 
 def _on_truth(operation: Callable[..., Value]) -> Callable[..., Value]:
@@ -91,8 +94,9 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "log1p": functions.log1p,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
-    "erf": _erf,
+    "erf": lambda x: functions.erf(_narrow(x)),
     "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
     "relu": lambda x: maximum(x, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
@@ -118,23 +122,4 @@ TESTS: dict[str, Callable[..., Value]] = {
     "logical_or": _on_truth(operator.or_),
     "logical_xor": _on_truth(operator.xor),
     "logical_not": _on_truth(operator.invert),
-}
-
-
-def _variance_and_mean(x: Value, keep: Keep, correction: float | None = None) -> tuple[Value, Value]:
-    mean, error, variance = row_moments(x)
-    freedom = maximum(row_length().to(x.dtype) - (1 if correction is None else correction), 0)
-    return keep(variance * row_length().to(x.dtype) / freedom), keep(mean + error)
-
-
-REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "sum": lambda x, keep: keep(row_sum(x)),
-    "mean": lambda x, keep: keep(row_mean(x)),
-    "amax": lambda x, keep: keep(row_max(x)),
-    "amin": lambda x, keep: keep(row_min(x)),
-    "var": lambda *args, **options: _variance_and_mean(*args, **options)[0],
-    "var_mean": _variance_and_mean,
-    "logsumexp": row_log_sum_exp,
-    "_softmax": row_softmax,
-    "_log_softmax": row_log_softmax,
 }

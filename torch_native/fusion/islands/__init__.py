@@ -1,0 +1,1 @@
+"""From Dynamo's graph to islands, and the Python that calls them."""

@@ -1,0 +1,81 @@
+"""An island: steps that become one call each way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import sympy
+import torch
+from torch import Tensor
+
+from torch_native.fusion import dropout
+from torch_native.fusion.islands.likeness import Likeness
+from torch_native.fusion.islands.steps import Step
+from torch_native.torch_private import SYMBOLIC_TYPES, Extent
+
+AfterStep = Callable[[int, object], object]  # from a step's position and its value, to the value that later steps get
+
+
+class Draw:
+    """A dropout's share of the generator's stream. It is taken where the step stands, whenever its island runs."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.seed: Extent = sympy.Symbol(f"seed{id(step)}", integer=True)
+        self.offset: Extent = sympy.Symbol(f"offset{id(step)}", integer=True)
+        self.threads = dropout.threads_on(step.likeness.device)
+        self.state = Likeness((2,), (1,), torch.int64, step.likeness.device, requires_grad=False)
+
+
+@dataclass(eq=False)
+class Island:
+    """It takes its inputs, and then the state of each draw."""
+
+    steps: list[Step]
+    results: list[Step]
+    draws: list[Draw]
+
+    @cached_property
+    def inputs(self) -> list[Step]:
+        return list(dict.fromkeys(each for step in self.steps for each in step.operands if each not in self.steps))
+
+    @property
+    def key(self) -> tuple[tuple[Step, ...], ...]:
+        return tuple(self.steps), tuple(self.results)
+
+    @cached_property
+    def takes(self) -> list[Likeness]:
+        return [step.likeness for step in self.inputs] + [draw.state for draw in self.draws]
+
+    @cached_property
+    def scalars(self) -> list[object]:
+        """The symbols among its steps' arguments."""
+        found = [each for step in self.steps for each in step.arguments if isinstance(each, SYMBOLIC_TYPES)]
+        return list({id(each): each for each in found}.values())
+
+    @property
+    def replaceable_results(self) -> range:
+        """Those that later steps may get from elsewhere, as none of them writes to a result."""
+        return range(0 if any(step.writes for step in self.steps) else len(self.results))
+
+    def run(
+        self, tensors: Sequence[Tensor], scalars: Sequence[object], after_step: AfterStep = lambda at, value: value
+    ) -> list[Tensor]:
+        """On torch's ops. Its results are what their steps gave, whatever `after_step` has made of that."""
+        values: dict[int, object] = dict(zip(map(id, self.inputs), tensors, strict=False))
+        values |= zip(map(id, self.scalars), scalars, strict=True)
+        results = {}
+        for position, step in enumerate(self.steps):
+            own = values
+            if step.overwrites:
+                with torch.enable_grad():
+                    own = values | {id(step.overwrites): cast(Tensor, values[id(step.overwrites)]).clone()}
+            args, kwargs = step.bound(lambda each, own=own: own.get(id(each), each))  # type: ignore[misc]
+            assert step.modes
+            with step.modes.entered():
+                results[step] = step.call(*args, **kwargs)
+            values[id(step)] = after_step(position, results[step])
+        return [cast(Tensor, results[step]) for step in self.results]

@@ -1,0 +1,204 @@
+"""Runs Dynamo's graph on fake tensors, to learn what each of its steps does."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, fx
+
+from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
+from torch_native.errors import Declined
+from torch_native.fusion.dynamo_private import backend_fake_mode, has_unknown_sizes, running_on_fakes, switches_a_mode
+from torch_native.fusion.islands.likeness import Likeness
+from torch_native.fusion.islands.steps import Modes, Step
+from torch_native.fusion.sources import line_of, name_of_call, value_of
+from torch_native.torch_private import (
+    SYMBOLIC_TYPES,
+    LocalDispatchMode,
+    OpOverload,
+    is_composite,
+    noting_saved_tensors,
+    schema_of,
+    shares_storage,
+)
+
+
+class Survey(NamedTuple):
+    inputs: dict[Step, fx.Node]  # the graph's tensors, with their placeholders
+    steps: list[Step]
+    outputs: object  # steps and numbers
+    device_type: str  # that the kernels run on
+
+    @property
+    def returned(self) -> list[Step]:
+        return Step("outputs", args=(self.outputs,)).operands
+
+
+def is_input(node: fx.Node) -> bool:
+    """Dynamo passes a float as a tensor, and calls `item`."""
+    is_item = node.op == "call_method" and node.target == "item"
+    return node.op == "placeholder" or (is_item and node.all_input_nodes[0].op == "placeholder")
+
+
+def survey_of(graph: fx.Graph, device_type: str) -> Survey:
+    """It has to run inside a backend of Dynamo's."""
+    surveyor = _Surveyor(device_type)
+    before = Modes.now(device_type)
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(before.has_grad))
+        stack.enter_context(noting_saved_tensors([]))
+        stack.enter_context(running_on_fakes(backend_fake_mode()))
+        for node in graph.nodes:
+            surveyor.visit(node)
+        if Modes.now(device_type) != before:
+            raise Declined("it leaves autograd or autocast switched")
+    outputs = fx.map_arg(graph.output_node().args[0], surveyor.argument_for)
+    return Survey(surveyor.inputs, surveyor.steps, outputs, device_type)
+
+
+class _Recorder(LocalDispatchMode):
+    """Notes the ops of one step, and the tensors that they write to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[OpOverload] = []
+        self.written: list[Tensor] = []
+        self.reshaped: list[Tensor] = []  # in place
+        self.updated: list[Tensor] = []
+
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        kwargs = kwargs or {}
+        if op.namespace == "prim" or op.overloadpacket.__name__.startswith("sym_"):
+            return op(*args, **kwargs)
+        if is_composite(op):  # which autograd takes apart, but not in inference mode
+            with self:
+                return op.decompose(*args, **kwargs)
+        self.ops.append(op)
+        parameters = schema_of(op).arguments
+        named = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
+        if named.get("training") and "running_mean" in named:
+            self.updated += tensors_of([named["running_mean"], named["running_var"]], {})
+        else:
+            written = [named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+            (self.reshaped if torch.Tag.inplace_view in op.tags else self.written).extend(tensors_of(written, {}))
+        return op(*args, **kwargs)
+
+
+class _Surveyor:
+    def __init__(self, device_type: str) -> None:
+        self.device_type = device_type
+        self.inputs: dict[Step, fx.Node] = {}
+        self.steps: list[Step] = []
+        self.arguments: dict[fx.Node, object] = {}  # what stands for each node: a step, or numbers
+        self.fakes: dict[Step, object] = {}
+
+    def argument_for(self, node: fx.Node) -> fx.node.Argument:
+        return cast(fx.node.Argument, self.arguments[node])
+
+    def visit(self, node: fx.Node) -> None:
+        value = value_of(node)
+        if node.op == "output":
+            return
+        if has_unknown_sizes(value):
+            raise Declined(f"it reads a number out of a tensor, with `{name_of_call(node)}`")
+        if _is_numbers(value):
+            self.arguments[node] = value
+        elif node.op == "placeholder":
+            self._add_input(node, value)
+        elif switches_a_mode(node.target):
+            self.arguments[node] = node.target(*fx.map_arg(node.args, self.argument_for))  # type: ignore[operator]
+        elif node.op not in ("call_function", "call_method"):
+            raise Declined("it uses an autograd.Function, a checkpoint or the like")
+        elif value is None and node.target is not operator.setitem:  # it is there for an effect that we cannot see
+            raise Declined(f"it calls `{name_of_call(node)}`")
+        else:
+            self._add_step(node)
+
+    def _add_input(self, node: fx.Node, value: object) -> None:
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
+            raise Declined(f"it takes a {type(value).__name__} that is not a dense tensor")
+        step = Step(node.name, tensors=[Likeness.of(value)])
+        fake = step.likeness.empty()
+        if not value.is_leaf:
+            with torch.enable_grad():
+                fake = cast(Tensor, _NoLeaf.apply(fake))
+        self.inputs[step] = node
+        self.arguments[node] = step
+        self.fakes[step] = fake
+
+    def _add_step(self, node: fx.Node) -> None:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.argument_for)
+        step = Step(name_of_call(node), node.target, args, dict(kwargs), Modes.now(self.device_type), line_of(node))
+        step.args, step.kwargs = step.bound(lambda each: _fixed(each, is_exponent=step.name in ("pow", "pow_", "ipow")))
+        operands = {each: tensors_of([self.fakes[each]], {}) for each in step.operands}
+        before = [each.requires_grad for own in operands.values() for each in own]
+        fake_args, fake_kwargs = step.bound(lambda each: self.fakes[each] if isinstance(each, Step) else each)
+        with (recorder := _Recorder()):
+            value = step.call(*fake_args, **fake_kwargs)
+
+        def holders_of(tensors: Sequence[Tensor]) -> list[Step]:
+            return [each for each, own in operands.items() if any(shares_storage(a, b) for a in own for b in tensors)]
+
+        after = [each.requires_grad for own in operands.values() for each in own]
+        if holders_of(recorder.reshaped) or before != after and not recorder.written:
+            raise Declined(f"it changes a tensor's shape or its place in autograd, with `{step.name}`")
+        same = next((each for each in step.operands if self.fakes[each] is value), None)
+        if same and not recorder.ops and not step.name.endswith("_"):  # such as a cast to the dtype that it has
+            self.arguments[node] = same
+            return
+
+        results = tensors_of([value], {})
+        step.ops = recorder.ops
+        step.tensors = list(map(Likeness.of, results))
+        step.is_tensor = isinstance(value, Tensor)
+        step.writes = list(dict.fromkeys(each.allocation for each in holders_of(recorder.written)))
+        step.updates = holders_of(recorder.updated)
+        if viewed := holders_of(results):
+            is_item = not viewed[0].is_tensor and not viewed[0].memory
+            step.memory = None if is_item else viewed[0].allocation
+        self.steps.append(step)
+        self.arguments[node] = same if same and step.writes else step
+        self.fakes[step] = value
+        if same and step.writes == [same] and self._is_unseen(same, step):
+            self._succeed(same, step)
+
+    def _is_unseen(self, written: Step, writer: Step) -> bool:
+        """Whether a tensor is the function's own, with no view."""
+        has_view = any(each.memory is written for each in self.steps if each is not writer)
+        return written not in self.inputs and not has_view and written.likeness.is_dense
+
+    def _succeed(self, written: Step, writer: Step) -> None:
+        """From here on, the step that has written to a tensor stands for it."""
+        writer.overwrites = written
+        writer.writes = []
+        writer.memory = None
+        with torch.enable_grad():
+            self.fakes[writer] = cast(Tensor, self.fakes[written]).clone()
+        self.arguments = {node: writer if each is written else each for node, each in self.arguments.items()}
+
+
+class _NoLeaf(torch.autograd.Function):
+    """A tensor like its argument, that may be written to."""
+
+    @staticmethod
+    def forward(ctx: object, leaf: Tensor) -> Tensor:
+        return leaf.new_empty_strided(leaf.shape, leaf.stride())
+
+
+def _is_numbers(value: object) -> bool:
+    """One, or a shape."""
+    items = value if isinstance(value, tuple) else [value]
+    return all(isinstance(item, (int, float, *SYMBOLIC_TYPES)) for item in items)
+
+
+def _fixed(argument: object, is_exponent: bool) -> object:
+    """An exponent decides the steps of a program, so the capture is to hold for one alone. Converting adds the guard."""
+    if isinstance(argument, torch.SymBool):
+        return bool(argument)
+    if is_exponent and isinstance(argument, torch.SymInt):
+        return int(argument)
+    return float(argument) if is_exponent and isinstance(argument, torch.SymFloat) else argument

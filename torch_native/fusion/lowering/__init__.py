@@ -1,0 +1,1 @@
+"""From an island to row programs."""
