@@ -6,6 +6,7 @@
 import math
 import os
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -14,12 +15,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from loky import cpu_count
 from torch.nn import functional
 
 import torch_native
+from tests import cpu_dropout
 from tests.rounding import assert_within_rounding
 from tests.support import HAS_GPU
 
@@ -37,13 +40,36 @@ BINARY = (
     "{a} != {b}", "{a} & {b}", "torch.logical_or({a}, {b})", "torch.maximum({a}, {b})", "torch.minimum({a}, {b})",
     "torch.where({a} > 0, {a}, {b})", "{a}.masked_fill({b} > 0, {number})",
 )  # fmt: skip
-ALONG_ROWS = (
-    "{a}.sum(-1, keepdim={keep})", "{a}.mean(-1, keepdim={keep})", "{a}.amax(-1, keepdim={keep})",
-    "{a}.amin(-1, keepdim={keep})", "{a}.var(-1, keepdim={keep})", "{a}.std(-1, correction=0, keepdim={keep})",
-    "{a}.logsumexp(-1, keepdim={keep})", "{a}.norm(dim=-1, keepdim={keep})", "{a}.softmax(-1)", "{a}.log_softmax(-1)",
+REDUCTIONS = (
+    "{a}.sum({dims}, keepdim={keep})", "{a}.mean({dims}, keepdim={keep})", "{a}.amax({dims}, keepdim={keep})",
+    "{a}.amin({dims}, keepdim={keep})", "{a}.var({dims}, keepdim={keep})", "{a}.softmax({dim})", "{a}.max()",
+    "{a}.std({dims}, correction=0, keepdim={keep})", "{a}.logsumexp({dims}, keepdim={keep})", "{a}.log_softmax({dim})",
+    "{a}.norm(dim={dim}, keepdim={keep})", "{a}.max({dim}, keepdim={keep}).values", "{a}.min({dim}).indices",
+    "{a}.argmax({dim})", "({a} > 0).any({dim})", "{a} - {a}.mean({dims}, keepdim=True)", "{a} / {a}.abs().sum()",
+    "F.normalize({a}, dim={dim})", "F.group_norm({a}, {parts}, by_channel({a}), by_channel({b}))",
+    "F.batch_norm({a}, None, None, by_channel({b}), training=True)", "F.instance_norm({a}, bias=by_channel({b}))",
+    "F.cross_entropy({a}.movedim(-1, 1), index.squeeze(-1), reduction={reduction}, ignore_index={place})",
+    "F.cross_entropy({a}.flatten(0, -2), index.flatten(), classes({a}), reduction={reduction}, label_smoothing=0.25)",
+    "F.kl_div({a}, {b}.abs(), reduction={reduction})", "F.kl_div({a}, {b}, reduction='batchmean', log_target=True)",
     "F.layer_norm({a}, {a}.shape[-1:])", "F.rms_norm({a}, {a}.shape[-1:], eps=1e-3)", "{a}.gather(-1, index)",
     "{a}.scatter(-1, index, {b})", "{a}.scatter(-1, index, {number})", "{a}.scatter_add(-1, index, {b})",
-    "{a}.sum()", "{a}.mean()", "{a}.sum()", "{a}.squeeze(-1)", "{a}.unsqueeze(-1)",
+    "{a}.sum()", "{a}.mean()", "{a}.sum()", "{a}.sum(-1)", "{a}.softmax(-1)",
+)  # fmt: skip
+VIEWS = (
+    "{a}.squeeze({dim})", "{a}.unsqueeze({dim})", "{a}.transpose({dim}, -1)", "{a}.movedim({dim}, 0)", "{a}.flatten()",
+    "{a}.flatten(-2)", "{a}.flatten(0, 1)", "{a}.unflatten({dim}, ({parts}, -1))", "{a}.unflatten({dim}, (-1, {parts}))",
+    "{a}.reshape({b}.shape)", "{a}.contiguous()", "{a}.expand_as({b})", "{a}.select({dim}, {place})", "{a}[..., 1:]",
+    "{a}[:-1]", "{a}[:, {place}:3]", "{a}[..., {place}::2]", "{a}.chunk({parts}, {dim})[-1]", "{a}.split(2, {dim})[0]",
+    "torch.mul(*{a}.chunk(2, {dim}))", "{a}.unbind({dim})[{place}]", "torch.cat([{a}, {b}], {dim})",
+    "torch.cat([{b}, -{a}, {a}], {dim})", "torch.cat({a}.chunk({parts}, {dim})[::-1], {dim})",
+    "torch.stack([{a}, {b}], {dim})", "torch.stack([-{a}[..., 1::2], {a}[..., ::2]], -1).flatten(-2)",
+    "{a}.roll({place} + 1, {dim})", "{a}.roll((-1, 2), (0, -1))", "F.pad({a}, ({place}, 1), value=2)",
+    "{a}.repeat(2, 1)", "{a} * torch.arange({a}.shape[-1], device={a}.device)", "{a}[..., None] - {a}[..., None, :]",
+)  # fmt: skip
+OTHERS = (
+    "({a} * 2).add_({b})", "{a}.clone().mul_({b}).relu_()", "F.silu({a} + 1, inplace=True)", "written({a}, {b})",
+    "dropout({a} * 1.0, 0.25)", "dropout({a} + {b}, 0.5)", "{a}.cumsum({dim})", "{a}.flip({dim})",
+    "{a} @ {a}.new_ones({a}.shape[-1], {a}.shape[-1]).triu()",
 )  # fmt: skip
 CONDITIONS = (
     "x.shape[0] > 2", "len(x) == 1", "x.shape[-1] % 2", "x.shape[-1] >= 7", "{a}.numel() < 10", "{a}.dim() > 1",
@@ -61,7 +87,27 @@ POWERS = (0, 1, 2, 3, 5, 17, -1, -2, 0.5, -0.5, 1.5, -1.5, 0.3, math.inf)
 SPECIAL_VALUES = (0.0, 0.0, 1.0, -1.0, 2.0, 8.0, math.inf, -math.inf, math.nan)
 FLOATS = (torch.float32, torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DTYPES = (*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
-NAMES = {"torch": torch, "F": functional, "inf": math.inf}
+
+
+def by_channel(x):
+    return x.transpose(0, 1).flatten(1)[:, 0]
+
+
+def classes(x):
+    return torch.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device)
+
+
+def written(x, y):
+    """Through views."""
+    z = x.clone()
+    z[..., 1:] = y[..., :-1]
+    z[0].neg_()
+    return z
+
+
+NAMES = {"torch": torch, "F": functional, "inf": math.inf, "dropout": cpu_dropout.cuda_like}
+NAMES |= {each.__name__: each for each in (by_channel, classes, written)}
+MOST_ELEMENTS = 4000
 
 
 class Case(NamedTuple):
@@ -89,15 +135,20 @@ def _values(draw, shape, dtype, has_specials):
 
 
 def _arguments(draw):
-    leading = [draw.choice((1, 2, 3, 5)) for _ in range(draw.choice((0, 1, 1, 1, 2, 2)))]
+    leading = [draw.choice((1, 2, 3, 4, 4, 6)) for _ in range(draw.choice((0, 1, 1, 1, 2, 2, 2, 3, 3)))]
     length = draw.choice((1, 2, 4, 7, 16, 24))
     shapes = {"y": (*leading, length), "weight": (length,), "per_row": (*leading, 1), "scalar": ()}
-    if len(leading) == 2:
-        shapes["per_sample"] = leading[0], 1, length
+    shapes["broadcast"] = tuple(draw.choice((1, extent)) for extent in shapes["y"])
+    if len(leading) > 1:
+        shapes["per_sample"] = leading[0], *[1] * (len(leading) - 1), length
     shapes = {"x": shapes["y"]} | dict(draw.sample(sorted(shapes.items()), draw.randint(0, 2)))
     usual, has_specials = draw.choice((*FLOATS, *FLOATS, *DTYPES)), draw.random() < 0.5
     dtypes = {name: usual if draw.random() < 0.8 else draw.choice(DTYPES) for name in shapes}
     arguments = {name: _values(draw, shape, dtypes[name], has_specials) for name, shape in shapes.items()}
+    order = draw.sample(range(len(leading) + 1), len(leading) + 1)
+    for name in ("x", "y"):
+        if name in arguments and draw.random() < 0.3:
+            arguments[name] = torch.empty_permuted(shapes[name], order, dtype=dtypes[name]).copy_(arguments[name])
     arguments["index"] = torch.tensor([draw.randrange(length) for _ in range(math.prod(leading))]).view(*leading, 1)
     return arguments
 
@@ -112,15 +163,23 @@ def _is_undefined(step, before, after):
         return before.dtype == torch.float16 and bool((before == -math.inf).any())
     if "hardtanh" in step:  # its slope at NaN
         return bool(before.isnan().any())
-    if "amax" in step or "amin" in step:  # the sign of tied zeros
+    if "_norm(" in step and not before.isfinite().all():
+        return True
+    if "max" in step or "min" in step:  # the sign of tied zeros
         return len(before[before == 0].signbit().unique()) > 1
     if not before.is_floating_point() or after.is_floating_point() or after.dtype == torch.bool:
         return False
     return not bool(((before >= torch.iinfo(after.dtype).min) & (before < 100)).all())
 
 
-def _draw_step(draw, first, operands):
-    return draw.choice(draw.choice((UNARY, BINARY, ALONG_ROWS))).format(
+def _draw_step(draw, first, operands, rank):
+    dims = draw.sample(range(-rank, 0), draw.randint(1, rank)) if rank else [-1]
+    return draw.choice(draw.choices((UNARY, BINARY, REDUCTIONS, VIEWS, OTHERS), (3, 3, 4, 4, 1))[0]).format(
+        dim=dims[0],
+        dims=dims,
+        parts=draw.choice((2, 2, 3)),
+        place=draw.choice((0, 1)),
+        reduction=repr(draw.choice(("none", "mean", "sum"))),
         a=first,
         b=draw.choice(operands),
         number=f"({draw.choice(NUMBERS if draw.random() < 0.7 else OF_SIZES)})",
@@ -131,26 +190,25 @@ def _draw_step(draw, first, operands):
 
 
 def draw_case(seed):
-    """Each step is tried as it is drawn, and kept if torch takes it and its result still lies in the rows."""
+    """Each step is tried as it is drawn, and kept if torch takes it."""
     draw = random.Random(seed)
     arguments = _arguments(draw)
-    full, known, lines = arguments["x"].shape, dict(arguments, state=State()), []
+    known, lines = dict(arguments, state=State()), []
     operands, unused, count = [name for name in arguments if name != "index"], ["x"], draw.randint(1, 6)
     while len(lines) < count:
         first = unused[-1] if draw.random() < 0.7 else draw.choice(operands)
-        step = _draw_step(draw, first, operands)
+        step = _draw_step(draw, first, operands, known[first].dim())
         taken = step
         if draw.random() < 0.2:
             condition = draw.choice(CONDITIONS).format(a=first)
-            other = _draw_step(draw, first, operands)
+            other = _draw_step(draw, first, operands, known[first].dim())
             taken = step if eval(condition, NAMES, known) else other
             step = f"{step} if {condition} else {other}"
         try:
             value = eval(taken, NAMES, known)
-        except (RuntimeError, IndexError, TypeError):
+        except (RuntimeError, IndexError, TypeError, ValueError):
             continue
-        lies_in_rows = value.shape in (full, full[:-1], (*full[:-1], 1), (), full[-1:])
-        if not lies_in_rows or _is_undefined(taken, known[first], value):
+        if not 0 < value.numel() <= MOST_ELEMENTS or _is_undefined(taken, known[first], value):
             continue
         name = f"v{len(lines)}"
         known[name] = value
@@ -183,31 +241,49 @@ def outcome(function, case, device):
     return [y.detach() for y in results] + list(gradients) + effects
 
 
+def _strides(results):
+    return [[stride for stride, extent in zip(y.stride(), y.shape, strict=True) if extent > 1] for y in results]
+
+
+def _fused_outcome(function, case, device):
+    """With the warnings of what is not fused. Strict mode would leave the values of those functions unchecked."""
+    with warnings.catch_warnings(record=True, action="always") as caught, cpu_dropout.seeded_draws(device):
+        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
+            actual = outcome(torch_native.fuse(function), case, device)
+    return actual, [str(each.message) for each in caught if "fused because" in str(each.message)]
+
+
 def check(seed, device):
-    """In strict mode. Returns what became of the function, unless it was wrong."""
+    """Returns what became of the function, unless it was wrong."""
     # oneDNN's GELU of infinity is NaN.
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
         case = draw_case(seed)
         exec(case.source, names := dict(NAMES))
         function = names["function"]
+
+        def reference():
+            with cpu_dropout.seeded_draws(device), cpu_dropout.as_reference(device):
+                return outcome(function, case, device)
+
         try:
-            outcome(function, case, device)
+            expected = reference()
         except RuntimeError:
             return "refused by torch"
         try:
-            actual = outcome(torch_native.fuse(function), case, device)
-            assert_within_rounding(actual, lambda: outcome(function, case, device))
-        except torch_native.StrictError:
-            return "as written"
+            actual, complaints = _fused_outcome(function, case, device)
+            if device == "cpu" and "dropout" in case.source and complaints:
+                return "drawn by the CPU"
+            assert_within_rounding(actual, reference)
+            ours, theirs = (_strides(each[: len(case.used)]) for each in (actual, expected))
+            assert ours == theirs, f"the strides {ours} are not {theirs}"
         except Exception as error:
-            layouts = {name: (tuple(x.shape), x.dtype) for name, x in case.arguments.items()}
+            layouts = {name: (tuple(x.shape), x.stride(), x.dtype) for name, x in case.arguments.items()}
             error.add_note(f"seed {seed}, with gradients for {case.used}, on {layouts}\n{case.source}")
             raise
-    return "fused"
+    return re.sub(r".*?(`\w+`|runs unfused).*?(because [^:]*).*", r"\1 \2", complaints[0], flags=re.S) if complaints else "fused"
 
 
 def _check_and_report(seed):
-    os.environ["TORCH_NATIVE_STRICT"] = "1"
     torch.set_num_threads(1)
     try:
         with torch_native.interpret():
@@ -221,5 +297,5 @@ if __name__ == "__main__":
     first_seed, count = map(int, sys.argv[1:])
     with ProcessPoolExecutor(cpu_count(), get_context("spawn")) as pool:
         counts = Counter(pool.map(_check_and_report, range(first_seed, first_seed + count)))
-    print(dict(counts))
+    print(*[f"{count:>6}  {outcome}" for outcome, count in counts.most_common()], sep="\n")
     sys.exit(counts["failed"] > 0)

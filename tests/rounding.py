@@ -8,9 +8,11 @@ from torch.utils._pytree import tree_map_only
 EXACT = (
     "abs", "amax", "amin", "ceil", "clamp", "clone", "floor", "gather", "hardtanh", "masked_fill", "maximum", "minimum",
     "neg", "relu", "round", "scalar_tensor", "scatter", "sgn", "sign", "trunc", "where", "_to_copy", "lift_fresh",
+    "cat", "stack", "roll", "flip", "max", "min", "repeat", "constant_pad_nd", "slice_backward", "select_backward",
+    "arange", "_unsafe_view",
 )  # fmt: skip
 # Their errors follow the size of their inputs, however much those cancel.
-CANCELLING = ("sum", "mean", "softmax", "norm", "backward", "gelu", "softplus", "var", "std")
+CANCELLING = ("sum", "mean", "softmax", "norm", "backward", "gelu", "softplus", "var", "std", "loss", "mm")
 # The hardware's exponential takes a power of two, whose rounding it magnifies.
 EXPONENTIAL = ("exp", "expm1", "sigmoid", "silu", "pow")
 TRIALS = 24
@@ -37,7 +39,7 @@ class Jitter(TorchDispatchMode):
         if name in EXACT or func.is_view or name.endswith("_") or not _largest_finite(args):
             return results
         scale = _largest_finite(args) if any(part in name for part in CANCELLING) else 0
-        if name == "native_layer_norm":
+        if name in ("native_layer_norm", "native_group_norm", "native_batch_norm"):
             scale *= max(1, _largest_finite(results[2:]))  # the inverse deviations
         units = 4 + (min(_largest_finite(args), 100) if name in EXPONENTIAL else 0)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-_AT_ONCE = 15  # processes that set up side by side, and then wait for their turn
+AT_ONCE = 15  # processes that set up side by side, and then wait for their turn
 
 
 class Trial(NamedTuple):
@@ -24,9 +24,9 @@ class Trial(NamedTuple):
 
 def run_in_turn(trials: Sequence[Trial]) -> Iterator[object]:
     context = multiprocessing.get_context("spawn")
-    for first in range(0, len(trials), _AT_ONCE):
+    for first in range(0, len(trials), AT_ONCE):
         with ExitStack() as stack:
-            turns = [(stack.enter_context(ProcessPoolExecutor(1, context)), each) for each in trials[first:][:_AT_ONCE]]
+            turns = [(stack.enter_context(ProcessPoolExecutor(1, context)), each) for each in trials[first:][:AT_ONCE]]
             for ready in [process.submit(_set_up, trial) for process, trial in turns]:
                 ready.result()
             for process, trial in turns:

@@ -21,6 +21,10 @@ NEW_SHAPE_TARGET = "A new shape is to take at most 1.1 times ATen's host time."
 FUSED_HOST_TARGET = (
     "The RMS norm is to take at most half of eager's time, and the others at most eager's. New sizes may take 3 traces."
 )
+EVERYDAY_TARGET = (
+    "Speed over torch.compile is to reach 1.15 as a geometric mean, 0.97 in each case, and 1.1 on ResNet-50's shapes."
+    " Time over the limit is to be 1.15 as a geometric mean, and the error at most twice eager's."
+)
 CHANGING_TARGET = "Speeds are to reach 0.98. DeBERTa is to stop for at most 8 s, and at most twice after step 20."
 STARTUP_TARGET = "The import is to take under 0.5 s. A first step is to add at most 6 s, or 0.5 s on a full cache."
 

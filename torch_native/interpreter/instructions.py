@@ -22,6 +22,7 @@ TYPES: dict[str, Array] = {
     "bf16": np.uint16,
 }
 TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32, "e4m3x2": np.uint16, "e5m2x2": np.uint16}
+PAIRS = ("f16x2", "bf16x2")
 _FLOAT8 = {"e4m3": (3, 7, 448), "e5m2": (2, 15, 57344)}  # the bits of the mantissa, the bias, and the largest number
 for _bits in (8, 16, 32, 64):
     TYPES |= {f"{kind}{_bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{_bits // 8}").type for kind in "bus"}
@@ -150,6 +151,19 @@ def _convert_all(*operands: Array) -> Array:
         return convert(values[0], target)
     high, low = (unsigned(convert(each, target.removesuffix("x2"))).astype(TYPES[target]) for each in values)
     return high << 4 * high.itemsize | low
+
+
+def on_pairs(function: Callable[..., Array], kind: str) -> Callable[..., Array]:
+    """For words of two 16-bit floats. Float32 has so many more bits that rounding twice changes none."""
+
+    def widened(half: Array) -> Array:
+        return half.astype(np.uint16).view(np.float16).astype(np.float32) if kind == "f16x2" else (half << 16).view(np.float32)
+
+    def compute(*words: Array) -> Array:
+        high = function(*[widened(word >> 16) for word in words])
+        return _convert_all(high, function(*[widened(word & 0xFFFF) for word in words]), kind)
+
+    return compute
 
 
 _ORDERED: dict[str, Callable[..., Array]] = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_native.errors import KernelFault
-from torch_native.interpreter.instructions import CONTROL, OPERAND_TYPES, TYPES, VALUES, Array
+from torch_native.interpreter.instructions import CONTROL, OPERAND_TYPES, PAIRS, TYPES, VALUES, Array, on_pairs
 from torch_native.interpreter.memory import Clocks, Fault, GlobalMemory, Mbarrier, SharedMemory, require
 from torch_native.interpreter.parser import Code, Instruction
 from torch_native.interpreter.registers import Registers, names
@@ -126,9 +126,10 @@ class _Machine:
         kinds = [exceptions.get(position, kind) for position in range(len(sources))]
         kinds = [f"{kind[0]}{2 * int(kind[1:])}" if each == "wide" else each for each in kinds]
         extra = instruction.types[:1] if instruction.name.startswith("cvt") else ()
-        self.registers.write(
-            target, VALUES[instruction.name](*map(self.registers.read, sources, kinds), *extra), active
-        )
+        function = VALUES[instruction.name]
+        if kind in PAIRS and not extra:
+            function = on_pairs(function, kind)
+        self.registers.write(target, function(*map(self.registers.read, sources, kinds), *extra), active)
 
     def nothing(self, instruction: Instruction, active: Array) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from torch_native.ir.functions import Complex, minimum
-from torch_native.ir.programs import Cast
+from torch_native.ir.programs import Cast, Float8, Paired
 from torch_native.ir.values import Numeric, Value, argument, as_value, constant, record, where
 
 Number = Value | Complex
@@ -42,9 +43,9 @@ UNSIGNED = frozenset({torch.uint8, torch.uint16, torch.uint32, torch.uint64})
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 WRITABLE = SIGNED | UNSIGNED | FLOATS | COMPLEX | {torch.bool}
+_FROM_BFLOAT16 = "bfloat16"  # marks the step that ends such a decoding
 FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # the two that the hardware converts to
 READABLE = WRITABLE | set(_FLOAT8) | {torch.float8_e5m2, torch.float8_e8m0fnu}
-_OVERFLOW_BYTES = {dtype: int(torch.tensor(1e6, device="cpu").to(dtype).view(torch.uint8)) for dtype in FLOAT8}
 
 
 def _cast_by_torch(number: float, source: torch.dtype, target: torch.dtype) -> float:
@@ -55,6 +56,7 @@ def _cast_by_torch(number: float, source: torch.dtype, target: torch.dtype) -> f
 # float32 goes to the nearest float8_e8m0fnu.
 _ROUNDS_TWICE = _cast_by_torch(1 + 2**-8 + 2**-30, torch.float64, torch.bfloat16) == 1
 _ROUNDS_DENORMALS_UP = _cast_by_torch(1.25 * 2**-127, torch.float32, torch.float8_e8m0fnu) > 2**-127
+_SATURATES = {dtype: math.isfinite(_cast_by_torch(1e6, torch.float32, dtype)) for dtype in FLOAT8}
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
@@ -106,7 +108,9 @@ def _decode_real(words: Sequence[Value], dtype: torch.dtype) -> Value:
         return where(word == 0xFF, 0x7F800001, where(word == 0, 1 << 22, word << 23)).view(torch.float32)
     if layout := _FLOAT8.get(dtype):
         return _decode_float8(word, layout)
-    return (word << (32 - 8 * dtype.itemsize)).view(torch.float32)
+    if dtype == torch.bfloat16:
+        return Value("view", torch.float32, word << 16, literal=_FROM_BFLOAT16)
+    return word.view(torch.float32)
 
 
 def _sign_of_byte(byte: Value) -> Value:
@@ -131,7 +135,7 @@ def encode(number: Number, dtype: torch.dtype) -> list[Value]:
         bits = number.view(torch.int64)
         return [bits.to(torch.int32), (bits >> 32).to(torch.int32)]
     if dtype in (torch.float16, torch.bfloat16):
-        return [Value("to_float16" if dtype == torch.float16 else "to_bfloat16", torch.int32, number)]
+        return [_encode_half(number, dtype)]
     if dtype.is_floating_point and dtype.itemsize == 1:
         return [_encode_float8(number, dtype) if dtype in FLOAT8 else _round_to_float8(number, dtype)]
     if dtype == torch.float32:
@@ -140,13 +144,26 @@ def encode(number: Number, dtype: torch.dtype) -> list[Value]:
     return [word if dtype.itemsize == 4 else word & (256**dtype.itemsize - 1)]
 
 
+def _encode_half(number: Value, dtype: torch.dtype) -> Value:
+    """One that has only been decoded is its word."""
+    if dtype == torch.float16:
+        return number.operands[0] if number.operation == "from_float16" else Value("to_float16", torch.int32, number)
+    if number.operation == "view" and number.literal == _FROM_BFLOAT16:
+        return number.operands[0].operands[0]
+    return Value("to_bfloat16", torch.int32, number)
+
+
+def in_halves(operation: str, dtype: torch.dtype, *operands: Value) -> Value:
+    """An operation on numbers that a 16-bit float holds, rounded to that. It has the bits that float32 would give."""
+    words = [_encode_half(each, dtype) for each in operands]
+    literal = Paired(operation, "f16" if dtype == torch.float16 else "bf16")
+    return _decode_real([Value("paired", torch.int32, *words, literal=literal)], dtype)
+
+
 def _encode_float8(number: Value, dtype: torch.dtype) -> Value:
-    """The hardware saturates. What torch gives beyond the largest number depends on the format and on its version."""
-    is_e4m3 = dtype == torch.float8_e4m3fn
-    byte = Value("to_float8", torch.int32, number, literal="e4m3" if is_e4m3 else "e5m2")
-    overflows = abs(number) > 464 if is_e4m3 else abs(number) >= 61440  # halfway to the next number
-    sign = (number.view(torch.int32) >> 24) & 0x80
-    return where(overflows, _OVERFLOW_BYTES[dtype], byte) | sign
+    """Whether torch saturates depends on the format and on its version. If not, numbers overflow from a tie on."""
+    own = Float8("e4m3", 464 + 2**-15) if dtype == torch.float8_e4m3fn else Float8("e5m2", 61440)
+    return Value("to_float8", torch.int32, number, literal=own._replace(overflow=None) if _SATURATES[dtype] else own)
 
 
 def _round_to_float8(number: Value, dtype: torch.dtype) -> Value:

@@ -37,6 +37,8 @@ class RowProblem(NamedTuple):
     joined: int = 0
     # So many consecutive rows are a section, which has sums over rows of its own, as a sample has. 0 for all rows.
     section: int = 0
+    # The registers in which a thread holds its part of all inputs that have columns. 0 leaves that to the policy.
+    thread_words: int = 0
 
 
 class Copy(NamedTuple):

@@ -37,6 +37,25 @@ class Step(NamedTuple):
         assert isinstance(self.literal, Port)
         return self.literal
 
+    @property
+    def is_half(self) -> bool:
+        """Whether it gives the word of a 16-bit float."""
+        return self.operation in ("to_float16", "to_bfloat16", "paired")
+
+
+class Float8(NamedTuple):
+    """The literal of "to_float8"."""
+
+    type: str  # as PTX spells it
+    overflow: float | None  # the least magnitude that does not become a finite number
+
+
+class Paired(NamedTuple):
+    """The literal of "paired": an operation on 16-bit floats, as words. One instruction does it for two elements."""
+
+    operation: str
+    type: str  # as PTX spells it
+
 
 class Function(NamedTuple):
     """Straight-line code from named lists of scalars to one list of scalars."""

@@ -42,3 +42,4 @@ class RowTiling(NamedTuple):
     prefetches: bool = False
     piece: int = 0  # the threads of a strip that share a row, if joined rows are merged in this launch
     trips: int = 0  # sets of `depth` vectors that a thread takes in turn, if it loops
+    spare_bytes: int = 0  # that a thread may hold of each element, beyond its inputs

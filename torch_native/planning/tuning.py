@@ -160,7 +160,15 @@ class StripTree:
     ragged_bytes: int = 1024
     # The registers in which a thread holds its part of the full inputs.
     thread_words: int = 16  # on 4,096 of bfloat16, /2: 0.99, x2: 1.01
-    # The same where threads lie along columns. Not swept.
+    # A fused function has so many for all its inputs with columns, whose kinds may differ from batch to batch.
+    fused_forward_words: int = 48
+    # And so many in its backward pass, which may have sums over rows to hold too.
+    fused_backward_words: int = 32
+    # But it holds no more vectors than these.
+    fused_depth: int = 4
+    # It takes a further one to keep a row within a warp, if that exceeds its registers by no more than this factor.
+    fused_excess: float = 1.25
+    # The same as the first where threads lie along columns. Not swept.
     column_thread_words: int = 32
     # A row of more strips than these gets twice as many, so that it needs no more blocks than a cluster has.
     deep_strips: int = 16  # on 131,072 of bfloat16, without: 0.99
@@ -206,6 +214,10 @@ class ProgramTuning:
     spare_registers: int = 28
     # The same in a persistent block.
     persistent_registers: int = 40
+    # It holds a result from pass to pass in the place of its operands if each pass then has so many fewer steps.
+    least_held_steps: int = 4
+    # And so many fewer again for each byte that this adds to an element.
+    steps_per_held_byte: int = 4
     # A persistent thread that holds more than these has no room for a second row, nor its block for 16 warps.
     light_words: int = 64
     # With up to so many persistent blocks on an SM, each has L2 fetch its next tile.

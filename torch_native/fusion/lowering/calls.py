@@ -27,7 +27,7 @@ from torch_native.ir.row_programs import IndexWord, RowProgram
 from torch_native.ops.layouts import Layout, card_for, describe
 from torch_native.planning.cache import planned
 from torch_native.planning.rows.driver import add_rows, is_batch_invariant
-from torch_native.planning.tuning import Card
+from torch_native.planning.tuning import StripTree
 from torch_native.runtime.executable import Allocation, Executable
 
 
@@ -39,7 +39,15 @@ class _Placed(NamedTuple):
 class _KernelCall:
     """What a kernel takes, and its programs."""
 
-    def __init__(self, kernel: Kernel, statistics: Mapping[Statistic, Buffer], order: Sequence[Buffer], sizes: Sizes):
+    def __init__(
+        self,
+        kernel: Kernel,
+        statistics: Mapping[Statistic, Buffer],
+        order: Sequence[Buffer],
+        sizes: Sizes,
+        is_backward: bool,
+    ) -> None:
+        self.is_backward = is_backward
         self.kernel = kernel
         self.statistics = statistics
         elements = list(dict.fromkeys(map(self.resolve, kernel.elements)))
@@ -59,7 +67,7 @@ class _KernelCall:
             return element._replace(source=self.statistics[element.source])
         return element._replace(source=IndexWord.WHOLE) if isinstance(element.source, IndexWord) else element
 
-    def place(self, tensors: Mapping[object, Tensor], values: Values, card: Card, is_backward: bool) -> _Placed:
+    def place(self, tensors: Mapping[object, Tensor], values: Values, tree: StripTree) -> _Placed:
         kernel = self.kernel
         extents = {label: evaluate(label.extent, values) for label in in_order(kernel.labels)}
         inputs = [each for group in self.inputs for each in operands_for(group, tensors, values)]
@@ -68,21 +76,26 @@ class _KernelCall:
         inputs = self._led_by_a_full_one(inputs, stored, extents)
         operands = inputs + outputs
         guide = stored[0] if stored and not kernel.row else inputs[0]
-        roles = Placing(kernel, extents, operands, guide).roles(card.tuning.strips)
+        roles = Placing(kernel, extents, operands, guide).roles(tree)
 
         key = roles, *[(each.elements, each.tensor and each.tensor.format) for each in operands]
         if key not in self.programs:
             formula = Formula(kernel, roles, inputs, self.parameters, self.resolve, self.offsets)
-            self.programs[key] = formula.program(outputs, is_backward)
-        return _Placed(self._problem(self.programs[key], roles, operands, extents), operands)
+            self.programs[key] = formula.program(outputs, self.is_backward)
+        return _Placed(self._problem(self.programs[key], roles, operands, extents, tree), operands)
 
     def _led_by_a_full_one(
         self, inputs: list[Operand], stored: list[Operand], extents: Mapping[Label, int]
     ) -> list[Operand]:
-        """Planning lays the threads along the first input. If none is full, an index that is never read stands in."""
-        for number, operand in enumerate(inputs):
-            if operand.tensor and all(operand.stride(label) for label in extents):
-                return [operand, *inputs[:number], *inputs[number + 1 :]]
+        """Planning lays the threads along the first input, which had best be laid out as the output is.
+
+        If none is full, an index that is never read stands in.
+        """
+        full = [each for each in inputs if each.tensor and all(each.stride(label) for label in extents)]
+        if full:
+            innermost = stored[0].innermost if stored else None
+            lead = next((each for each in full if each.innermost is innermost), full[0])
+            return [lead, *[each for each in inputs if each is not lead]]
         if stored:
             strides = {label: stride // stored[0].item for label, stride in stored[0].strides.items()}
         else:
@@ -91,7 +104,7 @@ class _KernelCall:
         return [Operand((), None, 0, strides), *inputs]
 
     def _problem(
-        self, program: RowProgram, roles: Roles, operands: Sequence[Operand], extents: Mapping[Label, int]
+        self, program: RowProgram, roles: Roles, operands: Sequence[Operand], extents: Mapping[Label, int], tree: StripTree
     ) -> RowProblem:
         """The rows that are joined, or that are a section, are neighbours."""
 
@@ -102,9 +115,7 @@ class _KernelCall:
             return prod(extents[label] for label in in_order(labels))
 
         rows = self.kernel.labels - roles.columns
-        summed = [each.along for each in self.kernel.sums if each.along < rows and roles.columns.issubset(each.kept)]
-        section = min(summed, key=len, default=frozenset())
-        inner = roles.joined or section
+        inner = roles.joined or roles.section
         unit = (Axis(1, (0,) * len(operands)),)
         return RowProblem(
             program=program,
@@ -112,7 +123,8 @@ class _KernelCall:
             columns=axes(roles.columns) or unit,
             misalignments=tuple([each.misalignment for each in operands]),
             joined=volume(roles.joined) if roles.joined else 0,
-            section=volume(section) if section else 0,
+            section=volume(roles.section) if roles.section else 0,
+            thread_words=tree.fused_backward_words if self.is_backward else tree.fused_forward_words,
         )
 
 
@@ -131,8 +143,7 @@ class Schedule:
         written = [cast(Buffer, store.target.source) for kernel in kernels for store in kernel.stores]
         self.inputs = inputs
         self.outputs = list(dict.fromkeys([*outputs, *written]))
-        self.is_backward = is_backward
-        self.kernels = [_KernelCall(kernel, statistics, [*inputs, *self.outputs], sizes) for kernel in kernels]
+        self.kernels = [_KernelCall(kernel, statistics, [*inputs, *self.outputs], sizes, is_backward) for kernel in kernels]
         self.parameters = list(dict.fromkeys(each for kernel in self.kernels for each in kernel.parameters))
         self.sizes = sizes
 
@@ -157,7 +168,7 @@ class Schedule:
             tensors.setdefault(buffer, Tensor(number, _strides_of(buffer, shape, values), Format(buffer.dtype)))
             allocations.append(Allocation(shape, tuple(tensors[buffer].strides), buffer.dtype))
 
-        placed = [kernel.place(tensors, values, card, self.is_backward) for kernel in self.kernels]
+        placed = [kernel.place(tensors, values, card.tuning.strips) for kernel in self.kernels]
         first_parameter = len(layouts) + len(allocations)
         first_view = first_parameter + len(self.parameters)
         views: list[View] = []

@@ -5,6 +5,7 @@ Beside the operations of a kernel, those values have these:
     element    the one that its literal names
     parameter  a number that is passed at run time
     rounded    its operand, rounded to the dtype that is its literal
+    in_halves  an operation on numbers of a 16-bit dtype, rounded to that; its literal has the two
     one_hot    its third operand where the first two are equal, and otherwise zero
 """
 

@@ -21,6 +21,8 @@ from torch_native.ir.values import Numeric, Value, as_value
 from torch_native.torch_private import SYMBOLIC_TYPES, Extent, expression_of
 
 DTYPES = (WRITABLE | FLOAT8) - COMPLEX - {torch.uint16, torch.uint32, torch.uint64}
+_HALVES = (torch.float16, torch.bfloat16)
+_IN_HALVES = frozenset(("add", "subtract", "multiply", "maximum", "minimum", "negate", "absolute"))
 
 
 def rounded(exact: Numeric, dtype: torch.dtype) -> Value:
@@ -29,12 +31,16 @@ def rounded(exact: Numeric, dtype: torch.dtype) -> Value:
     value = as_value(exact, compute_type(dtype))
     if dtype == value.dtype or _is_rounded(value, dtype):
         return value
+    if dtype in _HALVES and value.operation in _IN_HALVES and all(_is_rounded(each, dtype) for each in value.operands):
+        return Value("in_halves", value.dtype, *value.operands, literal=(value.operation, dtype))
     return Value("rounded", value.dtype, value, literal=dtype)
 
 
 def _is_rounded(value: Value, dtype: torch.dtype) -> bool:
     if value.operation == "one_hot":
         return _is_rounded(value.operands[2], dtype)
+    if value.operation == "in_halves":
+        return cast("tuple[str, torch.dtype]", value.literal)[1] == dtype
     if value.operation == "element":
         source = cast(Element, value.literal).source
         return isinstance(source, Buffer) and source.dtype == dtype

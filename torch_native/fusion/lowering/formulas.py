@@ -60,7 +60,9 @@ class Formula:
         """With one row it is what it would be with more, since that fixes a row's strips."""
         columns = self.roles.columns
         has_rows = not operand.strides.keys() <= columns
-        if self.kernel.row:
+        if self.roles.section and self.roles.section.isdisjoint(operand.strides) and operand.item <= self.inputs[0].item:
+            has_rows = columns.isdisjoint(operand.strides) and has_rows  # a block loads it once for its section
+        elif self.kernel.row:
             has_rows |= operand.has_one_row
         elif columns == self.kernel.labels:
             has_rows = True
@@ -105,6 +107,8 @@ class Formula:
         if value.operation == "rounded":
             dtype = cast(torch.dtype, value.literal)
             return cast(Value, formats.decode(formats.write(value.operands[0], Format(dtype)), dtype))
+        if value.operation == "in_halves":
+            return formats.in_halves(*cast("tuple[str, torch.dtype]", value.literal), *value.operands)
         if value.operation == "one_hot":
             position, index, new = value.operands
             return where(position == index, new, 0)

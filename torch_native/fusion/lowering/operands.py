@@ -44,6 +44,10 @@ class Operand(NamedTuple):
     def has_one_row(self) -> bool:
         return any(isinstance(each.source, Buffer) and each.source.has_one_row for each in self.elements)
 
+    @property
+    def innermost(self) -> Label | None:
+        return min(self.strides, key=self.stride, default=None)
+
     def stride(self, label: Label) -> int:
         return self.strides.get(label, 0)
 

@@ -13,7 +13,7 @@ from torch_native.fusion.lowering.calls import Schedule
 from torch_native.fusion.lowering.elements import Buffer, Statistic, whole
 from torch_native.fusion.lowering.graph import Graph
 from torch_native.fusion.lowering.labelling import Labelling
-from torch_native.fusion.lowering.nodes import Refusal, origin_of
+from torch_native.fusion.lowering.nodes import Refusal, origin_of, tensor_of
 from torch_native.fusion.lowering.pieces import Pieces
 from torch_native.fusion.lowering.saving import kept_for
 from torch_native.fusion.lowering.scheduling import Scheduler, Store, reductions_behind, statistics_in
@@ -46,6 +46,8 @@ class Programs:
         self.tangents = {node: self._buffer(step.likeness) for node, step in zip(traced.tangents, island.results, strict=True) if node}
         self.graph = Graph(traced, self.labelling, self.inputs)
         self.kept = kept_for(traced, island.replaceable_results)
+        likenesses = {node: Likeness.of(tensor_of(node)) for node in traced.gradients if node}
+        self.gradient_orders = {node: each.order if each.is_dense else None for node, each in likenesses.items()}
         self.statistics: dict[Statistic, Buffer] = {}
 
         written = dict(zip(self.results, traced.results, strict=True))
@@ -79,7 +81,7 @@ class Programs:
         return [Store(target.bound(bindings), value) for bindings, value in pieces]
 
     def _gradients(self, are_present: Sequence[bool]) -> _Gradients:
-        """Each is laid out as its input is. Equal ones are one tensor, and one that is a result's is that very tensor."""
+        """Equal ones are one tensor, and one that is a result's is that very tensor."""
         traced = self.traced
         tangents = {node: buffer for (node, buffer), own in zip(self.tangents.items(), are_present, strict=True) if own}
         present = {position for position, node in enumerate(traced.tangents) if node in tangents}
@@ -97,7 +99,7 @@ class Programs:
             if not gradient:
                 found.buffers.append(None)
                 continue
-            buffer = Buffer(like.dtype, like.shape, like.order)
+            buffer = Buffer(like.dtype, like.shape, self.gradient_orders[gradient] or like.order)
             stores = self._stores(buffer, gradient, pieces[gradient])
             found.buffers.append(known.setdefault(_identity(buffer, stores), buffer))
             if found.buffers[-1] is buffer:

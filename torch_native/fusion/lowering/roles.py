@@ -16,6 +16,7 @@ from torch_native.planning.tuning import StripTree
 class Roles(NamedTuple):
     columns: Labels
     joined: Labels = frozenset()  # the rest of the kernel's row
+    section: Labels = frozenset()  # the rows that share their sums for each column, unless all do
 
 
 class Placing(NamedTuple):
@@ -25,7 +26,11 @@ class Placing(NamedTuple):
     guide: Operand  # a full one, whose order in memory the columns are to follow
 
     def roles(self, tree: StripTree) -> Roles:
-        return self._of_row() if self.kernel.row else Roles(self._free_columns(tree))
+        kernel = self.kernel
+        roles = self._of_row() if kernel.row else Roles(self._free_columns(tree))
+        summed = [each.along for each in kernel.sums if roles.columns.issubset(each.kept)]
+        section = min(summed, key=len, default=frozenset())
+        return roles._replace(section=section) if section < kernel.labels - roles.columns else roles
 
     def _of_row(self) -> Roles:
         """A row that is not one run is joined from shorter ones, along which a channel's weight stays the same."""

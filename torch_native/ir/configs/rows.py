@@ -48,6 +48,7 @@ class RowConfig(NamedTuple):
     streamed: bool  # it is one of several launches that each read the rows
     prefetches: bool  # a block that takes one tile of rows after another has L2 fetch the next
     sectioned: bool  # each section of the rows has persistent blocks of its own
+    held: tuple[int, ...]  # steps that a thread holds from pass to pass, in the place of inputs
     row_rank: int
     column_rank: int
     index64: bool

@@ -13,11 +13,12 @@ import numpy as np
 from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64
 from cutlass._mlir.dialects import arith
 
-from torch_native.ir.programs import Function, Step
+from torch_native.ir.programs import Float8, Function, Paired, Step
 from torch_native.kernels.primitives import memory, ptx
+from torch_native.kernels.primitives.narrow import Half, InWord, Quarter, word_of_quarters
 from torch_native.kernels.primitives.ptx import Register
 
-Scalar = Any  # a register, a numpy constant, a `Narrow`, a `Half` or a `Ramp`
+Scalar = Any  # a register, a numpy constant, a `Narrow`, a `Ramp`, or one of the forms in `narrow.py`
 
 _TYPES = {"bool": Boolean, "int32": Int32, "int64": Int64, "float32": Float32, "float64": Float64}
 _SUFFIXES = {Int32: "s32", Int64: "s64", Float32: "f32", Float64: "f64"}
@@ -73,16 +74,6 @@ class Narrow(NamedTuple):
     bits: int
 
 
-class Half(NamedTuple):
-    """A float32 that is yet to be rounded to 16 bits. One instruction rounds and packs two."""
-
-    value: Register
-    type: str  # as PTX spells it
-
-    def beneath(self, high: Register) -> Register:
-        return ptx.instruction(f"cvt.rn.{self.type}x2.f32", Int32, high, self.value)
-
-
 class Ramp(NamedTuple):
     """An index, `base + offset * step`, whose offset lies in `bounds`. Two that cannot overlap compare for free."""
 
@@ -102,8 +93,8 @@ def register(scalar: Scalar) -> Register:
         return _TYPES[scalar.type](scalar.base + register(scalar.offset) * scalar.step)
     if isinstance(scalar, Narrow):
         return Int64(scalar.value)
-    if isinstance(scalar, Half):  # the instruction for a single one runs at a quarter of the rate
-        return scalar.beneath(Float32(0))
+    if isinstance(scalar, Half | InWord | Quarter):
+        return scalar.alone()
     if isinstance(scalar, np.floating):  # from its bits: the DSL keeps one constant for both 0.0 and -0.0
         kind = _TYPES[scalar.dtype.name]
         return kind(arith.bitcast(kind.mlir_type, register(scalar.view(f"i{scalar.itemsize}")).ir_value()))
@@ -118,9 +109,35 @@ def registers(scalars: Sequence[Scalar]) -> list[Register]:
 
 def vector_of(elements: Sequence[Sequence[Scalar]], item: int) -> list[Register]:
     """The words that hold these elements, each of which is given as its own words."""
-    if len(elements) > 1 and all(isinstance(words[0], Half) for words in elements):
-        return [low.beneath(high.value) for (low,), (high,) in zip(elements[::2], elements[1::2], strict=True)]
+    firsts = [words[0] for words in elements]
+    if item == 2 and len(elements) % 2 == 0:
+        return list(map(pair_of, firsts[::2], firsts[1::2]))
+    if all(isinstance(each, Quarter) for each in firsts):
+        return [word_of_quarters(firsts[at : at + 4]) for at in range(0, len(firsts), 4)]
     return memory.join(list(map(registers, elements)), item)
+
+
+def element_of(vector: Sequence[Register], item: int, number: int) -> list[Scalar]:
+    """The words of one."""
+    if item == 2:
+        return [InWord(vector[number // 2], is_high=number % 2 == 1)]
+    return memory.split(list(vector), item, number + 1)[number]
+
+
+def pair_of(low: Scalar, high: Scalar) -> Register:
+    """The word of two 16-bit elements."""
+    if isinstance(low, Half) and isinstance(high, Half):
+        return low.beneath(high.value)
+    if isinstance(low, InWord) and isinstance(high, InWord) and low.word is high.word and low.is_high < high.is_high:
+        return low.word
+    return register(low) | (register(high) << 16)
+
+
+def paired(step: Step, words: Sequence[Register]) -> Register:
+    """The step on both halves of these words."""
+    operation, kind = cast(Paired, step.literal)
+    keep_nan = ".NaN" if operation in ("maximum", "minimum") else ""
+    return ptx.instruction(f"{_FLOAT_OPCODES[operation]}{keep_nan}.{kind}x2", Int32, *words)
 
 
 def evaluate(function: Function, **inputs: Sequence[Scalar]) -> list[Scalar]:
@@ -163,6 +180,10 @@ def _fold(step: Step, operands: list[Scalar]) -> Scalar | None:
             return _FOLDS[step.operation](*operands)
     if step.operation in _HALVES:
         return Half(register(operands[0]), _HALVES[step.operation])
+    if step.operation == "to_float8":
+        return Quarter(register(operands[0]), cast(Float8, step.literal))
+    if step.operation == "paired":
+        return InWord(paired(step, registers(operands)), is_high=False)
     if step.operation == "shift_left" and isinstance(operands[0], Half) and known[1] and operands[1] == 16:
         return Half(Float32(0), operands[0].type).beneath(operands[0].value)
     if step.operation == "widen":
@@ -222,9 +243,6 @@ def _lower(step: Step, *operands: Register) -> Register:
             return convert(_SUFFIXES[result], "u64")
         case "from_float16":
             return ptx.instruction("cvt.f32.f16", Float32, Int16(first))
-        case "to_float8":
-            pair = ptx.instruction(f"cvt.rn.satfinite.{step.literal}x2.f32", Int16, Float32(0), first)
-            return Int32(arith.extui(Int32.mlir_type, pair.ir_value()))
     raise NotImplementedError(operation)
 
 

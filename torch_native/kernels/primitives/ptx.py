@@ -48,6 +48,15 @@ def unsigned64(value: Register) -> Register:
     return value if isinstance(value, Int64) else Int64(arith.extui(Int64.mlir_type, value.ir_value()))
 
 
+def bits_of(value: Register) -> Register:
+    """Of a float32."""
+    return Int32(arith.bitcast(Int32.mlir_type, value.ir_value()))
+
+
+def float_of(bits: Register) -> Register:
+    return Float32(arith.bitcast(Float32.mlir_type, bits.ir_value()))
+
+
 def low_word(value: Register) -> Register:
     """The low 32 bits of a number of any type."""
     bits = Int64 if type(value).width == 64 else Int32

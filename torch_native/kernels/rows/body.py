@@ -56,6 +56,8 @@ def _run_tile(held: HeldRows, turn: Register, column_sums: Sums) -> None:
     program = held.program
     merges = RowMerges(held.thread, turn)
     held.compute_early_values()
+    if not held.config.looped:
+        held.hold()
     for stage in program.stages[program.known :]:
         algebra = Algebra(stage.merge.program)
         (folded,) = held.over_columns([algebra], partial(fold_stage, held, stage))

@@ -65,11 +65,12 @@ def _store_elements(held: HeldRows, column_sums: Sums) -> Totals:
     by_channel = summing(program, Kind.CHANNEL)
     channel_sums = {number: [algebra.identity] * len(held.rows) for number, algebra in by_channel.items()}
     stores = dict(enumerate(program.stores, len(program.inputs)))
+    elements = held.elements(held.rows)
 
     @cache
     def visit(row: int, position: int) -> Values:
         """An element joins the sums when it is first needed, so that it need not be kept for them."""
-        element = held.element(held.rows, row, position)
+        element = elements(row, position)
         place = held.places[row]
         for number, sums in column_sums.items():
             terms = [element[value] for value in stores[number].values]

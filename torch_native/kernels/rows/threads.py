@@ -123,9 +123,13 @@ class RowThread:
         return ptx.select(is_padding, self.arguments.row_count, row * joined + self.joined_row)
 
     def place_in_any_row(self) -> Place:
-        """For tensors that are the same in every row."""
-        zero = self.index(0)
-        return Place(zero, [zero] * self.config.row_rank, Boolean(True), self.first, self.arguments.length - self.first)
+        """For tensors that are the same in every row of its section."""
+        row = self.index(0)
+        coordinates = [row] * self.config.row_rank
+        if self.config.sectioned:
+            row = self.section * self.arguments.section
+            coordinates = coordinates_of(row, self.arguments.rows)
+        return Place(row, coordinates, Boolean(True), self.first, self.arguments.length - self.first)
 
     def tile_of(self, number: int, places: list[Place]) -> RowTile:
         return RowTile(self.config, self.arguments, number, places, self.in_piece)

@@ -14,7 +14,7 @@ from torch_native.ir.schema import Fields
 from torch_native.kernels.collectives.loads import TileLoad
 from torch_native.kernels.collectives.stores import store_unaligned
 from torch_native.kernels.primitives import memory, ptx
-from torch_native.kernels.primitives.arithmetic import Ramp, Scalar, vector_of
+from torch_native.kernels.primitives.arithmetic import Ramp, Scalar, element_of, vector_of
 from torch_native.kernels.primitives.indexing import coordinates_of, offset_of
 from torch_native.kernels.primitives.ptx import Register, Words
 
@@ -99,15 +99,15 @@ class RowTile:
             for address, _, exists in self._accesses():
                 ptx.prefetch(address, exists)
 
-    def element(self, vectors: list[Words], row: int, position: int) -> Words:
+    def element(self, vectors: list[Words], row: int, position: int) -> list[Scalar]:
         """The words of one of the thread's columns."""
         config = self.config
         if self.access is Access.ACROSS:
-            return memory.split(vectors[position], self.item, config.repeat)[row]
+            return element_of(vectors[position], self.item, row)
         vector, element = divmod(position, config.width)
         is_shared = config.program.inputs[self.number].kind is Kind.COLUMN  # by all rows
         first = 0 if is_shared else row * config.depth
-        return memory.split(vectors[first + vector], self.item, element + 1)[element]
+        return element_of(vectors[first + vector], self.item, element)
 
     def store(self, element: Callable[[int, int], list[Scalar]]) -> None:
         """`element` takes a row and a position in it. It is called vector by vector, so that few are live at once."""

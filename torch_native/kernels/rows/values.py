@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch_native.ir.row_programs import RowProgram, Stage
 from torch_native.kernels.collectives.algebra import Accumulator
-from torch_native.kernels.primitives.arithmetic import Scalar, apply, register
+from torch_native.kernels.primitives.arithmetic import Scalar, apply, pair_of, paired, register
+from torch_native.kernels.primitives.narrow import InWord
 from torch_native.kernels.primitives.ptx import Register
 
 Inputs = dict[str | int, list[Scalar]]  # by the names of their ports
@@ -18,20 +19,30 @@ class Effects(NamedTuple):
     check: Callable[[Register, str], None]  # stops the device with a message, unless the condition holds
 
 
-class Values:
-    """The program's values for one row, or for one element of a `row`. Each is computed when it is first asked for.
+class Neighbours(NamedTuple):
+    """The elements that one shares work with."""
 
-    Elements with the same `quad` leave what they share with their row.
-    """
+    quad: int | None = None  # those with the same number leave what they share with their row
+    partner: "Callable[[], Values] | None" = None  # whose 16-bit values go into the same words as its own
+    is_high: bool = False  # in those words
+
+
+class Values:
+    """The program's values for one row, or for one element of a `row`. Each is computed when it is first asked for."""
 
     def __init__(
-        self, program: RowProgram, inputs: Inputs, effects: Effects, row: "Values | None", quad: int | None = None
+        self,
+        program: RowProgram,
+        inputs: Inputs,
+        effects: Effects,
+        row: "Values | None" = None,
+        neighbours: Neighbours | None = None,
     ) -> None:
         self.program = program
         self.inputs = inputs
         self.effects = effects
         self.row = row
-        self.quad = quad
+        self.quad, self.partner, self.is_high = neighbours or Neighbours()
         self.known: dict[int, Scalar] = {}
         self.by_quad: dict[tuple[int, int], Scalar] = {}
 
@@ -57,6 +68,11 @@ class Values:
             value, condition = step.operands
             self.effects.check(register(self[condition]), str(step.literal))
             return self[value]
+        if step.operation == "paired" and self.partner and self.program.varies_in_quad[position]:
+            low, high = (self.partner(), self) if self.is_high else (self, self.partner())
+            word = paired(step, [pair_of(low[operand], high[operand]) for operand in step.operands])
+            self.partner().known[position] = InWord(word, not self.is_high)
+            return InWord(word, self.is_high)
         return apply(step, [self[operand] for operand in step.operands])
 
     def copy(self) -> "Values":

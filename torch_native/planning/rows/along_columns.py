@@ -35,9 +35,12 @@ def tile_along_columns(problem: RowProblem, card: Card) -> RowTiling:
 
     width = repeat = 1
     sms = card.caps.sm_count
-    if _stores_along_rows(problem):
+    transposes = _stores_along_rows(problem)
+    if transposes:
         width = gcd(length, VECTOR_BYTES // program.widest)
-    elif problem.joined > 1 or rows * max(length, sms) > tuning.small_threads_per_sm * sms:
+    is_staged_if_large = transposes and bool(program.stages) and not problem.joined
+    is_large = problem.joined > 1 or rows * max(length, sms) > tuning.small_threads_per_sm * sms
+    if is_large and not is_staged_if_large:
         repeat = _rows_in_a_vector(program, adjacent, tuning)
     vectors = ceil_div(length, width)
     words = vector_words(program, Kind.FULL, repeat) * width or 1
@@ -52,6 +55,10 @@ def tile_along_columns(problem: RowProblem, card: Card) -> RowTiling:
         return resident
     if is_streamed or not program.stages:
         lanes = min(lanes, max(GATHER, tuning.chunk_threads // min(WARP, most_across)))
+    across = max(least_across, tuning.chunk_threads // lanes)
+    if transposes and repeat > 1:  # a warp then touches whole sectors both ways
+        lanes = max(lanes, min(tuning.chunk_threads // least_across, max(GATHER, ceil_power_of_two(vectors))))
+        across = max(least_across, tuning.chunk_threads // lanes)
     depth = min(room, ceil_power_of_two(ceil_div(vectors, lanes)))
     tiling = RowTiling(
         along_rows=False,
@@ -60,11 +67,29 @@ def tile_along_columns(problem: RowProblem, card: Card) -> RowTiling:
         strip=1,
         repeat=repeat,
         lanes=lanes,
-        across=max(least_across, tuning.chunk_threads // lanes),
+        across=across,
         chunks=ceil_div(vectors, lanes * depth),
         streamed=is_streamed,
     )
     return _looped(tiling, problem, rows, words, card) if tiling.chunks > 1 else tiling
+
+
+def tile_with_column_sums(problem: RowProblem, card: Card) -> RowTiling | None:
+    """Persistent blocks, each of which holds whole rows. None if they are too long for that."""
+    program = problem.program
+    tuning = card.tuning.programs
+    strides = [axis.source for axis in problem.rows]
+    adjacent, _ = side_by_side([axis.extent for axis in problem.rows], strides, strides[0])
+    repeat = _rows_in_a_vector(program, adjacent, tuning)
+    length = volume(problem.columns)
+    words = vector_words(program, Kind.FULL, repeat) + vector_words(program, Kind.COLUMN, 1) + program.column_words
+    room = max(1, tuning.light_words // words)
+    lanes = max(GATHER, ceil_power_of_two(ceil_div(length, room)))
+    across = max(tuning.least_across, tuning.chunk_threads // lanes)
+    if problem.section or _stores_along_rows(problem) or lanes * across > MAX_THREADS:
+        return None
+    blocks = card.caps.sm_count * card.caps.blocks_per_sm(lanes * across, MAX_REGISTERS)
+    return RowTiling(False, 1, ceil_div(length, lanes), 1, repeat, lanes, across, blocks=blocks)
 
 
 def _stores_along_rows(problem: RowProblem) -> bool:

@@ -10,6 +10,8 @@ from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of
 from torch_native.ir.limits import MAX_REGISTERS, MAX_WARPS, VECTOR_BYTES, WARP
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.ir.symbols import pinned
+from torch_native.planning.rows.holding import holding_for
 from torch_native.planning.rows.registers import register_bound, rereads, vector_words, words_per_load
 from torch_native.planning.rows.strips import Strips, room_for, strips_of_joined_rows, strips_of_row
 from torch_native.planning.tilings import RowTiling
@@ -45,6 +47,8 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     else:
         chunks = ceil_div(strips.count * strips.threads, tuning.chunk_threads)
     lanes = ceil_div(strips.count, chunks) * strips.threads
+    elements = pinned(strips.depth * strips.width * repeat)
+    spare_bytes = holding_for(program, max(0, 4 * (MAX_REGISTERS - spare - pinned(words)) // elements), tuning).further_bytes
 
     tiling = RowTiling(
         along_rows=True,
@@ -56,8 +60,9 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
         across=max(1, tuning.threads // lanes) if strips.count == 1 else 1,
         chunks=chunks,
         streamed=bool(program.stages) and not is_resident,
-        registers=register_bound(words + spare, tuning),
+        registers=register_bound(words + spare + spare_bytes * elements // 4, tuning),
         piece=strips.piece,
+        spare_bytes=spare_bytes,
     )
     if not program.column_words:
         return tiling
@@ -67,19 +72,19 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
 def _strips(problem: RowProblem, length: int, card: Card) -> Strips:
     """Joined rows that no cluster can hold are each streamed by themselves."""
     if not problem.program.stages and volume(problem.rows) == 1:
-        return _flat_strips(problem.program, length, card)
+        return _flat_strips(problem, length, card)
     if problem.joined and problem.program.stages:
-        joined = strips_of_joined_rows(problem.program, length, problem.joined, card.tuning.strips)
+        joined = strips_of_joined_rows(problem, length, card.tuning.strips)
         if joined.count <= MAX_WARPS * card.caps.max_cluster:
             return joined
-    return _padded(strips_of_row(problem.program, length, card.tuning.strips), problem.program, card.tuning.programs)
+    return _padded(strips_of_row(problem, length, card.tuning.strips), problem.program, card.tuning.programs)
 
 
-def _flat_strips(program: RowProgram, length: int, card: Card) -> Strips:
+def _flat_strips(problem: RowProblem, length: int, card: Card) -> Strips:
     """For all elements as one row, with no bits to keep. They have two depths, so that few kernels serve every size."""
-    width = VECTOR_BYTES // program.widest
+    width = VECTOR_BYTES // problem.program.widest
     vectors = ceil_div(length, width) or 1
-    room = room_for(program, width, length, card.tuning.strips)
+    room = room_for(problem, width, length, card.tuning.strips)
     depth = room if room > 1 and vectors > card.tuning.programs.small_threads_per_sm * card.caps.sm_count else 1
     return Strips(width, depth, WARP, ceil_div(vectors, WARP * depth))
 

@@ -19,7 +19,7 @@ from torch_native.ir.programs import Program, reading_partials, writing_partials
 from torch_native.ir.row_programs import Input, Kind, RowProgram, Store, streamed
 from torch_native.planning.copy.driver import add_copy
 from torch_native.planning.reduce.driver import add_reduction
-from torch_native.planning.rows.along_columns import tile_along_columns
+from torch_native.planning.rows.along_columns import tile_along_columns, tile_with_column_sums
 from torch_native.planning.rows.along_rows import tile_along_rows
 from torch_native.planning.rows.launches import RowGrid, Strided, access_to, row_launch
 from torch_native.planning.tilings import RowTiling
@@ -57,7 +57,9 @@ def _tiling(problem: RowProblem, card: Card) -> RowTiling:
     along = problem.columns[0]
     has_gaps = along.extent > 1 and along.source > problem.program.inputs[0].item
     is_across = has_gaps and down.extent > 1 and 0 < down.source < along.source
-    if is_across and not problem.program.column_words:
+    if is_across and problem.program.column_words:
+        return tile_with_column_sums(problem, card) or tile_along_rows(problem, card)
+    if is_across:
         tiling = tile_along_columns(problem, card)
         if not tiling.streamed or tiling.width == 1 or problem.joined:
             return tiling

@@ -14,6 +14,7 @@ from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
 from torch_native.ir.symbols import gcd
 from torch_native.planning.copy.driver import Located
+from torch_native.planning.rows.holding import holding_for
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Tuning
 
@@ -98,7 +99,7 @@ def row_launch(
     columns = list(axes_of([axis.extent or 1 for axis in problem.columns], *[each.columns for each in tensors]))
     spans = [last_offset(rows + columns, number) + role.item for number, role in enumerate(program.tensors)]
     reach = max(*spans, *draft.scratch, row_count, length * max(VECTOR_BYTES, joined))
-    config = _config(problem, program, grid, tensors, index64=reach >= tuning.index32_limit)
+    config = _config(problem, program, grid, tensors, tuning, index64=reach >= tuning.index32_limit)
 
     trips = tiling.trips or grid.trips
     trip_step = tiling.chunks * tiling.lanes * tiling.depth * tiling.width if config.looped else grid.tiles
@@ -136,7 +137,7 @@ def row_launch(
 
 
 def _config(
-    problem: RowProblem, program: RowProgram, grid: RowGrid, tensors: list[Strided], index64: bool
+    problem: RowProblem, program: RowProgram, grid: RowGrid, tensors: list[Strided], tuning: Tuning, index64: bool
 ) -> RowConfig:
     tiling = grid.tiling
     scope = _scope(program, tiling)
@@ -159,6 +160,7 @@ def _config(
         streamed=tiling.streamed,
         prefetches=tiling.prefetches and grid.trips > 1,
         sectioned=problem.section > 0 and program.column_words > 0,
+        held=holding_for(program, tiling.spare_bytes, tuning.programs).steps,
         row_rank=len(problem.rows),
         column_rank=len(problem.columns),
         index64=index64,

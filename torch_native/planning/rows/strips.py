@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, log2
 from torch_native.ir.limits import MAX_CLUSTER, MAX_THREADS, VECTOR_BYTES, WARP
+from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.ir.symbols import gcd
 from torch_native.planning.rows.registers import vector_words, words_per_load
@@ -23,10 +24,11 @@ class Strips(NamedTuple):
     piece: int = 0  # the threads that share a row, if a strip has several joined ones
 
 
-def strips_of_row(program: RowProgram, length: int, tree: StripTree) -> Strips:
+def strips_of_row(problem: RowProblem, length: int, tree: StripTree) -> Strips:
+    program = problem.program
     width = _width(program, length, tree)
     vectors = ceil_div(length, width) or 1
-    room = room_for(program, width, length, tree)
+    room = room_for(problem, width, length, tree)
     threads = WARP
     if length % width == 0:  # otherwise a whole warp shuffles the unaligned vectors
         in_a_run = tree.run_bytes // (width * program.widest)
@@ -34,17 +36,21 @@ def strips_of_row(program: RowProgram, length: int, tree: StripTree) -> Strips:
         needed = ceil_power_of_two(ceil_div(vectors, room))
         threads = min(WARP, max(min(in_a_run, busy), needed))
     spare_depth = 1 if program.stages else room  # to keep a row within one warp
+    if problem.thread_words and (room + spare_depth) * _all_words(program, width) > tree.fused_excess * problem.thread_words:
+        spare_depth = 0
     count = 1 if vectors <= threads * (room + spare_depth) else ceil_div(vectors, threads * room)
     depth = ceil_div(vectors, threads * count)
     return Strips(width, depth, threads, ceil_div(vectors, threads * depth), room)
 
 
-def strips_of_joined_rows(program: RowProgram, length: int, joined: int, tree: StripTree) -> Strips:
+def strips_of_joined_rows(problem: RowProblem, length: int, tree: StripTree) -> Strips:
     """Each row is cut into pieces, of the size that wastes least, and a strip has as many of those as fill it."""
+    program = problem.program
+    joined = problem.joined
     width = _width(program, length, tree)
     vectors = ceil_div(length, width)
     resident_depth = ceil_div(joined * vectors, _RESIDENT_THREADS)
-    room = min(room_for(program, width, joined * vectors * width, tree), max(tree.joined_depth, resident_depth))
+    room = min(room_for(problem, width, joined * vectors * width, tree), max(tree.joined_depth, resident_depth))
     smallest = WARP if length % width else min(tree.run_bytes // VECTOR_BYTES, floor_power_of_two(vectors))
 
     def threads_in_a_row(piece: int) -> int:
@@ -66,9 +72,16 @@ def _width(program: RowProgram, length: int, tree: StripTree) -> int:
     return gcd(length, width) if length * program.widest < tree.ragged_bytes else width
 
 
-def room_for(program: RowProgram, width: int, length: int, tree: StripTree) -> int:
+def _all_words(program: RowProgram, width: int) -> int:
+    return vector_words(program, Kind.FULL, width) + vector_words(program, Kind.COLUMN, width) or 1
+
+
+def room_for(problem: RowProblem, width: int, length: int, tree: StripTree) -> int:
     """The vectors that a thread should hold."""
+    program = problem.program
     room = max(1, tree.thread_words // (vector_words(program, Kind.FULL, width) or 1))
+    if problem.thread_words:
+        room = floor_power_of_two(max(1, min(problem.thread_words // _all_words(program, width), tree.fused_depth)))
     if not program.stages:
         return room
     vectors = ceil_div(length, width)
