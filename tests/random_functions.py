@@ -280,7 +280,7 @@ def check(seed, device):
             layouts = {name: (tuple(x.shape), x.stride(), x.dtype) for name, x in case.arguments.items()}
             error.add_note(f"seed {seed}, with gradients for {case.used}, on {layouts}\n{case.source}")
             raise
-    return re.sub(r".*?(`\w+`|runs unfused).*?(because [^:]*).*", r"\1 \2", complaints[0], flags=re.S) if complaints else "fused"
+    return re.sub(r".*?(`\w+`|runs unfused).*?(because (?:it could not[^\n]{0,150}|Dynamo[^\n]{0,150}|[^:]*)).*", r"\1 \2", complaints[0], flags=re.S) if complaints else "fused"
 
 
 def _check_and_report(seed):

@@ -183,16 +183,11 @@ class Fusing(FuseTest):
         for rows in (7, 3, 1, 9):
             self.assert_like_eager(function, self.random(rows, 24))
 
-    def test_what_it_cannot_lower_runs_as_written_with_one_warning(self):
+    def test_what_it_cannot_capture_runs_as_written_with_one_warning(self):
         x = self.random(7, 24)
         for function, reason in (
-            (lambda x: x.cumsum(-1), "cumsum"),
-            (lambda x: x - x.mean(0), "sum over rows"),
-            (lambda x: x.amax(0), "amax"),
-            (lambda x: x.view(-1, 4, 6).sum(-1), "view"),
             (lambda x: x * x.sum().item(), "reads a number"),
             (lambda x: print(end="") or x.exp(), "Dynamo could not"),
-            (lambda x: x.mul_(1), "writes to"),
         ):
             with self.subTest(reason):
                 ours = fuse(function)
@@ -232,7 +227,7 @@ class Fusing(FuseTest):
         text = str(
             torch_native.explain(examples.add_rms_norm, meta(64, 4096), meta(64, 4096), meta(4096).requires_grad_())
         )
-        for part in ("takes x (full), residual (full), weight (per column)", "fused.py:14  h = x + residual"):
+        for part in ("takes x, residual, weight", "fused.py:14  h = x + residual"):
             self.assertIn(part, text)
         self.assertIn("TileRows resident in a block", text)
 

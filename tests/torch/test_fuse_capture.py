@@ -401,11 +401,10 @@ class BesideDynamo(CaptureTest):
     def test_explain_names_attributes_and_has_no_side_effect(self):
         module = Gain(64).to("meta", torch.bfloat16)
         text = str(torch_native.explain(module.forward, meta(8, 64)))
-        for part in ("x (full)", "self.weight (per column)", "self.offset (per column)"):
-            self.assertIn(part, text)
+        self.assertIn("takes x, self.weight, self.offset", text)
         self.assertEqual(module.calls, 0)
         self.assertIn(
-            "goes to torch because it uses aten.cumsum", str(torch_native.explain(fuse(torch.cumsum), meta(8, 64), 1))
+            "goes to torch because `cumsum`", str(torch_native.explain(fuse(torch.cumsum), meta(8, 64), 1))
         )
 
     def test_it_keeps_nothing_alive_and_a_node_outlives_it(self):

@@ -53,10 +53,10 @@ def lower(module: fx.GraphModule, inputs: Sequence[object], name: str, warn: Cal
     while True:
         left = with_items(survey, left)
         partition = Partition(survey, left, begin)
-        islands = [each for each in partition.islands if each.results or any(step.updates for step in each.steps)]
-        if misplaced := {step: why for each in islands for step, why in misplaced_steps(each, survey).items()}:
+        if misplaced := {step: why for each in partition.islands for step, why in misplaced_steps(each, survey).items()}:
             left |= misplaced
             continue
+        islands = [each for each in partition.islands if each.results or any(step.updates for step in each.steps)]
         try:
             for island in islands:
                 if island.key not in lowered:

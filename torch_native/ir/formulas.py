@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 
 from torch_native.ir.functions import exp, fraction, maximum, precise_log
-from torch_native.ir.monoids import FiniteLogSumExp, Max, Min, SignedSum, SymmetricMoments, log_of_total
+from torch_native.ir.monoids import FiniteLogSumExp, Max, Min, SignedSum, SymmetricMoments
 from torch_native.ir.programs import Port
 from torch_native.ir.reduction import Reduction
-from torch_native.ir.values import Value, argument, as_value, where
-
-# Each value that a formula has reduced goes through this, so that a backward pass can save it and not reduce again.
-Keep = Callable[[Value], Value]
+from torch_native.ir.values import Value, argument, as_value, rewritten, where
 
 _SUM_ERROR = 64  # more than the mean of equal numbers can be off by, in units of the last place
 
@@ -102,25 +98,16 @@ def row_exponentials(x: Value) -> list[Value]:
     return _merged(FiniteLogSumExp, peak, total)
 
 
-def _unsaved(value: Value) -> Value:
-    return value
-
-
-def row_log_sum_exp(x: Value, keep: Keep = _unsaved) -> Value:
-    peak, total = row_exponentials(x)
-    return keep(where(peak == math.inf, peak, log_of_total(peak, total)))
-
-
-def row_softmax(x: Value, keep: Keep = _unsaved, is_safe: bool = False) -> Value:
+def row_softmax(x: Value, is_safe: bool = False) -> Value:
     """A row of only -inf gives NaN, or zeros if it `is_safe`."""
     peak, total = row_exponentials(x)
     scale = where(total == 0, 0, 1 / total) if is_safe else 1 / total
-    return exp(x - keep(peak)) * keep(scale)
+    return exp(x - peak) * scale
 
 
-def row_log_softmax(x: Value, keep: Keep = _unsaved) -> Value:
+def row_log_softmax(x: Value) -> Value:
     peak, total = row_exponentials(x)
-    return (x - keep(peak)) - keep(precise_log(total))
+    return (x - peak) - precise_log(total)
 
 
 def is_column(index: Value) -> Value:
@@ -128,7 +115,7 @@ def is_column(index: Value) -> Value:
 
 
 def asserted(value: Value, condition: Value, message: str) -> Value:
-    """A value that the whole row shares. Where it is used and the condition fails, the device stops with an error."""
+    """Where the value is used and the condition fails, the device stops with an error."""
     return Value("asserted", value.dtype, value, condition, literal=message)
 
 
@@ -144,24 +131,14 @@ def first_element(x: Value) -> Value:
 
 
 def _in_column(x: Value, index: Value) -> Value:
-    picked: dict[int, Value] = {}
-
     def at_index(value: Value) -> Value:
-        if id(value) not in picked:
-            picked[id(value)] = rewritten(value)
-        return picked[id(value)]
-
-    def rewritten(value: Value) -> Value:
-        if value.operation in ("merged", "pick", "asserted"):
-            return value
-        source = value.literal.name if isinstance(value.literal, Port) else None
+        source = value.literal.name if value.operation == "input" and isinstance(value.literal, Port) else None
         if isinstance(source, int):  # a tensor of any kind: the address of a per-row one ignores the column
             return Value("pick", value.dtype, index.to(torch.int64), literal=value.literal)
-        if source == "column":
-            return index.to(torch.int64)
-        return Value(value.operation, value.dtype, *map(at_index, value.operands), literal=value.literal)
+        return index.to(torch.int64) if source == "column" else value
 
-    return at_index(x)
+    (picked,) = rewritten([x], at_index, is_final=lambda value: value.operation in ("merged", "pick"))
+    return picked
 
 
 def sum_over_rows(x: Value) -> Value:

@@ -17,7 +17,7 @@ from torch_native.ir.programs import Program, Step, interned
 from torch_native.ir.reduction import Reduction
 from torch_native.ir.row_programs import Accumulation, Input, Kind, RowProgram, Stage, Store
 from torch_native.ir.tracer import MAX_FIELD_BYTES, Tracer
-from torch_native.ir.values import Value, argument, as_value, record
+from torch_native.ir.values import Value, argument, as_value, record, walk
 
 # For each kind of output that is summed over rows, the kind of partials that a block stores for it.
 _PARTIALS = {Kind.COLUMN: Kind.COLUMN, Kind.CHANNEL: Kind.CHANNEL, Kind.SCALAR: Kind.ROW}
@@ -106,9 +106,11 @@ class _Totals:
         return field
 
     def _operations_in(self, value: Value) -> frozenset[str]:
-        if id(value) not in self._operations:
-            self._operations[id(value)] = frozenset([value.operation]).union(*map(self._operations_in, value.operands))
-        return self._operations[id(value)]
+        known = self._operations
+        for each in walk([value], lambda each: () if id(each) in known else each.operands):
+            if id(each) not in known:
+                known[id(each)] = frozenset([each.operation]).union(*[known[id(own)] for own in each.operands])
+        return known[id(value)]
 
 
 class _Time(NamedTuple):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NoReturn
 
 import torch
@@ -126,6 +127,7 @@ class Value:
 
 
 Numeric = Value | bool | int | float
+Operands = Callable[[Value], Sequence[Value]]
 
 
 def argument(name: str | int, position: int, dtype: torch.dtype = torch.int32) -> Value:
@@ -195,18 +197,47 @@ def where(condition: Numeric, if_true: Numeric, if_false: Numeric) -> Value:
     return Value("select", if_true.dtype, as_value(condition, torch.bool), if_true, if_false)
 
 
+def walk(values: Iterable[Value], operands_of: Operands = attrgetter("operands")) -> Iterator[Value]:
+    """These and all that they are made of, each once and after its operands. A formula may be too deep to recurse."""
+    seen: dict[int, Value] = {}  # it keeps each value alive, so that no other takes its id
+    pending = [(value, False) for value in reversed(list(values))]
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready:
+            yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            pending.append((value, True))
+            pending += [(operand, False) for operand in reversed(operands_of(value))]
+
+
+def rewritten(
+    values: Sequence[Value], rewrite: Callable[[Value], Value], is_final: Callable[[Value], bool] = lambda value: False
+) -> list[Value]:
+    """`rewrite` gets each value once, with its operands rewritten unless it `is_final`."""
+    found: dict[int, Value] = {}
+    for value in walk(values, lambda value: () if is_final(value) else value.operands):
+        operands = value.operands if is_final(value) else [found[id(operand)] for operand in value.operands]
+        is_unchanged = all(new is old for new, old in zip(operands, value.operands, strict=True))
+        own = value if is_unchanged else Value(value.operation, value.dtype, *operands, literal=value.literal)
+        found[id(value)] = rewrite(own)
+    return [found[id(value)] for value in values]
+
+
 def record(results: Iterable[Value], replace: Callable[[Value], Value] = lambda value: value) -> Function:
     """The steps that lead to these values, each once. `replace` may put another value in the place of any."""
+    results = list(results)
     steps: dict[Step, int] = {}
-    visited: dict[int, tuple[int, Value]] = {}  # it keeps each value alive, so that no other takes its id
+    replaced: dict[int, Value] = {}
+    positions: dict[int, int] = {}
 
-    def visit(original: Value) -> int:
-        if id(original) not in visited:
-            value = replace(original)
-            type_name = str(value.dtype).removeprefix("torch.")
-            step = Step(value.operation, type_name, tuple(map(visit, value.operands)), value.literal)
-            visited[id(original)] = steps.setdefault(step, len(steps)), original
-        return visited[id(original)][0]
+    def operands_of(original: Value) -> Sequence[Value]:
+        replaced[id(original)] = replace(original)
+        return replaced[id(original)].operands
 
-    positions = tuple(map(visit, results))
-    return Function(tuple(steps), positions)
+    for original in walk(results, operands_of):
+        value = replaced[id(original)]
+        operands = tuple([positions[id(operand)] for operand in value.operands])
+        step = Step(value.operation, str(value.dtype).removeprefix("torch."), operands, value.literal)
+        positions[id(original)] = steps.setdefault(step, len(steps))
+    return Function(tuple(steps), tuple([positions[id(result)] for result in results]))

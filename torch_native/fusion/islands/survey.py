@@ -134,6 +134,8 @@ class _Surveyor:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.argument_for)
         step = Step(name_of_call(node), node.target, args, dict(kwargs), Modes.now(self.device_type), line_of(node))
         step.args, step.kwargs = step.bound(lambda each: _fixed(each, is_exponent=step.name in ("pow", "pow_", "ipow")))
+        if _assigns_a_number(step):
+            step.target = _fill_part
         operands = {each: tensors_of([self.fakes[each]], {}) for each in step.operands}
         before = [each.requires_grad for own in operands.values() for each in own]
         fake_args, fake_kwargs = step.bound(lambda each: self.fakes[each] if isinstance(each, Step) else each)
@@ -187,6 +189,18 @@ class _NoLeaf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, leaf: Tensor) -> Tensor:
         return leaf.new_empty_strided(leaf.shape, leaf.stride())
+
+
+def _assigns_a_number(step: Step) -> bool:
+    """To a view. Torch would make a tensor of that number first, on the CPU."""
+    if step.target is not operator.setitem or isinstance(step.args[2], Step):
+        return False
+    indices = step.args[1] if isinstance(step.args[1], tuple) else [step.args[1]]
+    return all(type(each) in (int, slice, torch.SymInt) or each is None or each is ... for each in indices)
+
+
+def _fill_part(x: Tensor, index: slice, number: float) -> None:
+    x[index].fill_(number)
 
 
 def _is_numbers(value: object) -> bool:

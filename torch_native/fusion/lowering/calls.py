@@ -10,7 +10,7 @@ import torch
 
 from torch_native.dispatch.call import Call
 from torch_native.errors import Declined
-from torch_native.fusion.lowering.elements import Buffer, Element, Statistic, walk
+from torch_native.fusion.lowering.elements import Buffer, Element, Statistic
 from torch_native.fusion.lowering.formulas import Formula, sums_in
 from torch_native.fusion.lowering.labels import Label, in_order
 from torch_native.fusion.lowering.numbers import Parameter
@@ -24,6 +24,7 @@ from torch_native.ir.formats import Format
 from torch_native.ir.plan import Draft, View
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import IndexWord, RowProgram
+from torch_native.ir.values import walk
 from torch_native.ops.layouts import Layout, card_for, describe
 from torch_native.planning.cache import planned
 from torch_native.planning.rows.driver import add_rows, is_batch_invariant

@@ -11,7 +11,7 @@ Beside the operations of a kernel, those values have these:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -21,7 +21,7 @@ from torch_native.fusion.lowering.labels import Dim, Label, in_order, leaves_of
 from torch_native.fusion.lowering.sizes import expanded
 from torch_native.ir.formats import compute_type
 from torch_native.ir.row_programs import IndexWord
-from torch_native.ir.values import Value
+from torch_native.ir.values import Value, rewritten, walk
 from torch_native.torch_private import Extent
 
 
@@ -126,34 +126,9 @@ def whole(source: Buffer | Statistic, dims: Iterable[Dim]) -> Element:
     return Element(source, tuple([Index.over([dim]) for dim in dims]))
 
 
-def walk(values: Iterable[Value]) -> Iterator[Value]:
-    """These and all that they are made of, each once and after its operands."""
-    seen: set[int] = set()
-    pending = [(value, False) for value in reversed(list(values))]
-    while pending:
-        value, is_ready = pending.pop()
-        if is_ready:
-            yield value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            pending.append((value, True))
-            pending += [(operand, False) for operand in reversed(value.operands)]
-
-
 def elements_in(values: Iterable[Value]) -> list[Element]:
     found = (cast(Element, value.literal) for value in walk(values) if value.operation == "element")
     return list(dict.fromkeys(found))
-
-
-def rewritten(values: Sequence[Value], rewrite: Callable[[Value], Value]) -> list[Value]:
-    """`rewrite` gets each value once, with its operands rewritten."""
-    found: dict[int, Value] = {}
-    for value in walk(values):
-        operands = [found[id(operand)] for operand in value.operands]
-        is_unchanged = all(new is old for new, old in zip(operands, value.operands, strict=True))
-        own = value if is_unchanged else Value(value.operation, value.dtype, *operands, literal=value.literal)
-        found[id(value)] = rewrite(own)
-    return [found[id(value)] for value in values]
 
 
 def bound(values: Sequence[Value], bindings: Bindings) -> list[Value]:

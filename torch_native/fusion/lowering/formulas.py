@@ -9,7 +9,7 @@ from typing import cast
 
 import torch
 
-from torch_native.fusion.lowering.elements import Buffer, Element, Reduced, Statistic, elements_in, rewritten
+from torch_native.fusion.lowering.elements import Buffer, Element, Reduced, Statistic, elements_in
 from torch_native.fusion.lowering.numbers import Parameter
 from torch_native.fusion.lowering.operands import Operand
 from torch_native.fusion.lowering.roles import Roles
@@ -20,7 +20,7 @@ from torch_native.ir.formulas import row_sum, sum_over_rows
 from torch_native.ir.parameters import parameter
 from torch_native.ir.row_programs import QUAD, IndexWord, Input, Kind, RowProgram
 from torch_native.ir.row_tracer import Output, trace_rows
-from torch_native.ir.values import Value, argument, where
+from torch_native.ir.values import Value, argument, rewritten, where
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # that packed elements move as, by their size
 

@@ -1,6 +1,6 @@
 """The values of a row program, as a thread computes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from torch_native.ir.row_programs import RowProgram, Stage
@@ -43,19 +43,32 @@ class Values:
         self.effects = effects
         self.row = row
         self.quad, self.partner, self.is_high = neighbours or Neighbours()
-        self.known: dict[int, Scalar] = {}
-        self.by_quad: dict[tuple[int, int], Scalar] = {}
+        self.known: dict[Hashable, Scalar] = {}  # by a step's position, or by that and a quad
 
     def __getitem__(self, position: int) -> Scalar:
-        if self.row and not self.program.varies[position]:
-            return self.row[position]
-        if self.row and self.quad is not None and not self.program.varies_in_quad[position]:
-            if (position, self.quad) not in self.row.by_quad:
-                self.row.by_quad[position, self.quad] = self._computed(position)
-            return self.row.by_quad[position, self.quad]
-        if position not in self.known:
-            self.known[position] = self._computed(position)
-        return self.known[position]
+        pending = [position]  # a program may be too deep to recurse
+        while pending:
+            table, key = self._place_of(pending[-1])
+            if key in table:
+                pending.pop()
+            elif missing := [each for each in self.program.steps[pending[-1]].operands if not self._knows(each)]:
+                pending += reversed(missing)
+            else:
+                table[key] = self._owner_of(pending[-1])._computed(pending[-1])
+        table, key = self._place_of(position)
+        return table[key]
+
+    def _owner_of(self, position: int) -> "Values":
+        return self.row if self.row and not self.program.varies[position] else self
+
+    def _place_of(self, position: int) -> tuple[dict[Hashable, Scalar], Hashable]:
+        if self.row and self.quad is not None and self.program.varies[position] > self.program.varies_in_quad[position]:
+            return self.row.known, (position, self.quad)
+        return self._owner_of(position).known, position
+
+    def _knows(self, position: int) -> bool:
+        table, key = self._place_of(position)
+        return key in table
 
     def _computed(self, position: int) -> Scalar:
         step = self.program.steps[position]
@@ -79,7 +92,6 @@ class Values:
         """For use inside a branch, whose values do not exist after it."""
         copy = Values(self.program, self.inputs, self.effects, self.row)
         copy.known = dict(self.known)
-        copy.by_quad = dict(self.by_quad)
         return copy
 
     def learn_merged(self, stage: Stage, accumulator: Accumulator) -> None:
