@@ -93,6 +93,7 @@ class _KernelCall:
         If none is full, an index that is never read stands in.
         """
         full = [each for each in inputs if each.tensor and all(each.stride(label) for label in extents)]
+        full.sort(key=lambda each: not each.has_one_row)  # a weight is as large as the only row
         if full:
             innermost = stored[0].innermost if stored else None
             lead = next((each for each in full if each.innermost is innermost), full[0])
