@@ -4,7 +4,8 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 # A machine with no GPU gets the release that CI tests with.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 SANITIZERS := memcheck racecheck initcheck
-SANITIZED := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions
+KERNELS := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions
+SANITIZED ?= $(KERNELS:%=tests/kernels/test_%.py) tests/torch/test_fuse_everyday.py
 JOBS ?= auto
 
 .PHONY: demo quick test lint bench sanitize $(SANITIZERS)
@@ -36,7 +37,7 @@ $(SANITIZERS): $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
 		$(if $(filter memcheck,$@),--report-api-errors no) \
 		$(if $(filter initcheck,$@),,--kernel-name kns=torch_native) $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 \
-		-k OnGpu $(SANITIZED:%=tests/kernels/test_%.py)
+		-k OnGpu $(SANITIZED)
 
 .venv/ready: pyproject.toml
 	python3 -m venv .venv

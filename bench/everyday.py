@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import NamedTuple, cast
 
@@ -23,6 +23,7 @@ from bench.harness.processes import AT_ONCE, Trial, run_in_turn
 from bench.report.targets import EVERYDAY_TARGET
 from bench.suites.case import tensors_of
 from bench.suites.everyday_cases import Case, Sizes, everyday_cases, resnet_cases
+from torch_native.hw_caps import H100
 
 _CALLS = 4  # in a graph. The inputs of each case exceed L2 by themselves.
 _LEAST_ERROR = 2.0**-23  # below which a ratio says nothing
@@ -44,18 +45,25 @@ def tangents_for(function: Function, arguments: Sequence[Tensor]) -> list[Tensor
     return [torch.randn_like(each) for each in results if each.requires_grad]
 
 
+@cache
+def _rates() -> clocks.Rates:
+    is_h100 = torch_native.caps().name == H100.name
+    return clocks.H100_RATES if is_h100 else clocks.measure_rates([torch, torch_native])
+
+
 def limit_of(case: Case, arguments: Sequence[Tensor], tangents: Sequence[Tensor], outputs: Sequence[Tensor]) -> float:
-    """A launch each way, in which each tensor moves once. A gradient that is another, or is a tangent, is not written."""
+    """A launch each way, in which each tensor moves once. A gradient that is another tensor is not written."""
+    rates = _rates()
     gradient_count = sum(each.requires_grad for each in arguments) if tangents else 0
     results = outputs[: len(outputs) - gradient_count]
-    forward = clocks.H100_RATES.limit(sum(each.nbytes for each in arguments), sum(each.nbytes for each in results))
+    forward = rates.limit(sum(each.nbytes for each in arguments), sum(each.nbytes for each in results))
     if not tangents:
         return forward
     reread = [tensor for tensor, argument in zip(arguments, case.arguments, strict=True) if argument.is_reread]
     written = {each.data_ptr(): each.nbytes for each in outputs[len(results) :]}
     for tangent in tangents:
         written.pop(tangent.data_ptr(), None)
-    return forward + clocks.H100_RATES.limit(sum(each.nbytes for each in (*reread, *tangents)), sum(written.values()))
+    return forward + rates.limit(sum(each.nbytes for each in (*reread, *tangents)), sum(written.values()))
 
 
 def contestants_for(case: Case) -> list[Function]:
@@ -75,7 +83,9 @@ def measure(case: Case, functions: Sequence[Function]) -> Row:
     tangents = [tangents_for(case.function, each) for each in arguments]
     ours, eager, _ = functions
     of_eager, of_ours = errors([eager, ours], tangents[0], arguments[0])
-    error = max(max(own, _LEAST_ERROR) / max(theirs, _LEAST_ERROR) for own, theirs in zip(of_ours, of_eager, strict=True))
+    error = max(
+        max(own, _LEAST_ERROR) / max(theirs, _LEAST_ERROR) for own, theirs in zip(of_ours, of_eager, strict=True)
+    )
     limit = limit_of(case, arguments[0], tangents[0], both_ways(ours, tangents[0], arguments[0]))
     torch.cuda.empty_cache()
     steps = [partial(_step, function) for function in functions]
@@ -110,7 +120,7 @@ def rows_for(cases: Sequence[Case]) -> list[Row]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         shares = [tuple(cases[first::AT_ONCE]) for first in range(min(AT_ONCE, len(cases)))]
         trials = [Trial(_set_up, (share, f"{folder}/lock"), f"{folder}/cache") for share in shares]
-        rows = {}
+        rows: dict[str, Row] = {}
         for found in cast("Iterator[list[Row]]", run_in_turn(trials)):
             rows |= {row.name: row for row in found}
             print(*found, sep="\n", file=sys.stderr, flush=True)
@@ -124,7 +134,7 @@ def main() -> None:
     rows = rows_for([*everyday, *resnet_cases()])
     for section, own in (("everyday functions", rows[: len(everyday)]), ("ResNet-50's skips", rows[len(everyday) :])):
         means = [statistics.geometric_mean(column) for column in list(zip(*own, strict=True))[4:6]]
-        table = [*map(list, own), ["geometric mean", None, None, None, *means, None]]
+        table: list[Sequence[object]] = [*own, ["geometric mean", None, None, None, *means, None]]
         print(tabulate(table, HEADERS, floatfmt=".3f"))
         record.save(options, section, headers=HEADERS, rows=table)
     print(EVERYDAY_TARGET)

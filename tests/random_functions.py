@@ -12,6 +12,7 @@ import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import NamedTuple
@@ -24,7 +25,8 @@ from torch.nn import functional
 import torch_native
 from tests import cpu_dropout
 from tests.rounding import assert_within_rounding
-from tests.support import HAS_GPU
+from tests.support import HAS_GPU, NOTHING_IS_SMALL, TINY_CARD
+from torch_native.dispatch.cards import planning_with
 
 UNARY = (
     "-{a}", "{a}.abs()", "{a}.exp()", "{a}.exp2()", "{a}.expm1()", "{a}.log()", "{a}.log2()", "{a}.log10()",
@@ -57,7 +59,8 @@ REDUCTIONS = (
 )  # fmt: skip
 VIEWS = (
     "{a}.squeeze({dim})", "{a}.unsqueeze({dim})", "{a}.transpose({dim}, -1)", "{a}.movedim({dim}, 0)", "{a}.flatten()",
-    "{a}.flatten(-2)", "{a}.flatten(0, 1)", "{a}.unflatten({dim}, ({parts}, -1))", "{a}.unflatten({dim}, (-1, {parts}))",
+    "{a}.flatten(-2)", "{a}.flatten(0, 1)", "{a}.unflatten({dim}, ({parts}, -1))",
+    "{a}.unflatten({dim}, (-1, {parts}))",
     "{a}.reshape({b}.shape)", "{a}.contiguous()", "{a}.expand_as({b})", "{a}.select({dim}, {place})", "{a}[..., 1:]",
     "{a}[:-1]", "{a}[:, {place}:3]", "{a}[..., {place}::2]", "{a}.chunk({parts}, {dim})[-1]", "{a}.split(2, {dim})[0]",
     "torch.mul(*{a}.chunk(2, {dim}))", "{a}.unbind({dim})[{place}]", "torch.cat([{a}, {b}], {dim})",
@@ -137,6 +140,14 @@ def _values(draw, shape, dtype, has_specials):
 def _arguments(draw):
     leading = [draw.choice((1, 2, 3, 4, 4, 6)) for _ in range(draw.choice((0, 1, 1, 1, 2, 2, 2, 3, 3)))]
     length = draw.choice((1, 2, 4, 7, 16, 24))
+    if draw.random() < 0.2:
+        length = draw.choice(
+            [each for each in (40, 130, 264, 1027) if each * math.prod(leading) <= MOST_ELEMENTS] or [length]
+        )
+    elif leading and draw.random() < 0.2:
+        leading[draw.randrange(len(leading))] = min(
+            draw.choice((8, 37, 96)), max(2, MOST_ELEMENTS // length // math.prod(leading))
+        )
     shapes = {"y": (*leading, length), "weight": (length,), "per_row": (*leading, 1), "scalar": ()}
     shapes["broadcast"] = tuple(draw.choice((1, extent)) for extent in shapes["y"])
     if len(leading) > 1:
@@ -247,9 +258,9 @@ def _strides(results):
 
 def _fused_outcome(function, case, device):
     """With the warnings of what is not fused. Strict mode would leave the values of those functions unchecked."""
-    with warnings.catch_warnings(record=True, action="always") as caught, cpu_dropout.seeded_draws(device):
-        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"):
-            actual = outcome(torch_native.fuse(function), case, device)
+    lenient = mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0")
+    with warnings.catch_warnings(record=True, action="always") as caught, cpu_dropout.seeded_draws(device), lenient:
+        actual = outcome(torch_native.fuse(function), case, device)
     return actual, [str(each.message) for each in caught if "fused because" in str(each.message)]
 
 
@@ -280,13 +291,22 @@ def check(seed, device):
             layouts = {name: (tuple(x.shape), x.stride(), x.dtype) for name, x in case.arguments.items()}
             error.add_note(f"seed {seed}, with gradients for {case.used}, on {layouts}\n{case.source}")
             raise
-    return re.sub(r".*?(`\w+`|runs unfused).*?(because (?:it could not[^\n]{0,150}|Dynamo[^\n]{0,150}|[^:]*)).*", r"\1 \2", complaints[0], flags=re.S) if complaints else "fused"
+    return (
+        re.sub(
+            r".*?(`\w+`|runs unfused).*?(because (?:it could not[^\n]{0,150}|Dynamo[^\n]{0,150}|[^:]*)).*",
+            r"\1 \2",
+            complaints[0],
+            flags=re.S,
+        )
+        if complaints
+        else "fused"
+    )
 
 
 def _check_and_report(seed):
     torch.set_num_threads(1)
     try:
-        with torch_native.interpret():
+        with torch_native.interpret(), planning_with(TINY_CARD, NOTHING_IS_SMALL) if seed % 2 else nullcontext():
             return check(seed, "cuda" if HAS_GPU else "cpu")
     except Exception as error:
         print(*traceback.format_exception(error, limit=-1), sep="", flush=True)

@@ -141,16 +141,10 @@ class LocalDispatchMode(TorchDispatchMode):
 
 
 def core_decompositions() -> dict[OpOverload, Callable[..., object]]:
-    """Torch's rules down to its core ops, and those for the norms, which count as core."""
+    """Torch's rules down to its core ops, and those for two norms, which count as core."""
     from torch._decomp import core_aten_decompositions, get_decompositions
 
-    names = (
-        "native_layer_norm",
-        "native_layer_norm_backward",
-        "_fused_rms_norm",
-        "_fused_rms_norm_backward",
-        "linalg_vector_norm",
-    )
+    names = ("_fused_rms_norm", "_fused_rms_norm_backward", "linalg_vector_norm")
     norms = get_decompositions([getattr(torch.ops.aten, name) for name in names])
     usual_vector_norm = norms[torch.ops.aten.linalg_vector_norm.default]
 

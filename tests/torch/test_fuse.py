@@ -249,6 +249,13 @@ class FuseOnDevice(FuseTest, GpuTest):
             with torch.autocast("cuda", half, enabled):
                 self.assert_like_eager(function, x)
 
+    def test_more_elements_than_an_int32_counts(self):
+        x = torch.ones(2**16 + 1, 2**15, dtype=half, device="cuda")
+        x[-1, -1] = 3
+        y, index = fuse(lambda x: (x[1:, 8:] * 2, x.argmax()))(x)
+        self.assertEqual([y[-1, -1].item(), y[:-1].amax().item(), y.amin().item()], [6, 2, 2])
+        self.assertEqual(index.item(), x.numel() - 1)
+
     def test_long_rows_in_a_cuda_graph(self):
         x = self.random(64, 151936, dtype=half).requires_grad_()
         labels, graph = self.labels(x), torch.cuda.CUDAGraph()

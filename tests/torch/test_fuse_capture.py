@@ -403,9 +403,7 @@ class BesideDynamo(CaptureTest):
         text = str(torch_native.explain(module.forward, meta(8, 64)))
         self.assertIn("takes x, self.weight, self.offset", text)
         self.assertEqual(module.calls, 0)
-        self.assertIn(
-            "goes to torch because `cumsum`", str(torch_native.explain(fuse(torch.cumsum), meta(8, 64), 1))
-        )
+        self.assertIn("goes to torch because `cumsum`", str(torch_native.explain(fuse(torch.cumsum), meta(8, 64), 1)))
 
     def test_it_keeps_nothing_alive_and_a_node_outlives_it(self):
         module = Gain(16).to(self.device)

@@ -37,7 +37,10 @@ def outcome(function, *arguments):
 class InTheInterpreter(OpTest):
     def test_philox_has_its_published_values(self):
         """Two of the known answers that come with Random123."""
-        for number, answer in ((0, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)), (-1, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD))):
+        for number, answer in (
+            (0, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
+            (-1, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)),
+        ):
             words = philox._philox(*[torch.tensor(number)] * 3)
             self.assertEqual(tuple(word.item() % 2**32 for word in words), answer)
 
@@ -45,7 +48,13 @@ class InTheInterpreter(OpTest):
         def function(x):
             return cpu_dropout.cuda_like(x, 0.25)[:, 1:] * 2, cpu_dropout.cuda_like(x.T * 2, 0.5).amax(0)
 
-        for shape, dtype in (((16, 64), half), ((9, 44), half), ((6, 31), half), ((7, 31), torch.float32), ((9, 8), torch.float64)):
+        for shape, dtype in (
+            ((16, 64), half),
+            ((9, 44), half),
+            ((6, 31), half),
+            ((7, 31), torch.float32),
+            ((9, 8), torch.float64),
+        ):
             x = self.random(*shape, dtype=dtype)
             with cpu_dropout.seeded_draws("cpu"):
                 actual = fuse(function)(x)
@@ -79,7 +88,13 @@ class OnDevice(GpuTest):
         function = fuse(dropped)
         self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
         flat = self.random(4096, dtype=half)
-        for x in (flat.view(8, 8, 64).permute(2, 0, 1), flat[:33 * 7].view(33, 7).T, flat[4:-4], flat[1:-7], flat[::2]):
+        for x in (
+            flat.view(8, 8, 64).permute(2, 0, 1),
+            flat[: 33 * 7].view(33, 7).T,
+            flat[4:-4],
+            flat[1:-7],
+            flat[::2],
+        ):
             self.assert_like_seeded_torch(lambda x=x: outcome(function, x), lambda x=x: outcome(dropped, x))
 
     def test_draws_keep_their_order_and_the_backward_pass_its_mask(self):

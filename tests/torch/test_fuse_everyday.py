@@ -1,6 +1,7 @@
 """The everyday functions of the benchmark: each is one island, with the fewest passes and eager's precision."""
 
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -9,10 +10,13 @@ import torch_native
 from bench.harness.exact import both_ways, errors
 from bench.suites import everyday
 from bench.suites.case import tensors_of
-from bench.suites.everyday_cases import Sizes, everyday_cases
+from bench.suites.everyday_cases import Sizes, batch_norm_case, everyday_cases
 from tests.support import OpTest, also_as_if_large, also_on_gpu
 from torch_native import fuse
+from torch_native.dispatch.cards import planning_with
 from torch_native.fusion.lowering.calls import Schedule
+from torch_native.hw_caps import H100
+from torch_native.ir.row_programs import Kind
 
 SMALL = Sizes(
     hidden=(2, 9, 256),
@@ -31,21 +35,26 @@ SMALL = Sizes(
 TWO_KERNELS = ("next_token_log_probabilities", "excitation_gate, channels_last")
 
 
+def with_a_test_for_each_case(suite):
+    for case in everyday_cases(SMALL):
+        setattr(suite, f"test_{case.name.replace(', ', '_')}", lambda self, case=case: self.check_kernels(case))
+    return suite
+
+
 @also_as_if_large
 @also_on_gpu
+@with_a_test_for_each_case
 class Everyday(OpTest):
-    def test_kernels_strides_and_errors(self):
-        calls = self.enterContext(mock.patch.object(Schedule, "_plan", autospec=True, side_effect=Schedule._plan))
-        for case in everyday_cases(SMALL):
-            if self.device == "cpu" and case.function is everyday.dropout_add_layer_norm:
-                continue
-            with self.subTest(case.name), warnings.catch_warnings():
-                warnings.filterwarnings("error", ".*fused because")
-                calls.reset_mock()
-                self.check(case, fuse(case.function))
-                schedules = dict.fromkeys(call.args[0] for call in calls.call_args_list)
-                wanted = [1] if "float8" in case.name else [1, 2 if case.name in TWO_KERNELS else 1]
-                self.assertEqual([len(each.kernels) for each in schedules], wanted)
+    def check_kernels(self, case):
+        if self.device == "cpu" and case.function is everyday.dropout_add_layer_norm:
+            self.skipTest("Hopper+ required")
+        plans = self.enterContext(mock.patch.object(Schedule, "_plan", autospec=True, side_effect=Schedule._plan))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*fused because")
+            self.check(case, fuse(case.function))
+        schedules = dict.fromkeys(call.args[0] for call in plans.call_args_list)
+        wanted = [1] if "float8" in case.name else [1, 2 if case.name in TWO_KERNELS else 1]
+        self.assertEqual([len(each.kernels) for each in schedules], wanted)
 
     def check(self, case, fused):
         arguments = [each.make(self.device) for each in case.arguments]
@@ -109,6 +118,19 @@ class Traffic(OpTest):
         self.assertEqual(sorted(each.shape for each in backward.allocations), [(3, 64), (3, 64), (3, 700, 64)])
         self.assertLess(sum(backward.plan.scratch), y.nbytes // 2)
 
+    def test_a_streamed_batch_norm_reads_the_gradient_that_it_has_stored(self):
+        runs = self.watch_runs()
+        case = batch_norm_case((9, 8, 32, 32), torch.channels_last, "")
+        arguments = [each.make(self.device) for each in case.arguments]
+        tangents = [torch.randn_like(arguments[0])]
+        with planning_with(replace(H100, cluster_limit=1)):
+            for of_eager, of_ours in zip(
+                *errors([case.function, fuse(case.function)], tangents, arguments), strict=True
+            ):
+                self.assertLessEqual(of_ours, 2 * of_eager + 2**-22)
+        first, _, last = (launch.config.program for launch in runs.call_args.args[0].plan.launches)
+        self.assertEqual([sum(own.inputs[at].kind is Kind.FULL for at in own.loaded) for own in (first, last)], [3, 2])
+
 
 @also_on_gpu
 class Bits(OpTest):
@@ -126,7 +148,9 @@ class Bits(OpTest):
             fused = fuse(function)
             found = []
             for batch, length in ((3, 6), (1, 6), (2, 1), (1, 1)):
-                arguments = [each.detach().requires_grad_() for each in (x[:batch, :length], *others_for(batch, length))]
+                arguments = [
+                    each.detach().requires_grad_() for each in (x[:batch, :length], *others_for(batch, length))
+                ]
                 y = fused(*arguments)
                 (gradient,) = torch.autograd.grad(y, arguments[0], y.detach())
                 found.append((y.detach()[0, ..., 0, :], gradient[0, 0]))

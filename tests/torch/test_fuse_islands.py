@@ -69,7 +69,9 @@ class Splitting(IslandTest):
 
     def test_explain_lists_the_islands_and_what_is_between(self):
         text = str(torch_native.explain(fuse(routed), meta(64, 8)))
-        self.assertRegex(text, r"(?s)takes x\n.*torch runs topk at .*has no kernel.*takes the result of.*TileRows.*TileRows")
+        self.assertRegex(
+            text, r"(?s)takes x\n.*torch runs topk at .*has no kernel.*takes the result of.*TileRows.*TileRows"
+        )
 
     def test_a_dim_that_meets_another_of_its_own_tensor(self):
         square = self.random(8, 8)
@@ -155,8 +157,12 @@ class InPlace(IslandTest):
             for module in (ours, stock):
                 module.train(training)
             with self.complaints() as found:
-                slopes = [torch.autograd.grad(y.square().sum(), x, create_graph=True) for y in (fused(x), stock(x).relu())]
-            torch.testing.assert_close((slopes[0], ours.state_dict()), (slopes[1], stock.state_dict()), atol=1e-4, rtol=1e-4)
+                slopes = [
+                    torch.autograd.grad(y.square().sum(), x, create_graph=True) for y in (fused(x), stock(x).relu())
+                ]
+            torch.testing.assert_close(
+                (slopes[0], ours.state_dict()), (slopes[1], stock.state_dict()), atol=1e-4, rtol=1e-4
+            )
             self.assertEqual(found, [])
 
 
@@ -184,7 +190,9 @@ class AnyShape(IslandTest):
         labels = torch.randint(5, (4, 6), device=self.device)
         for reduction in ("none", "mean", "sum"):
             options = {"ignore_index": 2, "reduction": reduction, "label_smoothing": 0.125}
-            self.assert_islands(1, lambda x, own=options: functional.cross_entropy(x.tanh(), labels, weight, **own), logits)
+            self.assert_islands(
+                1, lambda x, own=options: functional.cross_entropy(x.tanh(), labels, weight, **own), logits
+            )
         self.assert_islands(1, lambda x, p: functional.cross_entropy(x, p.softmax(1), weight), logits, -logits)
 
     def test_the_first_of_tied_maxima_gets_the_gradient(self):

@@ -87,6 +87,35 @@ class ExactFunctions(LoweringTest):
             tens = self.tensor([10.0**each for each in range(23)], dtype)
             self.assertEqual(fuse(lambda x: x.log10())(tens).tolist(), list(range(23)))
 
+    def test_the_exponential_is_right_in_all_but_its_last_bit(self):
+        x = torch.cat(
+            [torch.linspace(-87, 88.5, 2041), torch.tensor([-100, -104, -1e30, 89, 1e30, -math.inf, math.inf])]
+        )
+        actual = fuse(lambda x: x.exp())(x.to(self.device)).cpu()
+        torch.testing.assert_close(actual, x.double().exp().float(), rtol=2.5e-7, atol=2e-45)
+
+    def test_a_quotient_has_torchs_bits_however_it_is_computed(self):
+        specials = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-39, 3e38]
+        for dtype in (torch.float32, torch.bfloat16):
+            x = torch.cat([self.random(64, 57), self.tensor(specials).expand(64, 7)], 1).to(dtype)
+            divisors = torch.cat([self.random(57), self.tensor(specials)]).to(dtype)[:, None].repeat(1, 64)
+            actual = fuse(lambda x, y: x / y.amax(-1, keepdim=True))(x, divisors)
+            expected = x / divisors
+            is_tiny = (torch.minimum(expected.abs(), x.abs()) < 1e-30) & (expected != 0)
+            torch.testing.assert_close(actual, expected, rtol=2**-22, atol=2e-45, equal_nan=True)
+            torch.testing.assert_close(actual[~is_tiny], expected[~is_tiny], rtol=0, atol=0, equal_nan=True)
+            self.assertTrue(torch.equal(actual[expected == 0].signbit(), expected[expected == 0].signbit()))
+
+    def test_steps_on_pairs_of_halves_have_torchs_bits(self):
+        def function(x, y):
+            return x + y, x - y, x * y, torch.maximum(x, y), torch.minimum(x, -y), (x * y).abs().relu()
+
+        for dtype in (torch.bfloat16, torch.float16):
+            x = torch.arange(0, 1 << 16, 13, device=self.device)[:4096].short().view(dtype)
+            for y in (x.flip(0), x.roll(5), x[1:].repeat(2)[:4096]):
+                self.assert_exact(function, x, y)
+                self.assert_exact(function, x[::2][:35], y[:35])
+
     def test_integer_powers(self):
         self.assert_exact(lambda x: (x**17, x**40), self.tensor([7, -3, 0, 1]))
         self.assertEqual(fuse(lambda x: x**20)(self.tensor([2.0, -2.0])).tolist(), [2**20, 2**20])

@@ -26,7 +26,9 @@ class Call(NamedTuple):
     outputs: Sequence[Tensor | None] | None = None  # to write, with None for any or all that are to be allocated
     scalars: Sequence[int] | None = None  # None for the executable's own
     repeatable: bool = True  # false if it rests on the contents of a tensor
-    results: Sequence[int | None] | None = None  # what to return, among the outputs and then the inputs; by default all outputs
+    results: Sequence[int | None] | None = (
+        None  # what to return, among the outputs and then the inputs; by default all outputs
+    )
     program: object = None  # what `explain` prints of a traced function
     name: str = ""  # of its kernels in a profile, if that is not the op's
     node: Node | None = None  # if it records gradients

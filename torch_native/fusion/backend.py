@@ -12,7 +12,7 @@ from torch_native.errors import Declined, Unfused
 from torch_native.fusion.capture import Function, Leftover, reason_in
 from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.dynamo_private import backend_fake_mode
-from torch_native.fusion.islands.eligibility import EXPECTED, ineligible_steps, misplaced_steps, with_items
+from torch_native.fusion.eligibility import EXPECTED, ineligible_steps, misplaced_steps, with_items
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.partition import Partition, Turn
 from torch_native.fusion.islands.shore import Launch, shore_of
@@ -53,7 +53,9 @@ def lower(module: fx.GraphModule, inputs: Sequence[object], name: str, warn: Cal
     while True:
         left = with_items(survey, left)
         partition = Partition(survey, left, begin)
-        if misplaced := {step: why for each in partition.islands for step, why in misplaced_steps(each, survey).items()}:
+        if misplaced := {
+            step: why for each in partition.islands for step, why in misplaced_steps(each, survey).items()
+        }:
             left |= misplaced
             continue
         islands = [each for each in partition.islands if each.results or any(step.updates for step in each.steps)]
@@ -63,10 +65,11 @@ def lower(module: fx.GraphModule, inputs: Sequence[object], name: str, warn: Cal
                     lowered[island.key] = _passes_for(island, name, warn)
         except Refusal as refusal:
             step = island.steps[refusal.step]
+            users = {each for each in island.steps if step in each.operands}
             if step.is_view:
                 left[step] = EXPECTED
-            elif isinstance(refusal.cause, Tangled) and step not in begin:
-                begin.add(step)
+            elif isinstance(refusal.cause, Tangled) and not begin >= {step, *users}:
+                begin |= users if step in begin else {step}
             else:
                 left[step] = type(refusal.cause)(*refusal.cause.args)
         else:

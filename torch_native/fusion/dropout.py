@@ -73,11 +73,12 @@ class Redrawing(LocalDispatchMode):
     """Under it, torch's dropouts take these states in turn, and leave the generator alone."""
 
     def __init__(self, states: Iterable[State], threads: int) -> None:
-        super().__init__()
         self.states = iter(states)
         self.threads = threads
 
-    def __torch_dispatch__(self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if not is_dropout(op):
             return op(*args, **kwargs or {})
         x, probability, _ = cast("tuple[Tensor, float, bool]", args)

@@ -47,13 +47,17 @@ def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) ->
         scratch=tuple(size for each in plans for size in each.scratch),
         batch_invariant=all(each.batch_invariant for each in plans),
     )
-    results = [call.executable.allocations[number] for call in calls for number in call.results or () if number is not None]
+    results = [
+        call.executable.allocations[number] for call in calls for number in call.results or () if number is not None
+    ]
     return calls[0]._replace(executable=replace(calls[0].executable, plan=plan, allocations=results), results=None)
 
 
 def _call_on_meta(passes: Passes) -> Call:
     tensors = [
-        torch.empty_strided(list(map(hint_of, like.shape)), list(map(hint_of, like.strides)), dtype=like.dtype, device="meta")
+        torch.empty_strided(
+            list(map(hint_of, like.shape)), list(map(hint_of, like.strides)), dtype=like.dtype, device="meta"
+        )
         for like in passes.island.takes
     ]
     return passes.forward_call(tensors, list(map(hint_for, passes.numbers)))

@@ -121,7 +121,9 @@ class _Reductions(LocalDispatchMode):
 
     found = False
 
-    def __torch_dispatch__(self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         self.found |= op.overloadpacket.__name__ in _REDUCTIONS
         return op(*args, **kwargs or {})
 
@@ -134,7 +136,9 @@ def _reduces_rows(module: nn.Module, own: Sequence[Tensor]) -> bool:
     length = max((each.shape[-1] for each in own if each.dim()), default=_PROBE_LENGTH)
     dtype = next((each.dtype for each in own if each.is_floating_point()), torch.float32)
     rows = torch.empty(2, 3, length, dtype=dtype, device="meta")
-    stand_ins = [each if each is None else torch.empty_like(each, device="meta") for each in own_tensors(module).values()]
+    stand_ins = [
+        each if each is None else torch.empty_like(each, device="meta") for each in own_tensors(module).values()
+    ]
     try:
         with (reductions := _Reductions()):
             type(module).forward(with_own_tensors(module, stand_ins), *[rows] * count)

@@ -45,7 +45,9 @@ class Passes(Pullback):
         # Of a tensor that is not contiguous, torch may save a copy.
         likenesses = [*island.takes, *[step.likeness for step in island.results]]
         are_contiguous = [each.is_dense and list(each.order) == sorted(each.order)[::-1] for each in likenesses]
-        self.needs_snapshot = [not (a and b) for a, b in zip(are_contiguous, programs.traced.saved_by_torch, strict=True)]
+        self.needs_snapshot = [
+            not (a and b) for a, b in zip(are_contiguous, programs.traced.saved_by_torch, strict=True)
+        ]
         self.needs_snapshot[len(island.inputs) : self.input_count] = [False] * len(island.draws)
 
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
@@ -83,7 +85,9 @@ class Passes(Pullback):
         tangents = [given.get(at) for at in range(len(self.island.results))]
         with torch.enable_grad():
             aliases = iter([each.view_as(each) for each in saved])  # a hook on an input is not to run
-            tensors = [next(aliases) if at in kept.inputs else self._zeros(at, numbers) for at in range(self.input_count)]
+            tensors = [
+                next(aliases) if at in kept.inputs else self._zeros(at, numbers) for at in range(self.input_count)
+            ]
             stand_ins = {at: next(aliases) for at in kept.results}
             by_step = {self.island.steps.index(self.island.results[at]): each for at, each in stand_ins.items()}
             results = self.unfused(tensors, numbers, by_step.get)

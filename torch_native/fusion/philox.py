@@ -1,7 +1,7 @@
 """Dropout's mask, as ATen's CUDA kernel draws it. These formulas take `Value`s, or tensors, of int64.
 
-That kernel has a Philox stream for each thread, and each call of it gives four words. A thread takes `width` neighbouring
-elements in each round. With a width of 1, it takes its four words for elements of four rounds.
+That kernel has a Philox stream for each thread, and each call of it gives four words. A thread takes `width`
+neighbouring elements in each round. With a width of 1, it takes its four words for elements of four rounds.
 """
 
 from __future__ import annotations
@@ -94,15 +94,19 @@ def _divided(dividend: Integer, divisor: int) -> tuple[Integer, Integer]:
 
 def _philox(seed: Integer, call: Integer, thread: Integer) -> list[Integer]:
     """Philox 4x32, of Salmon, Moraes, Dror and Shaw (2011)."""
-    counter = [*_words(call), *_words(thread)]
+    counter = _words(call) + _words(thread)
     keys = _words(seed)
     for _ in range(_ROUNDS):
-        low_0, high_0 = _words((counter[0].to(torch.int64) & _LOW_WORD) * _MULTIPLIERS[0])
-        low_1, high_1 = _words((counter[2].to(torch.int64) & _LOW_WORD) * _MULTIPLIERS[1])
+        low_0, high_0 = _product(counter[0], _MULTIPLIERS[0])
+        low_1, high_1 = _product(counter[2], _MULTIPLIERS[1])
         counter = [high_1 ^ counter[1] ^ keys[0], low_1, high_0 ^ counter[3] ^ keys[1], low_0]
         keys = [key + ctypes.c_int32(step).value for key, step in zip(keys, _KEY_STEPS, strict=True)]
     return counter
 
 
+def _product(word: Integer, multiplier: int) -> list[Integer]:
+    return _words((word.to(torch.int64) & _LOW_WORD) * multiplier)
+
+
 def _words(number: Integer) -> list[Integer]:
-    return cast("list[Integer]", [number.to(torch.int32), (number >> 32).to(torch.int32)])
+    return [number.to(torch.int32), (number >> 32).to(torch.int32)]

@@ -1,4 +1,4 @@
-"""The nodes of Dynamo's graph in the user's own words: the names of inputs and calls, and the lines that they are on."""
+"""The nodes of Dynamo's graph in the user's own words: the names of inputs and calls, and their lines."""
 
 from __future__ import annotations
 

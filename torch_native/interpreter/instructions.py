@@ -157,7 +157,11 @@ def on_pairs(function: Callable[..., Array], kind: str) -> Callable[..., Array]:
     """For words of two 16-bit floats. Float32 has so many more bits that rounding twice changes none."""
 
     def widened(half: Array) -> Array:
-        return half.astype(np.uint16).view(np.float16).astype(np.float32) if kind == "f16x2" else (half << 16).view(np.float32)
+        return (
+            half.astype(np.uint16).view(np.float16).astype(np.float32)
+            if kind == "f16x2"
+            else (half << 16).view(np.float32)
+        )
 
     def compute(*words: Array) -> Array:
         high = function(*[widened(word >> 16) for word in words])

@@ -16,6 +16,8 @@ _LOG_2_HEAD = 0.693145751953125
 _LOG_2_TAIL = 1.4286068203094173e-06
 _LOG10_2_HEAD = 0.301025390625
 _LOG10_2_TAIL = 4.605038981195214e-06
+_LOG2_E_HEAD = 1.4426950216293335  # the nearest float32
+_LOG2_E_TAIL = math.log2(math.e) - _LOG2_E_HEAD
 _MOST_SQUARED = 2048  # beyond this exponent, no power is exact but those of 0 and 1
 
 
@@ -88,6 +90,16 @@ def exp(x: Numeric, flush: bool = False) -> Value:
         return Value("exp2_flushed" if flush else "exp2", x.dtype, x * math.log2(math.e))
     twos, series = _reduced_exp(where(x < -760, -760.0, where(x > 720, 720.0, x)), terms=14)
     return _scaled(series, twos)
+
+
+def precise_exp(x: Value) -> Value:
+    """The exponential, within two units in the last place. The error of `exp` grows with its argument."""
+    if x.dtype == torch.float64:
+        return exp(x)
+    rounder = 1.5 * 2**23 + 127  # a sum with it has the exponent of the nearest power of two in its low bits
+    shifted = minimum(maximum(multiply_add(x, _LOG2_E_HEAD, rounder), rounder - 126), rounder + 127)
+    rest = multiply_add(x, _LOG2_E_TAIL, multiply_add(x, _LOG2_E_HEAD, rounder - shifted))
+    return Value("exp2_flushed", x.dtype, rest) * (shifted.view(torch.int32) << 23).view(x.dtype)
 
 
 def log(x: Numeric) -> Value:
@@ -273,19 +285,23 @@ def _divisor_scale(divisor: Value) -> Value:
 
 
 def rough_quotient(dividend: Value, divisor: Value) -> Value:
-    """Within two units in the last place. No quotient of two bfloat16s is so near a tie that it then rounds otherwise."""
+    """Within two units in the last place. No quotient of two bfloat16s is that near a tie of theirs."""
     scale = _divisor_scale(divisor)
     return dividend * scale * _reciprocal(divisor * scale)
 
 
 def quotient_by_inverse(dividend: Value, divisor: Value) -> Value:
-    """The rounded quotient, with no branch, and in few steps if many elements share the divisor."""
+    """The rounded quotient, with no branch, and in few steps if many elements share the divisor.
+
+    Its last bit may be wrong if it, or the dividend, is below 1e-30.
+    """
     if dividend.dtype == torch.float64:
         return dividend / divisor
     scale = _divisor_scale(divisor)
     dividend = dividend * scale
     divisor = divisor * scale
-    inverse = 1 / divisor
+    exact = fraction(1, divisor)
+    inverse = where(isnan(exact), _reciprocal(divisor), exact)  # which is right for a zero and an infinity too
     rough = dividend * inverse
     refined = multiply_add(multiply_add(-divisor, rough, dividend), inverse, rough)
     return where(abs(refined) > 0, refined, rough)  # which has the right zero, infinity or NaN

@@ -12,12 +12,12 @@ All of its values are steps of one list. Beside those of a `Function`, there are
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, IntEnum
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
-from torch_native.ir.programs import Program, Step, interned
+from torch_native.ir.programs import Program, Step
 
 SAMPLED = 3  # of a thread's elements. Where they are all that a strip has, two would be equal too often by chance.
 
@@ -167,21 +167,11 @@ class RowProgram:
         return [stage.merge.program for stage in self.stages[self.known :]] + sums
 
     @cached_property
+    def stores_early(self) -> bool:
+        """Whether it streams a stage, and also stores full outputs that wait for none."""
+        return any(store.kind is Kind.FULL for store in self.stores) and not all(store.outputs for store in self.stores)
+
+    @cached_property
     def column_words(self) -> int:
         """The words that a thread accumulates over its rows, for each of its columns."""
         return sum(store.item // 4 for store in self.stores if store.kind is Kind.COLUMN)
-
-
-@cache
-def streamed(program: RowProgram) -> tuple[RowProgram, ...]:
-    """The program as a launch for each stage, which stores partials, and a last one that stores the outputs."""
-    launches = []
-    inputs = program.inputs
-    for known, stage in enumerate(program.stages):
-        fields, merge = stage.merge
-        partial = Store(Kind.ROW, merge.partial_bytes, fields, (), merge)
-        stages = program.stages[: known + 1]
-        launches.append(replace(program, inputs=inputs, stages=stages, stores=(partial,), known=known))
-        inputs += (Input(Kind.ROW, merge.partial_bytes),)
-    launches.append(replace(program, inputs=inputs, known=len(program.stages)))
-    return tuple(map(interned, launches))

@@ -161,13 +161,15 @@ class StripTree:
     # The registers in which a thread holds its part of the full inputs.
     thread_words: int = 16  # on 4,096 of bfloat16, /2: 0.99, x2: 1.01
     # A fused function has so many for all its inputs with columns, whose kinds may differ from batch to batch.
-    fused_forward_words: int = 48
+    fused_forward_words: int = 48  # /2: up to 1.4 (H200)
     # And so many in its backward pass, which may have sums over rows to hold too.
-    fused_backward_words: int = 32
+    fused_backward_words: int = 32  # /2: up to 1.18; with 48: up to 2.5 (H200)
     # But it holds no more vectors than these.
-    fused_depth: int = 4
-    # It takes a further one to keep a row within a warp, if that exceeds its registers by no more than this factor.
-    fused_excess: float = 1.25
+    fused_depth: int = 4  # x2: 0.91 to 1.28 (H200)
+    # It exceeds its registers by up to this factor, to keep a row within a warp or a long one within fewer blocks.
+    fused_excess: float = 1.5  # group norm's backward pass with 2: 1.25 (H200)
+    # It takes half the depth if that is less work, where a thread counts as so many quarters of a vector.
+    fused_thread_quarters: int = 3  # on 768 of bfloat16, with 4: 1.16; on 1,152, with 1: 1.08 (H200)
     # The same as the first where threads lie along columns. Not swept.
     column_thread_words: int = 32
     # A row of more strips than these gets twice as many, so that it needs no more blocks than a cluster has.
@@ -217,7 +219,7 @@ class ProgramTuning:
     # It holds a result from pass to pass in the place of its operands if each pass then has so many fewer steps.
     least_held_steps: int = 4
     # And so many fewer again for each byte that this adds to an element.
-    steps_per_held_byte: int = 4
+    steps_per_held_byte: int = 4  # never: 1.39 on a loss with softcap (H200)
     # A persistent thread that holds more than these has no room for a second row, nor its block for 16 warps.
     light_words: int = 64
     # With up to so many persistent blocks on an SM, each has L2 fetch its next tile.

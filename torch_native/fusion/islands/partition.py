@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from torch_native.fusion.dropout import is_dropout
 from torch_native.fusion.islands.island import Draw, Island
 from torch_native.fusion.islands.steps import Step
 from torch_native.fusion.islands.survey import Survey
-from torch_native.fusion.dropout import is_dropout
 
 Turn = Step | Draw | Island
 Group = list[Step]

@@ -77,7 +77,7 @@ class _Shore:
 
     def node_for(self, step: Step) -> fx.Node:
         if step not in self.nodes:
-            args, kwargs = cast("tuple[tuple[fx.Node, ...], dict[str, fx.Node]]", step.bound(self._argument))
+            args, kwargs = cast("tuple[tuple[fx.Node, ...], dict[str, fx.node.Argument]]", step.bound(self._argument))
             assert step.target and step.modes
             if step.modes != self.modes:
                 self.nodes[step] = self.graph.call_function(_in_modes(step, step.modes), args, kwargs)
@@ -89,9 +89,9 @@ class _Shore:
     def add_draw(self, draw: Draw) -> None:
         like = draw.step.likeness
         elements = self._number(expression_of(prod(like.shape)))
-        drawn = fx.Proxy(self.graph.call_function(dropout.draw, (like.device, elements, draw.threads)), self.tracer)
-        self.nodes[draw] = drawn[0].node
-        self.symbols |= {draw.seed: drawn[1], draw.offset: drawn[2]}
+        drawn = self.graph.call_function(dropout.draw, (like.device, elements, draw.threads))
+        self.nodes[draw], seed, offset = (self.graph.call_function(operator.getitem, (drawn, at)) for at in range(3))
+        self.symbols |= {draw.seed: fx.Proxy(seed, self.tracer), draw.offset: fx.Proxy(offset, self.tracer)}
 
     def add_island(self, island: Island, launch: Launch) -> None:
         tensors = (*map(self.node_for, island.inputs), *[self.nodes[draw] for draw in island.draws])

@@ -54,7 +54,7 @@ class Step:
     memory: Step | None = None  # that its result lies in, if that is not new
     writes: list[Step] = field(default_factory=list)
     updates: list[Step] = field(default_factory=list)  # running statistics
-    # The operand that it writes to and returns, if no view can see that. It then counts as a step that makes a new tensor.
+    # The operand that it writes to and returns, if no view can see that. Its result then counts as a new tensor.
     overwrites: Step | None = None
 
     def __repr__(self) -> str:
@@ -84,7 +84,7 @@ class Step:
 
     def bound(self, value_of: Callable[[object], object]) -> tuple[Args, Kwargs]:
         """Its arguments, each through a function."""
-        return cast("tuple[Args, Kwargs]", fx.node.map_aggregate((self.args, self.kwargs), value_of))  # type: ignore[type-var]
+        return fx.node.map_aggregate((self.args, self.kwargs), value_of)  # type: ignore[type-var, arg-type]
 
     def call(self, *args: object, **kwargs: object) -> object:
         function = getattr(Tensor, self.target) if isinstance(self.target, str) else self.target

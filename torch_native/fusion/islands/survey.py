@@ -26,6 +26,8 @@ from torch_native.torch_private import (
     shares_storage,
 )
 
+_LOGICAL = (torch.ops.aten.logical_and.default, torch.ops.aten.logical_or.default, torch.ops.aten.logical_xor.default)
+
 
 class Survey(NamedTuple):
     inputs: dict[Step, fx.Node]  # the graph's tensors, with their placeholders
@@ -64,13 +66,14 @@ class _Recorder(LocalDispatchMode):
     """Notes the ops of one step, and the tensors that they write to."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.ops: list[OpOverload] = []
         self.written: list[Tensor] = []
         self.reshaped: list[Tensor] = []  # in place
         self.updated: list[Tensor] = []
 
-    def __torch_dispatch__(self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op.namespace == "prim" or op.overloadpacket.__name__.startswith("sym_"):
             return op(*args, **kwargs)
@@ -85,6 +88,8 @@ class _Recorder(LocalDispatchMode):
         else:
             written = [named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
             (self.reshaped if torch.Tag.inplace_view in op.tags else self.written).extend(tensors_of(written, {}))
+        if op in _LOGICAL:  # whose fakes have other strides than the real ones, if an operand is broadcast
+            return torch.ops.aten.ne.Tensor(*args)
         return op(*args, **kwargs)
 
 
@@ -146,7 +151,7 @@ class _Surveyor:
             return [each for each, own in operands.items() if any(shares_storage(a, b) for a in own for b in tensors)]
 
         after = [each.requires_grad for own in operands.values() for each in own]
-        if holders_of(recorder.reshaped) or before != after and not recorder.written:
+        if holders_of(recorder.reshaped) or (before != after and not recorder.written):
             raise Declined(f"it changes a tensor's shape or its place in autograd, with `{step.name}`")
         same = next((each for each in step.operands if self.fakes[each] is value), None)
         if same and not recorder.ops and not step.name.endswith("_"):  # such as a cast to the dtype that it has
@@ -210,7 +215,7 @@ def _is_numbers(value: object) -> bool:
 
 
 def _fixed(argument: object, is_exponent: bool) -> object:
-    """An exponent decides the steps of a program, so the capture is to hold for one alone. Converting adds the guard."""
+    """An exponent decides the steps of a program, so a capture holds for one alone. Converting adds the guard."""
     if isinstance(argument, torch.SymBool):
         return bool(argument)
     if is_exponent and isinstance(argument, torch.SymInt):

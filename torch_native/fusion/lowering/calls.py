@@ -106,7 +106,12 @@ class _KernelCall:
         return [Operand((), None, 0, strides), *inputs]
 
     def _problem(
-        self, program: RowProgram, roles: Roles, operands: Sequence[Operand], extents: Mapping[Label, int], tree: StripTree
+        self,
+        program: RowProgram,
+        roles: Roles,
+        operands: Sequence[Operand],
+        extents: Mapping[Label, int],
+        tree: StripTree,
     ) -> RowProblem:
         """The rows that are joined, or that are a section, are neighbours."""
 
@@ -131,7 +136,7 @@ class _KernelCall:
 
 
 class Schedule:
-    """One pass. Its `outputs` are followed by the other buffers that it writes, and any of those may be an input too."""
+    """One pass. Its `outputs` are followed by the other buffers that it writes, which may be inputs too."""
 
     def __init__(
         self,
@@ -145,7 +150,9 @@ class Schedule:
         written = [cast(Buffer, store.target.source) for kernel in kernels for store in kernel.stores]
         self.inputs = inputs
         self.outputs = list(dict.fromkeys([*outputs, *written]))
-        self.kernels = [_KernelCall(kernel, statistics, [*inputs, *self.outputs], sizes, is_backward) for kernel in kernels]
+        self.kernels = [
+            _KernelCall(kernel, statistics, [*inputs, *self.outputs], sizes, is_backward) for kernel in kernels
+        ]
         self.parameters = list(dict.fromkeys(each for kernel in self.kernels for each in kernel.parameters))
         self.sizes = sizes
 
@@ -185,7 +192,9 @@ class Schedule:
         positions = [list(map(position_of, operands)) for _, operands in placed]
         draft = Draft(first_view + len(views))
         for kernel, (problem, _), own in zip(self.kernels, placed, positions, strict=True):
-            add_rows(draft, problem, card, own, [first_parameter + self.parameters.index(each) for each in kernel.parameters])
+            add_rows(
+                draft, problem, card, own, [first_parameter + self.parameters.index(each) for each in kernel.parameters]
+            )
         reducing = [problem for problem, _ in placed if problem.program.stages]
         plan = draft.plan(all(map(is_batch_invariant, reducing)))._replace(views=tuple(views))
         problems = reducing or [problem for problem, _ in placed]

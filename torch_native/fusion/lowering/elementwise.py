@@ -119,6 +119,8 @@ class Elementwise:
             terms = [each for each in operands if not is_zero(each)]
             if len(terms) < 2:
                 return (terms or operands)[0]
+        if self.name == "exp" and self.dtype == torch.float32 and not origin_of(self.node).is_backward:
+            return functions.precise_exp(*operands)
         return ARITHMETIC[self.name](*operands, **options)
 
     def _quotient(self) -> Value:
@@ -142,7 +144,9 @@ class Elementwise:
             return cast(Value, argument)
         if dtype and dtype.is_floating_point:
             return self.numbers.read((self.node, key), number, compute_type(dtype))
-        if not isinstance(number, int | float):
+        if isinstance(number, float) and dtype and dtype != torch.bool:
+            number = int(number)  # which has been checked to be whole
+        elif not isinstance(number, int | float):
             number = self.numbers.read((self.node, key), number, torch.int64 if number.is_integer else torch.float64)
         return as_value(number, compute_type(dtype)) if dtype else cast(Value, number)
 

@@ -60,7 +60,11 @@ class Formula:
         """With one row it is what it would be with more, since that fixes a row's strips."""
         columns = self.roles.columns
         has_rows = not operand.strides.keys() <= columns
-        if self.roles.section and self.roles.section.isdisjoint(operand.strides) and operand.item <= self.inputs[0].item:
+        if (
+            self.roles.section
+            and self.roles.section.isdisjoint(operand.strides)
+            and operand.item <= self.inputs[0].item
+        ):
             has_rows = columns.isdisjoint(operand.strides) and has_rows  # a block loads it once for its section
         elif self.kernel.row:
             has_rows |= operand.has_one_row
@@ -77,7 +81,9 @@ class Formula:
         for reduced in self.kernel.sums:
             (term,) = self._expanded(reduced.operands)
             is_per_element = reduced.labels == self.kernel.labels
-            self.statistics[reduced] = [sum_over_rows(row_sum(term) if kind is Kind.SCALAR and is_per_element else term)]
+            self.statistics[reduced] = [
+                sum_over_rows(row_sum(term) if kind is Kind.SCALAR and is_per_element else term)
+            ]
 
         dtype = operand.tensor.format.dtype
         values = self._expanded([_before_rounding(store.value, dtype) for store in stores])
@@ -152,7 +158,10 @@ def _read(operand: Operand, number: int) -> list[Value]:
         return [cast(Value, formats.read(source, cast(Buffer, operand.elements[0].source).dtype, number))]
     words = formats.element_words(_INTEGERS[operand.item], number)
     size = source.dtype.itemsize
-    own = [words[start // 4] >> (start % 4 * 8) if start % 4 else words[start // 4] for start in range(0, operand.item, size)]
+    own = [
+        words[start // 4] >> (start % 4 * 8) if start % 4 else words[start // 4]
+        for start in range(0, operand.item, size)
+    ]
     masked = own if size == 4 else [word & (256**size - 1) for word in own]
     return [cast(Value, formats.decode([word], source.dtype)) for word in masked]
 

@@ -119,7 +119,9 @@ class _Lowering:
 
     def number(self, node: fx.Node, use: str, number: Extent, is_inverted: bool = False) -> Value:
         dtype = compute_type(tensor_of(node).dtype)
-        return self.graph.numbers.read((node, use), number, dtype if dtype.is_floating_point else torch.int64, is_inverted)
+        return self.graph.numbers.read(
+            (node, use), number, dtype if dtype.is_floating_point else torch.int64, is_inverted
+        )
 
     def index(self, dims: Iterable[Dim], word: IndexWord = IndexWord.WHOLE) -> Pieces:
         return [Piece({}, Element(word, (Index.over(dims),)).value)]
@@ -160,7 +162,9 @@ class _Lowering:
             return finished([variance], partial(self.corrected, node, reducer.count))
         if name in ("logsumexp", *nodes.SOFTMAXES):
             statistics = self.statistics(node, lambda: reducer.exponentials(x))
-            return finished([x, *statistics], _SOFTMAXES[name]) if name in _SOFTMAXES else finished(statistics, _log_sum)
+            return (
+                finished([x, *statistics], _SOFTMAXES[name]) if name in _SOFTMAXES else finished(statistics, _log_sum)
+            )
         if dtype == torch.bool:
             x = [Piece(own, value.to(torch.int32)) for own, value in x]
         fold = {"amax": MAX, "amin": MIN}.get(name, SUM)

@@ -81,7 +81,7 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
         return []
     arguments = node.args[1:] if name_of(node) == "copy" else node.args
     found: list[fx.Node] = []
-    fx.map_arg((arguments, node.kwargs), found.append)  # type: ignore[type-var]
+    fx.map_arg((arguments, node.kwargs), found.append)
     return list(filter(is_tensor, found))
 
 

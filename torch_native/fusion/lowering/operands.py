@@ -57,7 +57,9 @@ def neighbourhoods(elements: Mapping[Element, Hashable], sizes: Sizes) -> list[l
     groups: dict[Hashable, list[Element]] = {}
     for element, kind in elements.items():
         groups.setdefault((element.source, kind, *[index.terms for index in element.indices]), []).append(element)
-    return [sorted(own, key=lambda each: [sizes.hint(index.offset) for index in each.indices]) for own in groups.values()]
+    return [
+        sorted(own, key=lambda each: [sizes.hint(index.offset) for index in each.indices]) for own in groups.values()
+    ]
 
 
 def operands_for(neighbours: Sequence[Element], tensors: Mapping[object, Tensor], values: Values) -> list[Operand]:

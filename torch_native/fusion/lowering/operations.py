@@ -27,6 +27,16 @@ def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     return a / b
 
 
+def _add_product(x: Value, a: Value, b: Value, value: Value | None = None) -> Value:
+    a = a if value is None else a * value
+    return multiply_add(a, b, x) if x.dtype.is_floating_point else x + a * b
+
+
+def _silu_backward(gradient: Value, x: Value) -> Value:
+    share = functions.sigmoid(x)
+    return gradient * share * multiply_add(x, 1 - share, 1)
+
+
 def _power(x: Numeric, exponent: Numeric) -> Value:
     """The exponent is a constant of the program."""
     if isinstance(exponent, Value) or not isinstance(x, Value):
@@ -79,6 +89,7 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "sub": _scaled(operator.sub),
     "mul": operator.mul,
     "div": _divide,
+    "addcmul": _add_product,
     "neg": operator.neg,
     "abs": abs,
     "reciprocal": lambda x: 1 / x,
@@ -97,6 +108,7 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "erf": lambda x: functions.erf(_narrow(x)),
     "gelu": _gelu,
     "gelu_backward": _gelu_backward,
+    "silu_backward": _silu_backward,
     "relu": lambda x: maximum(x, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),

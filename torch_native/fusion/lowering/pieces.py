@@ -1,7 +1,7 @@
 """A tensor as pieces: boxes of its elements, each of which has one formula.
 
-Most tensors are one piece. A `cat` has one for each input, and an unrolled label one for each of its values. So no kernel
-has to ask where an element comes from.
+Most tensors are one piece. A `cat` has one for each input, and an unrolled label one for each of its values. So no
+kernel has to ask where an element comes from.
 """
 
 from __future__ import annotations

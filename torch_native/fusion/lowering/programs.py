@@ -43,7 +43,11 @@ class Programs:
         self.labelling = Labelling(traced, sizes)
         self.inputs = [self._buffer(like) for like in island.takes]
         self.results = [self._buffer(step.likeness, has_strides=True) for step in island.results]
-        self.tangents = {node: self._buffer(step.likeness) for node, step in zip(traced.tangents, island.results, strict=True) if node}
+        self.tangents = {
+            node: self._buffer(step.likeness)
+            for node, step in zip(traced.tangents, island.results, strict=True)
+            if node
+        }
         self.graph = Graph(traced, self.labelling, self.inputs)
         self.kept = kept_for(traced, island.replaceable_results)
         likenesses = {node: Likeness.of(tensor_of(node)) for node in traced.gradients if node}

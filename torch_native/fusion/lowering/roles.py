@@ -48,7 +48,7 @@ class Placing(NamedTuple):
         return Roles(columns, row - columns)
 
     def _free_columns(self, tree: StripTree) -> Labels:
-        """The innermost run. If that would narrow the vectors, they span rows, and fetch what is broadcast one by one."""
+        """The innermost run. If that would narrow the vectors they span rows, and broadcast elements come singly."""
         labels = self.kernel.labels
         if not labels:
             return labels

@@ -1,8 +1,8 @@
 """Shares the stores of one pass, and the reductions that they need, out among the fewest kernels.
 
-A kernel has one set of labels. It can reduce along one subset of them, its row, as often as it likes, and every thread gets
-those statistics. It can also sum along other labels, but such a sum is complete only in the launch that merges its
-partials. A statistic that another kernel needs goes through a buffer.
+A kernel has one set of labels. It can reduce along one subset of them, its row, as often as it likes, and every
+thread gets those statistics. It can also sum along other labels, but such a sum is complete only in the launch that
+merges its partials. A statistic that another kernel needs goes through a buffer.
 """
 
 from __future__ import annotations
@@ -170,7 +170,7 @@ class Scheduler:
         return bool(awaited) and reads_only_sums and self._needs_only(store, sums)
 
     def _may_sum(self, reduced: Reduced, kernel: Kernel) -> bool:
-        """The sums of a kernel have to be nested. Those that keep a part of the row, as a channel, all keep the same."""
+        """A kernel's sums have to be nested. If one keeps a part of the row, such as a channel, all keep the same."""
         if reduced.formula is not SUM.formula or (not kernel.row and self._is_along_memory(reduced)):
             return False
         sums = [*kernel.sums, reduced]

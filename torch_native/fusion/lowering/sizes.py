@@ -101,9 +101,7 @@ class Sizes:
             self._check_open()
             numerator, _ = _as_fraction(difference)
             traced = evaluate(numerator, self._integers)
-            hint = self.hint(numerator)
-            assert traced > 0 if hint > 0 else traced < 0 if hint < 0 else traced == 0
-            self._signs[difference] = (hint > 0) - (hint < 0)
+            self._signs[difference] = 1 if traced > 0 else -1 if traced < 0 else 0
         return self._signs[difference]
 
     def pinned(self, size: Extent) -> int:

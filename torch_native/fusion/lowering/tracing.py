@@ -17,7 +17,7 @@ from torch_native.errors import Declined
 from torch_native.fusion.capture import reason_in
 from torch_native.fusion.dynamo_private import backend_fake_mode, graph_being_traced, make_fx
 from torch_native.fusion.islands.island import Island
-from torch_native.fusion.lowering.decompositions import decompositions
+from torch_native.fusion.lowering.decompositions.table import decompositions
 from torch_native.fusion.lowering.flows import Sources, autograd_nodes, spread, watch_flows
 from torch_native.fusion.lowering.nodes import Origin, Refusal, leading_to, name_of, origin_of
 from torch_native.torch_private import Extent, is_mutating, noting_saved_tensors, shares_storage, without_autocast
@@ -72,7 +72,9 @@ def trace(island: Island) -> Traced:
         if any(is_mutating(node.target) for node in module.graph.nodes):
             with torch.no_grad(), without_autocast():
                 functional = torch.func.functionalize(_Replay(module, origins).run)
-                module = make_fx(origins.throughout(functional), decompositions(passes.update), [*fakes, *island.scalars])
+                module = make_fx(
+                    origins.throughout(functional), decompositions(passes.update), [*fakes, *island.scalars]
+                )
     except Exception as error:
         raise Refusal(origins.current.step, Declined(f"it could not be traced: {reason_in(error)}")) from None
     return passes.sorted_out(module.graph)
@@ -139,7 +141,8 @@ class _BothPasses:
         self.origins.switch(Origin(len(self.island.steps) - 1, is_backward=True))
         flows = watch_flows(results)
         tangents = [torch.empty_like(result) if result.requires_grad else None for result in results]
-        with without_autocast():
+        # A guard that autograd's own thread added would have no line to be blamed on, which breaks torch 2.11.
+        with without_autocast(), torch.autograd.set_multithreading_enabled(False):
             gradients = gradients_of(results, tangents, self.inputs)
         self.has_tangent = [each is not None for each in tangents]
         self.has_gradient = [each is not None for each in gradients]

@@ -57,11 +57,11 @@ def word_of_quarters(quarters: Sequence[Quarter]) -> Register:
         pair = ptx.instruction(f"cvt.rn.satfinite.{format.type}x2.f32", Int16, high, low)
         pairs.append(Int32(arith.extui(Int32.mlir_type, pair.ir_value())))
         tops.append(_permuted(ptx.bits_of(low), ptx.bits_of(high), 0x73))
-    word = _permuted(*pairs, 0x5410)
+    word = _permuted(pairs[0], pairs[1], 0x5410)
     for number, (value, _) in enumerate(quarters if format.overflow else ()):
         overflows = ptx.instruction("abs.f32", Float32, value) >= Float32(format.overflow)
         word = ptx.select(overflows, word + (1 << 8 * number), word)  # the code after the largest number
-    return word | (_permuted(*tops, 0x5410) & _SIGNS)
+    return word | (_permuted(tops[0], tops[1], 0x5410) & _SIGNS)
 
 
 def _permuted(low: Register, high: Register, selectors: int) -> Register:

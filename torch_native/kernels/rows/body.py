@@ -17,7 +17,7 @@ from functools import partial
 from cutlass import Int32
 
 from torch_native.ir.configs.rows import RowConfig
-from torch_native.ir.row_programs import Kind
+from torch_native.ir.row_programs import Kind, Stage
 from torch_native.kernels.collectives.algebra import Algebra
 from torch_native.kernels.primitives import control, ptx
 from torch_native.kernels.primitives.arithmetic import registers
@@ -25,9 +25,9 @@ from torch_native.kernels.primitives.control import State
 from torch_native.kernels.primitives.entry import Kernel, ParameterBlock
 from torch_native.kernels.primitives.ptx import Register
 from torch_native.kernels.rows.folds import fold_stage
-from torch_native.kernels.rows.loads import HeldRows
+from torch_native.kernels.rows.loads import HeldRows, Totals
 from torch_native.kernels.rows.merges import RowMerges
-from torch_native.kernels.rows.stores import Sums, store_column_sums, store_outputs, summing
+from torch_native.kernels.rows.stores import Sums, store_column_sums, store_elements, store_outputs, summing
 from torch_native.kernels.rows.threads import RowThread
 
 
@@ -60,9 +60,15 @@ def _run_tile(held: HeldRows, turn: Register, column_sums: Sums) -> None:
         held.hold()
     for stage in program.stages[program.known :]:
         algebra = Algebra(stage.merge.program)
-        (folded,) = held.over_columns([algebra], partial(fold_stage, held, stage))
+        (folded,) = held.over_columns([algebra], partial(_store_early_and_fold, held, stage))
         held.learn(stage, merges.over_row(algebra, folded))
     store_outputs(held, merges, column_sums)
+
+
+def _store_early_and_fold(held: HeldRows, stage: Stage) -> Totals:
+    if held.program.stores_early:
+        store_elements(held, column_sums={})
+    return fold_stage(held, stage)
 
 
 def _run_persistent(thread: RowThread) -> None:

@@ -145,7 +145,9 @@ class HeldRows:
         for step in self.config.held:
             values = [element(*slot)[step] for slot in self._slots]
             is_half = self._held_bytes(step) == 2
-            found[step] = vector_of([[each] for each in values], 2) if is_half else list(map(ptx.bits_of, registers(values)))
+            found[step] = (
+                vector_of([[each] for each in values], 2) if is_half else list(map(ptx.bits_of, registers(values)))
+            )
         self.held = found
 
     def _held_bytes(self, step: int) -> int:

@@ -33,8 +33,8 @@ def summing(program: RowProgram, kind: Kind) -> dict[int, Algebra]:
 def store_outputs(held: HeldRows, merges: RowMerges, column_sums: Sums) -> None:
     """Those of one tile. Its rows are added to `column_sums`."""
     by_channel = summing(held.program, Kind.CHANNEL)
-    if any(store.kind is not Kind.ROW for store in held.program.stores):
-        sums = held.over_columns(list(by_channel.values()), partial(_store_elements, held, column_sums))
+    if any(store.kind is not Kind.ROW for store in held.program.stores) and not held.program.stores_early:
+        sums = held.over_columns(list(by_channel.values()), partial(store_elements, held, column_sums))
         for (number, algebra), items in zip(by_channel.items(), sums, strict=True):
             _store_channel_sums(held, merges, number, algebra, items)
     for number, store in _stores(held.program, Kind.ROW).items():
@@ -56,7 +56,7 @@ def store_column_sums(thread: RowThread, any_row: Place, column_sums: Sums) -> N
         tile.store_row(list(map(algebra.pack_partial, merged)))
 
 
-def _store_elements(held: HeldRows, column_sums: Sums) -> Totals:
+def store_elements(held: HeldRows, column_sums: Sums) -> Totals:
     """Stores the full outputs and adds to the sums over rows. Returns each row's sums for per-channel outputs."""
     program = held.program
     config = held.config

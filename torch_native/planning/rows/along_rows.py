@@ -48,7 +48,9 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
         chunks = ceil_div(strips.count * strips.threads, tuning.chunk_threads)
     lanes = ceil_div(strips.count, chunks) * strips.threads
     elements = pinned(strips.depth * strips.width * repeat)
-    spare_bytes = holding_for(program, max(0, 4 * (MAX_REGISTERS - spare - pinned(words)) // elements), tuning).further_bytes
+    spare_bytes = holding_for(
+        program, max(0, 4 * (MAX_REGISTERS - spare - pinned(words)) // elements), tuning
+    ).further_bytes
 
     tiling = RowTiling(
         along_rows=True,
@@ -66,7 +68,7 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     )
     if not program.column_words:
         return tiling
-    return _persistent(tiling, rows, problem.section, is_resident and chunks > 1, card)
+    return _persistent(tiling, problem, is_resident and chunks > 1, card)
 
 
 def _strips(problem: RowProblem, length: int, card: Card) -> Strips:
@@ -152,16 +154,16 @@ def _cluster(program: RowProgram, strips: Strips, words: int, is_large: IsLarge,
     return min(ceil_power_of_two(ceil_div(strips.count, warps)), card.caps.max_cluster)
 
 
-def _persistent(tiling: RowTiling, rows: int, section: int, is_cluster: bool, card: Card) -> RowTiling:
+def _persistent(tiling: RowTiling, problem: RowProblem, is_cluster: bool, card: Card) -> RowTiling:
     """One wave of blocks. Several on an SM hide each other's waits, but each stores a line of partials."""
     caps = card.caps
     tuning = card.tuning.programs
     across = 1
     if not is_cluster:
-        for_every_sm = ceil_div(rows * tiling.chunks, caps.sm_count * tiling.repeat)
+        for_every_sm = ceil_div(volume(problem.rows) * tiling.chunks, caps.sm_count * tiling.repeat)
         wanted = max(1, min(ceil_div(tuning.threads, tiling.lanes), for_every_sm))
-        if section:
-            wanted = min(wanted, ceil_div(section, tiling.repeat))
+        if problem.section:
+            wanted = min(wanted, ceil_div(problem.section, tiling.repeat))
         across = round_up(wanted * tiling.lanes, WARP) // tiling.lanes
     per_sm = caps.blocks_per_sm(tiling.lanes * across, tiling.registers)
     are_registers_free = per_sm == caps.blocks_per_sm(tiling.lanes * across, MAX_REGISTERS)
@@ -171,5 +173,5 @@ def _persistent(tiling: RowTiling, rows: int, section: int, is_cluster: bool, ca
         across=across,
         registers=MAX_REGISTERS if are_registers_free else tiling.registers,
         blocks=int(share * per_sm * caps.sm_count),
-        prefetches=per_sm <= tuning.prefetching_blocks,
+        prefetches=per_sm <= tuning.prefetching_blocks or not problem.program.stages,
     )

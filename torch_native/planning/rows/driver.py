@@ -16,12 +16,13 @@ from torch_native.ir.limits import SECTOR_BYTES
 from torch_native.ir.plan import Draft, Plan
 from torch_native.ir.problems import ReduceProblem, RowProblem, one_output
 from torch_native.ir.programs import Program, reading_partials, writing_partials
-from torch_native.ir.row_programs import Input, Kind, RowProgram, Store, streamed
+from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
 from torch_native.planning.copy.driver import add_copy
 from torch_native.planning.reduce.driver import add_reduction
 from torch_native.planning.rows.along_columns import tile_along_columns, tile_with_column_sums
 from torch_native.planning.rows.along_rows import tile_along_rows
 from torch_native.planning.rows.launches import RowGrid, Strided, access_to, row_launch
+from torch_native.planning.rows.streaming import streamed
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card
 
@@ -132,7 +133,7 @@ class _Planner:
         add_copy(self.draft, self.card, source.located, target.located, extents, item)
 
     def add_part(self, program: RowProgram, inputs: list[Strided]) -> list[Strided]:
-        """Adds a launch, and those that merge its partials. Returns the accumulators of the stage that it streams."""
+        """Adds a launch, and those that merge its partials. Returns what it hands on, if it streams a stage."""
         tiling = self.tiling
         if program.known == len(program.stages) and all(store.kind is Kind.ROW for store in program.stores):
             rows = self.card.tuning.programs.threads  # nothing is left to read, so a thread takes a row
@@ -150,6 +151,8 @@ class _Planner:
                 self.sum_over_rows(store, store.merge, partials, grid)
             elif store.merge:
                 known.append(self.merge_stage(store.merge, partials, grid.lines))
+            elif program.stores_early:
+                known.append(partials)
         return known
 
     def target(self, store: Store, grid: RowGrid) -> Strided:

@@ -1,7 +1,7 @@
 """What a thread holds of its elements from one pass over them to the next.
 
-Each pass computes all that it needs from that. So it pays to hold a sum in the place of its terms, or a tanh in the place
-of its argument. No bit depends on the choice.
+Each pass computes all that it needs from that. So it pays to hold a sum in the place of its terms, or a tanh in the
+place of its argument. No bit depends on the choice.
 """
 
 from __future__ import annotations

@@ -36,10 +36,17 @@ def strips_of_row(problem: RowProblem, length: int, tree: StripTree) -> Strips:
         needed = ceil_power_of_two(ceil_div(vectors, room))
         threads = min(WARP, max(min(in_a_run, busy), needed))
     spare_depth = 1 if program.stages else room  # to keep a row within one warp
-    if problem.thread_words and (room + spare_depth) * _all_words(program, width) > tree.fused_excess * problem.thread_words:
+    if problem.thread_words and (room + spare_depth) * _all_words(program, width) >= _most_words(problem, tree):
         spare_depth = 0
     count = 1 if vectors <= threads * (room + spare_depth) else ceil_div(vectors, threads * room)
     depth = ceil_div(vectors, threads * count)
+
+    def work(depth: int) -> int:
+        """A fused function computes much, also beyond the row's end."""
+        return ceil_div(vectors, threads * depth) * (4 * depth + tree.fused_thread_quarters)
+
+    if problem.thread_words and room > 1 and count > 1 and work(room // 2) < work(depth):
+        depth = room = room // 2
     return Strips(width, depth, threads, ceil_div(vectors, threads * depth), room)
 
 
@@ -76,11 +83,15 @@ def _all_words(program: RowProgram, width: int) -> int:
     return vector_words(program, Kind.FULL, width) + vector_words(program, Kind.COLUMN, width) or 1
 
 
+def _most_words(problem: RowProblem, tree: StripTree) -> int:
+    return int(tree.fused_excess * problem.thread_words) if problem.thread_words else tree.most_words
+
+
 def room_for(problem: RowProblem, width: int, length: int, tree: StripTree) -> int:
     """The vectors that a thread should hold."""
     program = problem.program
     room = max(1, tree.thread_words // (vector_words(program, Kind.FULL, width) or 1))
-    if problem.thread_words:
+    if problem.thread_words and (program.stages or program.column_words):
         room = floor_power_of_two(max(1, min(problem.thread_words // _all_words(program, width), tree.fused_depth)))
     if not program.stages:
         return room
@@ -90,7 +101,7 @@ def room_for(problem: RowProblem, width: int, length: int, tree: StripTree) -> i
         return max(room, min(ceil_div(vectors, MAX_THREADS), tree.summing_words // words))
 
     def should_double(room: int) -> bool:
-        return vectors > tree.deep_strips * WARP * room and 2 * room * words <= tree.most_words
+        return vectors > tree.deep_strips * WARP * room and 2 * room * words <= _most_words(problem, tree)
 
     if should_double(room):
         room *= 2

@@ -12,7 +12,7 @@ from torch_native.fusion import dropout
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.steps import Step
 from torch_native.fusion.islands.survey import Survey
-from torch_native.fusion.lowering.decompositions import may_lower
+from torch_native.fusion.lowering.decompositions.table import may_lower
 from torch_native.fusion.lowering.elementwise import DTYPES
 from torch_native.torch_private import OpOverload, functional_form
 
