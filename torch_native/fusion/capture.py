@@ -69,6 +69,17 @@ def _stop(*inputs: object) -> NoReturn:
 
 def capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, memory: Memory) -> Capture:
     """Nothing of the function runs. It raises `Declined` if Dynamo cannot follow it."""
+    try:
+        return _capture(function, args, kwargs, backend, memory)
+    except Declined as refusal:
+        if not memory.has_symbols_at_once or "symbolic sizes" not in str(refusal):
+            raise
+    memory.clear()  # one of torch's ops needs a plain size, as the loss does of its class weights in torch 2.11
+    memory.has_symbols_at_once = False
+    return _capture(function, args, kwargs, backend, memory)
+
+
+def _capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, memory: Memory) -> Capture:
     scope = dict(globals())  # to which Dynamo adds
     call = FunctionType(_call.__code__.replace(), scope)
     backends = [backend]  # Dynamo keeps its backend for ever, and so that has to let go of ours

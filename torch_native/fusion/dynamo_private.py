@@ -70,11 +70,15 @@ class Memory(dict[str, object]):
     sizes would only add guards.
     """
 
+    has_symbols_at_once = True  # if not, a size too is a symbol once it has changed
+
     def __missing__(self, source: str) -> object:
         from torch._dynamo.pgo import FrameStateSizeEntry, auto_dynamic
 
         if source.endswith("._base"):
             return FrameStateSizeEntry()
+        if not self.has_symbols_at_once:
+            return self.setdefault(source, FrameStateSizeEntry())
         return self.setdefault(source, FrameStateSizeEntry(size=auto_dynamic, stride=auto_dynamic))
 
     def changed(self) -> str:
