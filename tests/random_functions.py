@@ -93,7 +93,8 @@ DTYPES = (*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 def by_channel(x):
-    return x.transpose(0, 1).flatten(1)[:, 0]
+    """The CPU's batch norm misreads a strided weight in its backward pass."""
+    return x.transpose(0, 1).flatten(1)[:, 0].contiguous()
 
 
 def classes(x):
@@ -174,6 +175,8 @@ def _is_undefined(step, before, after):
         return before.dtype == torch.float16 and bool((before == -math.inf).any())
     if "hardtanh" in step:  # its slope at NaN
         return bool(before.isnan().any())
+    if "logsumexp" in step and (after.abs() < 1e-4).any():  # of a log-softmax, which leaves only rounding errors
+        return True
     if "_norm(" in step and not before.isfinite().all():
         return True
     if "max" in step or "min" in step:  # the sign of tied zeros

@@ -49,6 +49,8 @@ class Jitter(TorchDispatchMode):
             noise = (torch.rand(x.shape, generator=self.generator, dtype=torch.float64) * 2 - 1).to(x.device)
             epsilon = torch.finfo(x.dtype).eps
             error = x.double().abs().nan_to_num(0, 0, 0) * (epsilon + units * min(epsilon, 2**-23))
+            if name in ("add", "sub", "rsub") and x.is_cpu and isinstance(args[1], int | float):  # which rounds that
+                error += epsilon * min(abs(args[1]), 1e30)
             if "_norm" in name and x.is_cpu:  # which rounds its statistics to 16 bits
                 error += epsilon * scale
             if name == "_log_softmax" and x.is_cpu:  # which rounds its sum to 16 bits

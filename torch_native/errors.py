@@ -30,5 +30,9 @@ class NotOurs(Unfused):
     """A call that only passes through. It is not recorded, so the next one like it is decided anew."""
 
 
+class PutOff(NotOurs):
+    """Its kernel is being compiled. For a moment, calls like it pass through too, without the cost of a plan each."""
+
+
 class Overlapping(Declined):
     """A refusal that rests on addresses, so that it does not hold for the next call with the same layouts."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
-from torch._prims_common import canonicalize_dims, suggest_memory_format
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -141,30 +141,18 @@ class LocalDispatchMode(TorchDispatchMode):
 
 
 def core_decompositions() -> dict[OpOverload, Callable[..., object]]:
-    """Torch's rules down to its core ops, and those for two norms, which count as core."""
+    """Torch's rules down to its core ops, and those for the RMS norm, which counts as core."""
     from torch._decomp import core_aten_decompositions, get_decompositions
 
-    names = ("_fused_rms_norm", "_fused_rms_norm_backward", "linalg_vector_norm")
-    norms = get_decompositions([getattr(torch.ops.aten, name) for name in names])
-    usual_vector_norm = norms[torch.ops.aten.linalg_vector_norm.default]
+    norm = torch.ops.aten._fused_rms_norm
+    of_norm = get_decompositions([norm, torch.ops.aten._fused_rms_norm_backward])
+    return {norm.default: norm.default.decompose, **core_aten_decompositions(), **of_norm}
 
-    def vector_norm(
-        x: torch.Tensor,
-        order: float = 2,
-        dims: list[int] | None = None,
-        keepdim: bool = False,
-        *,
-        dtype: torch.dtype | None = None,
-    ) -> object:
-        """The rule of torch 2.11 keeps a dim of size 1 that is counted from the end."""
-        return usual_vector_norm(x, order, dims and canonicalize_dims(x.dim(), dims), keepdim, dtype=dtype)
 
-    return {
-        torch.ops.aten._fused_rms_norm.default: torch.ops.aten._fused_rms_norm.default.decompose,
-        **core_aten_decompositions(),
-        **norms,
-        torch.ops.aten.linalg_vector_norm.default: vector_norm,
-    }
+def decomposition_of(op: OpOverload) -> Callable[..., object]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]
 
 
 def key_set(key: str) -> Any:

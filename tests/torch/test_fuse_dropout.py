@@ -62,6 +62,12 @@ class InTheInterpreter(OpTest):
                 torch.testing.assert_close(actual, function(x), rtol=0, atol=0)
             self.assertAlmostEqual((actual[0] == 0).float().mean().item(), 0.25, delta=0.15)
 
+    def test_the_gradient_is_scaled_in_float32(self):
+        x = self.random(16, 64, dtype=half)
+        with cpu_dropout.seeded_draws("cpu"):
+            y, gradient = outcome(fuse(lambda x: cpu_dropout.cuda_like(x, 0.3)), x)
+        self.assert_same_bits(gradient, (y.float() * (1 / 0.7)).to(half))
+
 
 class OnDevice(GpuTest):
     def setUp(self):

@@ -130,6 +130,10 @@ class InPlace(IslandTest):
 
         self.assert_islands(2, function, self.x, self.random(8, 8), complaints=1)
 
+    def test_before_a_view_that_is_the_result(self):
+        self.assert_islands(1, lambda x: (x * 2).add_(1).T.mul_(x.sum()).unsqueeze(0), self.x)
+        self.assert_islands(1, lambda x: functional.normalize(x, dim=1).unsqueeze(0), self.x)
+
     def test_whose_only_effect_is_the_write(self):
         def function(x, weight):
             y = x @ weight

@@ -17,10 +17,11 @@ import torch_native
 from examples.expert_sum import ScaledSum
 from examples.fused import add_rms_norm
 from tests.support import OpTest, also_on_gpu, python_route, seeded
-from torch_native.dispatch import native, replay, rules
+from torch_native.dispatch import native, override, replay, rules
 from torch_native.dispatch.arguments import tensors_of
 from torch_native.dispatch.cards import forget_plans
 from torch_native.dispatch.declaration import OPS
+from torch_native.errors import PutOff
 from torch_native.planning.tuning import HOST
 from torch_native.runtime import executable, interpreted, kernel_cache
 
@@ -244,6 +245,20 @@ class Launches(Counting):
         self.assertEqual(served(range(8, 800, 8)), HOST.free_plans)
         self.assertEqual(served([16000] * (repeats + 2)), 3)
         self.assertEqual(served([len(x)] * (repeats // 4 + 2)), 3)
+
+    def test_copies_that_wait_for_a_kernel_are_not_each_planned(self):
+        x = empty(4096)
+        self.enterContext(mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"))
+        self.enterContext(torch_native.enabled())
+        forget_plans()
+        with mock.patch.object(override, "put_off_if_new", side_effect=PutOff) as asked:
+            for length in range(16, 816, 8):
+                self.assertEqual(len(torch.cat([x[:length], x[:8]])), length + 8)
+            self.assertIn(asked.call_count, range(1, 10))
+        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="1"):
+            torch_native.report(reset=True)
+            torch.cat([x[:16], x[:8]])
+            self.assertEqual(torch_native.report().served["cat"], 1)
 
 
 @also_on_gpu

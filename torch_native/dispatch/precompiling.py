@@ -9,7 +9,7 @@ import torch
 
 from torch_native.dispatch import native
 from torch_native.dispatch.strict import is_strict
-from torch_native.errors import NotOurs
+from torch_native.errors import NotOurs, PutOff
 from torch_native.planning.tuning import HOST
 from torch_native.runtime import compile_client, kernel_cache
 from torch_native.runtime.devices import INTERPRETER
@@ -57,4 +57,4 @@ def put_off_if_new(executable: Executable, name: str, has_atens_bits: bool) -> N
     kernel_cache.compile_when_idle(dict.fromkeys(missing, HOST.copy_rank), architecture)
     # The kernel may never arrive: the cache can be read-only, and the cores busy.
     if all(kernel_cache.seconds_left_to_idle_cores(each, architecture) < HOST.put_off_seconds for each in missing):
-        raise NotOurs
+        raise PutOff

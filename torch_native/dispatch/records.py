@@ -62,6 +62,7 @@ class Decision(NamedTuple):
     refusal: str | None = None  # the reason, if the call goes to torch
     is_detour: bool = False  # Python serves the call, but need not decide that again
     is_kept: bool = True  # false if it holds for one call only
+    is_put_off: bool = False  # it holds for the family's next calls too, for a moment
     device: Device = INTERPRETER
     inputs: tuple[int, ...] = ()  # positions among the call's tensors
     outputs: tuple[Output, ...] = ()

@@ -21,7 +21,7 @@ from torch_native.dispatch.nodes import Serve, with_node
 from torch_native.dispatch.records import Decision, Record, record_of
 from torch_native.dispatch.rules import Rule, is_worth_a_rule, rule_for
 from torch_native.dispatch.strict import object_if_strict
-from torch_native.errors import Declined, NotOurs, Overlapping
+from torch_native.errors import Declined, NotOurs, Overlapping, PutOff
 from torch_native.planning.tuning import HOST
 from torch_native.runtime.executable import Allocation
 from torch_native.torch_private import (
@@ -70,6 +70,7 @@ class _Patience(NamedTuple):
     free_plans: int = HOST.free_plans
     least_call_bytes: int = HOST.least_call_bytes
     plan_bytes: int = HOST.plan_bytes
+    pause_milliseconds: int = HOST.put_off_pause_milliseconds
 
 
 class _EntryFields(NamedTuple):
@@ -167,6 +168,8 @@ class Entry:
         try:
             decision = self.decide(args, kwargs)
             found = self._record(decision, args, kwargs) if isinstance(decision, Call) and sizes is not None else None
+        except PutOff:
+            return Answer(Decision("", is_kept=False, is_put_off=True), tally=0)
         except (Overlapping, NotOurs) as refusal:
             return self._passing(refusal.reported)
         except Declined as refusal:

@@ -405,6 +405,8 @@ class HostTuning:
     least_call_bytes: int = 16 << 20
     # For so many seconds the override leaves a copy to ATen while idle cores compile its kernel. Then it waits.
     put_off_seconds: float = 20
+    # Meanwhile Python is asked about a family of copies only so often. Asking each time halved BERT's speed.
+    put_off_pause_milliseconds: int = 200
     # Idle cores take it before the kernels of problems that are more than so many octaves from one that has run.
     copy_rank: float = 1.5
     # The most kernels that one wait foretells for each pass.

@@ -26,11 +26,12 @@ struct Entry {
   RecordPointer record_for(const Call& call, Ask ask) {
     RecordPointer record = call.has_key ? records.find(call) : nullptr;
     if (record && !record->has_overlap(call)) return record;
-    if (!record && patience && patience->waits(call)) return patience->refusal;
+    if (RecordPointer refusal = !record && patience ? patience->refusal_for(call) : nullptr) return refusal;
     int64_t generation = records.generation;
     Answer answer = ask();
     bool is_kept = answer.record && answer.record->decision->is_kept && call.has_key;
     record = answer.record;
+    if (record && record->decision->is_put_off && patience) patience->pause(call, record);
     if (is_kept) records.keep(call, std::move(answer), generation);
     return record;
   }

@@ -1,9 +1,11 @@
 // For an op whose bits are torch's. Most of its families need only a few rules, which are made at once. In any other,
-// a call that no rule covers is left to torch until it has come so often that a plan pays. `tuning.py` has the numbers.
+// a call that no rule covers is left to torch until it has come so often that a plan pays. So is one whose kernel is
+// being compiled. `tuning.py` has the numbers.
 
 #pragma once
 
 #include <array>
+#include <chrono>
 
 #include "record_cache.h"
 
@@ -16,14 +18,43 @@ class Patience {
   int64_t free_plans;
   size_t least_call_bytes;
   size_t plan_bytes;
-  RecordPointer refusal;  // for a call that waits
+  int64_t pause_milliseconds;
+  RecordPointer refusal;  // for a call that has yet to earn a plan
 
-  bool waits(const Call& call) {
-    if (hurried || records.history_of(call).decided < free_plans) return false;
-    return !has_earned_a_plan(call) && !is_strict() && !is_captured(call);
+  // Null if Python is to be asked.
+  RecordPointer refusal_for(const Call& call) {
+    if (hurried) return nullptr;
+    RecordPointer found = refusal_while_paused(call);
+    if (!found && records.history_of(call).decided >= free_plans && !has_earned_a_plan(call)) found = refusal;
+    return found && !is_strict() && !is_captured(call) ? found : nullptr;
+  }
+
+  // The call's kernel is being compiled, so the next ones of its family get the same refusal.
+  void pause(const Call& call, RecordPointer put_off) {
+    size_t family = hash_of(call.family);
+    std::lock_guard lock(records.mutex);
+    auto end = Clock::now() + std::chrono::milliseconds(pause_milliseconds);
+    pauses_[family % pauses_.size()] = {family, records.generation, end, std::move(put_off)};
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+  struct Pause {
+    size_t family;  // its hash
+    int64_t generation;
+    Clock::time_point end;
+    RecordPointer refusal;
+  };
+  std::array<Pause, 256> pauses_ = {};  // under `records.mutex`
+
+  RecordPointer refusal_while_paused(const Call& call) {
+    size_t family = hash_of(call.family);
+    std::lock_guard lock(records.mutex);
+    const Pause& found = pauses_[family % pauses_.size()];
+    bool holds = found.family == family && found.generation == records.generation && Clock::now() < found.end;
+    return holds ? found.refusal : nullptr;
+  }
+
   struct Seen {
     size_t hash;
     size_t bytes;
@@ -53,6 +84,7 @@ inline void read(PyObject* object, std::unique_ptr<Patience>& patience) {
   read_field(object, "free_plans", patience->free_plans);
   read_field(object, "least_call_bytes", patience->least_call_bytes);
   read_field(object, "plan_bytes", patience->plan_bytes);
+  read_field(object, "pause_milliseconds", patience->pause_milliseconds);
   read_field(object, "refusal", patience->refusal);
 }
 

@@ -45,6 +45,7 @@ struct Decision {
   std::optional<std::string> refusal;
   bool is_detour;
   bool is_kept;
+  bool is_put_off;
   int device;
   std::vector<size_t> inputs;
   std::vector<Output> outputs;
@@ -224,6 +225,7 @@ inline void read(PyObject* object, Decision& decision) {
   read_field(object, "refusal", decision.refusal);
   read_field(object, "is_detour", decision.is_detour);
   read_field(object, "is_kept", decision.is_kept);
+  read_field(object, "is_put_off", decision.is_put_off);
   read_field(object, "device", decision.device);
   read_field(object, "inputs", decision.inputs);
   read_field(object, "outputs", decision.outputs);

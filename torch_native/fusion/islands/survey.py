@@ -88,9 +88,18 @@ class _Recorder(LocalDispatchMode):
         else:
             written = [named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
             (self.reshaped if torch.Tag.inplace_view in op.tags else self.written).extend(tensors_of(written, {}))
-        if op in _LOGICAL:  # whose fakes have other strides than the real ones, if an operand is broadcast
-            return torch.ops.aten.ne.Tensor(*args)
-        return op(*args, **kwargs)
+        return _on_fakes(op, args, kwargs)
+
+
+def _on_fakes(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """With the real op's shape and strides, where its rule for fakes has others."""
+    if op in _LOGICAL:  # which lays its result out otherwise if an operand is broadcast
+        return torch.ops.aten.ne.Tensor(*args)
+    if op is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
+        x, order, dims, *rest = cast("tuple[Tensor, float, list[int], bool]", args)
+        from_the_start = [dim % (x.dim() or 1) for dim in dims]  # or torch 2.11 keeps a dim of size 1
+        return op(x, order, from_the_start, *rest, **kwargs)
+    return op(*args, **kwargs)
 
 
 class _Surveyor:

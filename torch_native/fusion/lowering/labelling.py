@@ -53,10 +53,9 @@ class Labelling:
         return leaves_of(self.dims[node])
 
     def _new_dim(self, extent: Extent) -> Dim:
-        order = self.sizes.compare(extent, 1)
-        if order < 0:
+        if self.sizes.compare(extent, 0) <= 0:
             raise Unfused("it has no elements")
-        return Label(extent) if order else None
+        return None if self.sizes.are_equal(extent, 1) else Label(extent)
 
     def _new_dims(self, node: fx.Node) -> list[Dim]:
         return [self._new_dim(self.sizes.of(extent)) for extent in tensor_of(node).shape]
@@ -122,7 +121,7 @@ class Labelling:
     def _equal_parts(self, cut: Cut) -> list[Cut] | None:
         """If the dim consists of a few like this one: it, and then the others. They are blocks, or they take turns."""
         length = _extent(cut.inner)
-        if self.sizes.compare(length, _extent(cut.label)) == 0:
+        if self.sizes.are_equal(length, _extent(cut.label)):
             self._line_up([cut.label], [cut.inner])
             return [Cut(None, 0)]
         count = self.sizes.hint(_extent(cut.label)) // self.sizes.hint(length)
@@ -174,7 +173,7 @@ class Labelling:
             raise Unfused("it writes more than one element of a row")
         for other in (index, *source):
             pairs = zip(_without(target, dim), _without(other, dim), strict=False)
-            if len(other) != len(target) or any(self.sizes.compare(_extent(a), _extent(b)) for a, b in pairs):
+            if len(other) != len(target) or not all(self.sizes.are_equal(_extent(a), _extent(b)) for a, b in pairs):
                 raise Unfused("its index covers only some rows")
             self._line_up(_without(target, dim), _without(other, dim))
         self._line_up(dims, index if is_gather else target)

@@ -58,13 +58,14 @@ def unify(first: Iterable[Dim], second: Iterable[Dim], sizes: Sizes) -> None:
     while left and right:
         own = _pop_innermost(left)
         other = _pop_innermost(right)
-        order = sizes.compare(own.extent, other.extent)
-        if order > 0:
-            left.append(_split(own, other, sizes))
-        elif order < 0:
-            right.append(_split(other, own, sizes))
-        elif own is not other:
+        if own is other:
+            continue
+        if sizes.are_equal(own.extent, other.extent):
             _replace(*((other, own) if isinstance(own.extent, int) else (own, other)))
+        elif sizes.hint(own.extent) > sizes.hint(other.extent):
+            left.append(_split(own, other, sizes))
+        else:
+            right.append(_split(other, own, sizes))
 
 
 def unroll(label: Label, sizes: Sizes) -> None:

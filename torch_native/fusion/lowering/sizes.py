@@ -84,7 +84,9 @@ class Sizes:
             return expression
         if expression not in self._stand_ins:
             self._check_open()
-            symbol = self._stand_ins[expression] = sympy.Dummy(integer=expression.is_integer)
+            symbol = self._stand_ins[expression] = sympy.Dummy(
+                integer=expression.is_integer, positive=expression.is_positive
+            )
             self.symbols[symbol] = expression
         return self._stand_ins[expression]
 
@@ -97,12 +99,18 @@ class Sizes:
         difference = expanded(first - second)
         if isinstance(difference, int):
             return (difference > 0) - (difference < 0)
+        if difference.is_positive or difference.is_negative:  # a guard takes torch some milliseconds
+            return 1 if difference.is_positive else -1
         if difference not in self._signs:
             self._check_open()
             numerator, _ = _as_fraction(difference)
             traced = evaluate(numerator, self._integers)
             self._signs[difference] = 1 if traced > 0 else -1 if traced < 0 else 0
         return self._signs[difference]
+
+    def are_equal(self, first: Extent, second: Extent) -> bool:
+        """Only a yes is guarded."""
+        return self.hint(first) == self.hint(second) and self.compare(first, second) == 0
 
     def pinned(self, size: Extent) -> int:
         hint = self.hint(size)

@@ -19,7 +19,7 @@ from torch_native.fusion.dynamo_private import backend_fake_mode, graph_being_tr
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.lowering.decompositions.table import decompositions
 from torch_native.fusion.lowering.flows import Sources, autograd_nodes, spread, watch_flows
-from torch_native.fusion.lowering.nodes import Origin, Refusal, leading_to, name_of, origin_of
+from torch_native.fusion.lowering.nodes import Origin, Refusal, leading_to, name_of, origin_of, tensor_of
 from torch_native.torch_private import Extent, is_mutating, noting_saved_tensors, shares_storage, without_autocast
 
 
@@ -166,6 +166,13 @@ class _BothPasses:
         updates = {position: next(outputs) for position in self.updates}
         tangents = [next(outputs) if is_there else None for is_there in self.has_tangent]
         gradients = [next(outputs) if is_there else None for is_there in self.has_gradient]
+        # Functionalising makes a view anew when it is next used, which for a result is at the very end.
+        for node in leading_to(results):
+            node.meta["origin"] = origin_of(node)._replace(is_backward=False)
+        for node, step in zip(results, self.island.results, strict=True):
+            node.meta["origin"] = Origin(self.island.steps.index(step), is_backward=False)
+            if tensor_of(node).dim() != len(step.likeness.shape):
+                raise Refusal(origin_of(node).step, Declined("torch's rules disagree on its shape"))
         flows = dict(zip(outputs, self.flow_sources, strict=True))
         flows |= {node: frozenset([position]) for position, node in enumerate(tangents) if node}
         needed = leading_to([*results, *updates.values(), *filter(None, gradients)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from torch_native.fusion.lowering.decompositions import extremes, losses, norms, views
+from torch_native.fusion.lowering.decompositions import corrections, extremes, losses, norms, views
 from torch_native.fusion.lowering.decompositions.rules import Rule, Update
 from torch_native.fusion.lowering.nodes import KNOWN
 from torch_native.torch_private import OpOverload, core_decompositions
@@ -13,7 +13,7 @@ from torch_native.torch_private import OpOverload, core_decompositions
 @cache
 def _plain_rules() -> dict[OpOverload, Rule]:
     torchs = {op: rule for op, rule in core_decompositions().items() if op.overloadpacket.__name__ not in KNOWN}
-    return torchs | views.RULES | extremes.RULES | losses.RULES | norms.RULES
+    return torchs | corrections.RULES | views.RULES | extremes.RULES | losses.RULES | norms.RULES
 
 
 def decompositions(update: Update) -> dict[OpOverload, Rule]:
