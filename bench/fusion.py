@@ -1,9 +1,8 @@
-"""`fuse` and `fuse_model`: the examples against the limit, and Qwen3 beside its peers."""
+"""`fuse_model` on Qwen3, beside its peers."""
 
 from __future__ import annotations
 
 import copy
-import inspect
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -17,50 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import torch_native
-from bench.harness import clocks, record
-from bench.suites.case import Input, tensors_of
-from examples import fused as examples
+from bench.harness import record
 from examples.transformer import build, decode
 
 Row = list[Any]
-
-
-def _both_ways(function: Callable[..., Any], gradients: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
-    tensors = [each.detach().requires_grad_(each.is_floating_point()) for each in tensors]
-    results = tensors_of(function(*tensors))
-    leaves = [each for each in tensors if each.requires_grad]
-    found = torch.autograd.grad(results, leaves, gradients) if results[0].requires_grad else ()
-    return [*(each.detach() for each in results), *found]
-
-
-def example_rows() -> Iterator[Row]:
-    """The limit has two launches. Each pass reads the inputs; the backward one also reads the results' gradients."""
-    hidden = Input.dense(8192, 4096)
-    logits = Input.dense(1024, 32000)
-    labels = Input.dense(1024, dtype=torch.int64)._replace(below=32000)
-    cases: list[tuple[Callable[..., Any], tuple[Input, ...]]] = [
-        (examples.add_rms_norm, (hidden, hidden, Input.dense(4096))),
-        (examples.quantize_rows, (hidden,)),
-        (examples.token_log_probability, (logits, labels)),
-        (examples.kl_divergence, (logits, logits)),
-        (examples.softcapped_loss, (logits, labels)),
-    ]
-    for function, inputs in cases:
-        arguments = [[each.make("cuda") for each in inputs] for _ in range(4)]
-        gradients = [torch.ones_like(each) for each in tensors_of(function(*arguments[0]))]
-        as_written: Callable[..., Any] = inspect.unwrap(function)
-        functions = function, as_written, torch.compile(as_written, dynamic=False)
-        contestants = [partial(_both_ways, each, gradients) for each in functions]
-        ours, eager = (each(arguments[0]) for each in contestants[:2])
-        for result, wanted in zip(ours, eager, strict=True):
-            if (result.float() - wanted.float()).norm() > 0.02 * wanted.float().norm():
-                raise ValueError(f"wrong result for {function.__name__}")
-        read, written = (sum(each.nbytes for each in group) for group in (arguments[0], gradients))
-        limit = clocks.H100_RATES.limit(read, written)
-        if len(ours) > len(gradients):
-            limit += clocks.H100_RATES.limit(read + written, sum(each.nbytes for each in ours[len(gradients) :]))
-        times = clocks.graph_clock(contestants, arguments)
-        yield [function.__name__, *times, times[0] / limit, times[2] / times[0]]
 
 
 def _with_norms(model: Any, forward: Callable[..., Tensor]) -> Any:
@@ -153,17 +112,10 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=("compile", "liger"), default=[], help="on the whole model")
     options = parser.parse_args()
     record.require_steady_state()
-    for section, headers, rows in (
-        (
-            "fused model",
-            ["", "step ms", "its peak GiB", "training", "eager decoding", "graphed decoding"],
-            model_rows(options.peers),
-        ),
-        ("fused examples", ["example", "our µs", "eager µs", "compile µs", "over limit", "vs compile"], example_rows()),
-    ):
-        table = list(rows)
-        print(tabulate(table, headers, floatfmt=".3f"), flush=True)
-        record.save(options, section, headers=headers, rows=table)
+    headers = ["", "step ms", "its peak GiB", "training", "eager decoding", "graphed decoding"]
+    rows = list(model_rows(options.peers))
+    print(tabulate(rows, headers, floatfmt=".3f"))
+    record.save(options, "fused model", headers=headers, rows=rows)
 
 
 if __name__ == "__main__":

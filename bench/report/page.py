@@ -31,7 +31,8 @@ from bench.suites.catalogue import SUITES
 
 TABLES = {"host": "host time"}  # the section behind each name in the page
 TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
-TABLES |= {"fused_examples": "fused examples", "fused_model": "fused model", "fused_host": "fused host time"}
+TABLES |= {"everyday": "everyday functions", "skips": "ResNet-50's skips"}
+TABLES |= {"fused_model": "fused model", "fused_host": "fused host time"}
 TABLES |= {"new_shapes": "new shapes", "changing": "changing shapes"}
 TABLES |= {"import": "import", "first_steps": "first steps"}
 TRAINING = "training steps"

@@ -57,7 +57,7 @@ def _run_tile(held: HeldRows, turn: Register, column_sums: Sums) -> None:
     merges = RowMerges(held.thread, turn)
     held.compute_early_values()
     if not held.config.looped:
-        held.hold()
+        held.hold_results()
     for stage in program.stages[program.known :]:
         algebra = Algebra(stage.merge.program)
         (folded,) = held.over_columns([algebra], partial(_store_early_and_fold, held, stage))

@@ -9,7 +9,8 @@ from torch_native.kernels.collectives.algebra import Accumulator, Algebra, Masks
 from torch_native.kernels.collectives.merges import warp_merge
 from torch_native.kernels.primitives import control, ptx
 from torch_native.kernels.primitives.arithmetic import registers
-from torch_native.kernels.rows.loads import Elements, HeldRows, Totals
+from torch_native.kernels.rows.elements import Elements
+from torch_native.kernels.rows.loads import HeldRows, Totals
 
 
 def fold_stage(held: HeldRows, stage: Stage) -> Totals:
@@ -28,16 +29,15 @@ def _over_strip(held: HeldRows, fold: Accumulation) -> list[Accumulator]:
     columns = held.thread.columns
     terms = [held.program.steps[field].operands[0] for field in fold.fields]
 
-    def in_vector(element: Elements, row: int, first: int, masks: Masks | None) -> Accumulator:
-        elements = (element(row, position) for position in range(first, first + config.width))
-        items = ([each[term] for term in terms] for each in elements)
+    def in_vector(elements: Elements, row: int, first: int, masks: Masks | None) -> Accumulator:
+        items = ([elements.at(row, at)[term] for term in terms] for at in range(first, first + config.width))
         return algebra.fold_vector(items, held.places[row].left, columns[first], masks)
 
     def in_thread(masks: Masks | None) -> list[Accumulator]:
-        element = held.elements([row.copy() for row in held.rows])
+        elements = held.elements([row.copy() for row in held.rows])
         folded = []
         for row in range(len(held.rows)):
-            vectors = (in_vector(element, row, first, masks) for first in range(0, len(columns), config.width))
+            vectors = (in_vector(elements, row, first, masks) for first in range(0, len(columns), config.width))
             folded.append(registers(reduce(algebra.combine, vectors)))
         return folded
 

@@ -1,23 +1,20 @@
 """The load stage: a thread's rows of one tile, as the vectors that it holds and the values that it has computed."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from itertools import product
 
-import numpy as np
 from cutlass import Int32, Int64
 
-from torch_native.ir.row_programs import QUAD, SAMPLED, Kind, Stage
+from torch_native.ir.row_programs import Kind, Stage
 from torch_native.kernels.collectives.algebra import Accumulator, Algebra
 from torch_native.kernels.primitives import control, memory, ptx
-from torch_native.kernels.primitives.arithmetic import Ramp, Scalar, element_of, register, registers, vector_of
+from torch_native.kernels.primitives.arithmetic import Scalar, register, registers
 from torch_native.kernels.primitives.ptx import Register, Words
+from torch_native.kernels.rows.elements import Elements
 from torch_native.kernels.rows.threads import RowThread
 from torch_native.kernels.rows.tiles import Place, index_words
-from torch_native.kernels.rows.values import Effects, Inputs, Neighbours, Values
+from torch_native.kernels.rows.values import Effects, Inputs, Values
 
 Totals = list[list[Accumulator]]  # for each of some reductions, an accumulator for each row
-Elements = Callable[[int, int], Values]  # from one of a thread's rows, and a position among its columns
 
 
 class HeldRows:
@@ -31,10 +28,7 @@ class HeldRows:
         self.tile = tile
         self.weights = weights
         self.vectors: dict[int, list[Words]] = {}  # by the input's number
-        self.held: dict[int, Words] = {}  # by the step
-        self._slots = list(product(range(self.config.repeat), range(len(thread.columns))))  # partners side by side
-        if self.config.adjacent:
-            self._slots.sort(key=lambda slot: slot[::-1])
+        self.results: dict[int, Words] = {}  # by the step
         self._move_to(0)
         self.rows = [self._start_row(row) for row in range(self.config.repeat)]
         if not self.config.looped:
@@ -102,56 +96,12 @@ class HeldRows:
 
     def elements(self, rows: list[Values]) -> Elements:
         """For one pass, given the values of the rows."""
+        return Elements(self.thread, self.tiles, rows, self.vectors, self.results)
 
-        @cache
-        def element(row: int, position: int) -> Values:
-            return self._element(rows[row], row, position, element)
-
-        return element
-
-    def _element(self, of_row: Values, row: int, position: int, others: Elements) -> Values:
-        config = self.config
-        inputs: Inputs = {
-            number: self.tiles[number].element(own, row, position) for number, own in self.vectors.items()
-        }
-        offset = self.thread.columns[position]
-        inputs["column"] = [Ramp(self.places[row].first, 1, np.int32(offset), (offset, offset))]
-        inputs["sampled"] = [np.bool_(position < SAMPLED)]
-        indices = [number for number in self.program.indices if self.program.inputs[number].kind.has_columns]
-        for number in indices:
-            inputs[number] = self.tiles[number].index(row, offset)
-
-        has_quads = all(self.tiles[number].has_whole_quads for number in indices)
-        neighbours = Neighbours(position // QUAD if has_quads else None)
-        if config.adjacent:
-            neighbours = neighbours._replace(partner=partial(others, row ^ 1, position), is_high=row % 2 == 1)
-        elif config.width > 1:
-            neighbours = neighbours._replace(partner=partial(others, row, position ^ 1), is_high=position % 2 == 1)
-
-        def check(condition: Register, message: str) -> None:
-            ptx.fail_assertion(~condition & (self.places[row].left > offset), message)
-
-        values = Values(self.program, inputs, of_row.effects._replace(check=check), of_row, neighbours)
-        for step, words in self.held.items():
-            (own,) = element_of(words, self._held_bytes(step), self._slots.index((row, position)))
-            values.known[step] = own if self._held_bytes(step) == 2 else ptx.float_of(own)
-        return values
-
-    def hold(self) -> None:
-        """Computes what it is to hold in the place of inputs."""
-        self.held = {}
-        element = self.elements(self.rows)
-        found = {}
-        for step in self.config.held:
-            values = [element(*slot)[step] for slot in self._slots]
-            is_half = self._held_bytes(step) == 2
-            found[step] = (
-                vector_of([[each] for each in values], 2) if is_half else list(map(ptx.bits_of, registers(values)))
-            )
-        self.held = found
-
-    def _held_bytes(self, step: int) -> int:
-        return 2 if self.program.steps[step].is_half else 4
+    def hold_results(self) -> None:
+        """Computes the steps that it holds in the place of inputs."""
+        elements = Elements(self.thread, self.tiles, self.rows, self.vectors, results={})
+        self.results = {step: elements.words_of(step) for step in self.config.held}
 
     def over_columns(self, algebras: list[Algebra], work: Callable[[], Totals]) -> Totals:
         """What `work` gives, combined over all the columns that the thread takes.
@@ -167,7 +117,7 @@ class HeldRows:
             self.rows = [row.copy() for row in self.rows]
             self._move_to(arguments.first_trip + trip * arguments.trip_step)
             self._load()
-            self.hold()
+            self.hold_results()
             by_reduction = zip(algebras, totals, work(), strict=True)
             return [list(map(registers, map(algebra.combine, old, new))) for algebra, old, new in by_reduction]
 
@@ -183,7 +133,7 @@ class HeldRows:
         with a zero that it cannot see through makes the words new to it.
         """
         zero = ptx.low_word(register(after)) & Int32(self.arguments.zero)
-        self.held = {step: [word ^ zero for word in words] for step, words in self.held.items()}
+        self.results = {step: [word ^ zero for word in words] for step, words in self.results.items()}
         self.vectors = {
             number: [[word ^ zero for word in vector] for vector in own] for number, own in self.vectors.items()
         }

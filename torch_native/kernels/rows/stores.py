@@ -70,7 +70,7 @@ def store_elements(held: HeldRows, column_sums: Sums) -> Totals:
     @cache
     def visit(row: int, position: int) -> Values:
         """An element joins the sums when it is first needed, so that it need not be kept for them."""
-        element = elements(row, position)
+        element = elements.at(row, position)
         place = held.places[row]
         for number, sums in column_sums.items():
             terms = [element[value] for value in stores[number].values]
