@@ -34,7 +34,8 @@ UNARY = (
     "{a}.erf()", "{a}.relu()", "{a}.sign()", "{a}.round()", "{a}.floor()", "{a}.ceil()", "{a}.trunc()", "{a}.isnan()",
     "{a}.isinf()", "{a}.logical_not()", "~{a}", "{a}.detach()", "{a}.to({dtype})", "{a}.to({dtype})", "{a} ** {power}",
     "{a} ** {power}", "{a}.clamp(-1, 2)", "{a}.clamp(min={number})", "F.silu({a})", "F.gelu({a})", "F.softplus({a})",
-    "F.gelu({a}, approximate='tanh')", "F.leaky_relu({a}, 0.25)", "F.hardtanh({a})", "{a} + {number}", "{number} - {a}",
+    "F.gelu({a}, approximate='tanh')", "F.leaky_relu({a}, 0.25)", "F.hardtanh({a})",
+    "F.elu({a}, 0.5)", "torch.addcmul({a}, {a}, {a}, value=2)", "{a} + {number}", "{number} - {a}",
     "{a} * {number}", "{a} / {number}", "{number} / {a}", "{a} > {number}", "{a} == {number}",
 )  # fmt: skip
 BINARY = (

@@ -14,7 +14,7 @@ EXACT = (
 # Their errors follow the size of their inputs, however much those cancel.
 CANCELLING = ("sum", "mean", "softmax", "norm", "backward", "gelu", "softplus", "var", "std", "loss", "mm")
 # The hardware's exponential takes a power of two, whose rounding it magnifies.
-EXPONENTIAL = ("exp", "expm1", "sigmoid", "silu", "pow")
+EXPONENTIAL = ("exp", "expm1", "sigmoid", "silu", "elu", "pow")
 TRIALS = 24
 
 

@@ -79,7 +79,9 @@ class Fusing(FuseTest):
                 functional.gelu(x)
                 + functional.gelu(y, approximate="tanh")
                 + functional.silu(x)
-                + functional.softplus(y),
+                + functional.softplus(y)
+                + functional.selu(x)
+                + functional.elu(y, 0.5),
                 torch.where((x > y) & ~(x < 0), x.clamp(-1, 1), torch.maximum(x, y).relu()).masked_fill(y > 1, 2.0),
                 (3 * x).round() + (3 * y).floor() + x.ceil() + y.sign() + (4 * x).int() + y.isnan(),
             )

@@ -170,7 +170,7 @@ class Labelling:
         dim = dim_of(node)
         is_gather = name_of(node) == "gather"
         if not is_gather and index and index[dim]:
-            raise Unfused("it writes more than one element of a row")
+            raise Unfused("it, or its gradient, writes more than one element of a row")
         for other in (index, *source):
             pairs = zip(_without(target, dim), _without(other, dim), strict=False)
             if len(other) != len(target) or not all(self.sizes.are_equal(_extent(a), _extent(b)) for a, b in pairs):

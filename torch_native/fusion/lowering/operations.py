@@ -111,6 +111,7 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "silu_backward": _silu_backward,
     "relu": lambda x: maximum(x, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "elu": lambda x, alpha=1, scale=1, steepness=1: where(x > 0, x, functions.expm1(x * steepness) * alpha) * scale,
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "clamp": _clamp,
     "maximum": maximum,
