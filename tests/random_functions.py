@@ -35,7 +35,7 @@ UNARY = (
     "{a}.isinf()", "{a}.logical_not()", "~{a}", "{a}.detach()", "{a}.to({dtype})", "{a}.to({dtype})", "{a} ** {power}",
     "{a} ** {power}", "{a}.clamp(-1, 2)", "{a}.clamp(min={number})", "F.silu({a})", "F.gelu({a})", "F.softplus({a})",
     "F.gelu({a}, approximate='tanh')", "F.leaky_relu({a}, 0.25)", "F.hardtanh({a})",
-    "F.elu({a}, 0.5)", "torch.addcmul({a}, {a}, {a}, value=2)", "{a} + {number}", "{number} - {a}",
+    "elu({a})", "torch.addcmul({a}, {a}, {a}, value=2)", "{a} + {number}", "{number} - {a}",
     "{a} * {number}", "{a} / {number}", "{number} / {a}", "{a} > {number}", "{a} == {number}",
 )  # fmt: skip
 BINARY = (
@@ -67,7 +67,7 @@ VIEWS = (
     "torch.mul(*{a}.chunk(2, {dim}))", "{a}.unbind({dim})[{place}]", "torch.cat([{a}, {b}], {dim})",
     "torch.cat([{b}, -{a}, {a}], {dim})", "torch.cat({a}.chunk({parts}, {dim})[::-1], {dim})",
     "torch.stack([{a}, {b}], {dim})", "torch.stack([-{a}[..., 1::2], {a}[..., ::2]], -1).flatten(-2)",
-    "{a}.roll({place} + 1, {dim})", "{a}.roll((-1, 2), (0, -1))", "F.pad({a}, ({place}, 1), value=2)",
+    "roll({a}, {place} + 1, {dim})", "roll({a}, (-1, 2), (0, -1))", "F.pad({a}, ({place}, 1), value=2)",
     "{a}.repeat(2, 1)", "{a} * torch.arange({a}.shape[-1], device={a}.device)", "{a}[..., None] - {a}[..., None, :]",
 )  # fmt: skip
 OTHERS = (
@@ -98,6 +98,16 @@ def by_channel(x):
     return x.transpose(0, 1).flatten(1)[:, 0].contiguous()
 
 
+def elu(x):
+    """The CPU's vector code and its scalar code disagree on the gradient of a NaN."""
+    return functional.elu(x.masked_fill(x.isnan(), 0), 0.5)
+
+
+def roll(x, shifts, dims):
+    """Contiguous, as CUDA's is. The CPU's may be channels_last."""
+    return x.roll(shifts, dims).contiguous()
+
+
 def classes(x):
     return torch.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device)
 
@@ -111,7 +121,7 @@ def written(x, y):
 
 
 NAMES = {"torch": torch, "F": functional, "inf": math.inf, "dropout": cpu_dropout.cuda_like}
-NAMES |= {each.__name__: each for each in (by_channel, classes, written)}
+NAMES |= {each.__name__: each for each in (by_channel, elu, roll, classes, written)}
 MOST_ELEMENTS = 4000
 
 

@@ -226,6 +226,18 @@ class AsWritten(CaptureTest):
         with self.lenient(), torch.no_grad():
             self.assertTrue(fuse(torch.enable_grad()(lambda x: x.exp()))(self.x.requires_grad_()).requires_grad)
 
+    def test_a_refusal_inside_autocast_leaves_none_open(self):
+        """Torch would then never drop the casts of weights that it has cached."""
+
+        def function(x):
+            with torch.autocast(self.device, torch.bfloat16):
+                return (x * 2).t_().exp()
+
+        with self.lenient():
+            self.assert_like_eager(function, self.x)
+        self.assertFalse(torch.is_autocast_enabled(self.device))
+        self.assertEqual((torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()), (1, 0))
+
     def test_an_autograd_function_keeps_its_second_derivative(self):
         class Cube(torch.autograd.Function):
             @staticmethod

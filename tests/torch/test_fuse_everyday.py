@@ -17,6 +17,7 @@ from torch_native.dispatch.cards import planning_with
 from torch_native.fusion.lowering.calls import Schedule
 from torch_native.hw_caps import H100
 from torch_native.ir.row_programs import Kind
+from torch_native.planning.tuning import HOPPER
 
 SMALL = Sizes(
     hidden=(2, 9, 256),
@@ -117,6 +118,17 @@ class Traffic(OpTest):
         backward = runs.call_args.args[0]
         self.assertEqual(sorted(each.shape for each in backward.allocations), [(3, 64), (3, 64), (3, 700, 64)])
         self.assertLess(sum(backward.plan.scratch), y.nbytes // 2)
+
+    def test_each_sample_has_its_own_scale_in_a_streamed_launch(self):
+        def function(x, scale):
+            return (x * scale.unsqueeze(1)).softmax(-1)
+
+        arguments = [self.random(*shape).requires_grad_() for shape in ((2, 3, 5000), (2, 5000))]
+        tangents = [self.random(2, 3, 5000)]
+        shallow = replace(HOPPER.strips, fused_depth=1, fused_excess=0.1, most_words=0, summing_words=0)
+        with planning_with(replace(H100, cluster_limit=1), replace(HOPPER, strips=shallow)):
+            actual = both_ways(fuse(function), tangents, arguments)
+        torch.testing.assert_close(actual, both_ways(function, tangents, arguments))
 
     def test_a_streamed_batch_norm_reads_the_gradient_that_it_has_stored(self):
         runs = self.watch_runs()

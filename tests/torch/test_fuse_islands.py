@@ -208,6 +208,13 @@ class AnyShape(IslandTest):
         for shape in ((6, 8), (5, 12), (6, 7), (3, 9), (2, 2), (4, 16)):
             self.assert_like_eager(function, self.random(*shape))
 
+    def test_a_batch_norm_of_a_tensor_with_no_memory_format_has_torchs_strides(self):
+        def function(x):
+            return functional.batch_norm(x, None, None, training=True).relu()
+
+        x = self.random(4, 16, 3).permute(2, 0, 1)
+        self.assertEqual(fuse(function)(x).stride(), function(x).stride())
+
     def test_a_long_chain(self):
         def chain(x):
             for _ in range(60):

@@ -42,13 +42,7 @@ class Passes(Pullback):
         self.differentiable = [at for at, tangent in enumerate(programs.traced.tangents) if tangent]
         dropped = [draw.step.operands[0].allocation for draw in island.draws]
         self.dropped = [at for at, step in enumerate(island.inputs) if step.allocation in dropped]
-        # Of a tensor that is not contiguous, torch may save a copy.
-        likenesses = [*island.takes, *[step.likeness for step in island.results]]
-        are_contiguous = [each.is_dense and list(each.order) == sorted(each.order)[::-1] for each in likenesses]
-        self.needs_snapshot = [
-            not (a and b) for a, b in zip(are_contiguous, programs.traced.saved_by_torch, strict=True)
-        ]
-        self.needs_snapshot[len(island.inputs) : self.input_count] = [False] * len(island.draws)
+        self.needs_snapshot = _needs_snapshot(island, programs.traced.saved_by_torch)
 
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
         return cast("Sequence[Tensor]", _FORWARD.call((self, tensors, numbers), {}))
@@ -115,6 +109,14 @@ class Passes(Pullback):
         shape = [evaluate(extent, self._values(numbers)) for extent in self.programs.inputs[position].shape]
         zeros = like._replace(shape=tuple(shape), strides=dense_strides(shape, like.order), requires_grad=False).empty()
         return zeros.zero_().requires_grad_(like.requires_grad)
+
+
+def _needs_snapshot(island: Island, saved_by_torch: Sequence[bool]) -> list[bool]:
+    """For each tensor that it takes, and each result. Of one that is not contiguous, torch may save a copy."""
+    likenesses = [*island.takes, *[step.likeness for step in island.results]]
+    is_safe = [is_saved and like.is_contiguous for like, is_saved in zip(likenesses, saved_by_torch, strict=True)]
+    is_safe[len(island.inputs) : len(island.takes)] = [True] * len(island.draws)  # nobody else has those states
+    return [not each for each in is_safe]
 
 
 def _decide(args: Args, kwargs: Kwargs) -> object:

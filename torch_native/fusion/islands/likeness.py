@@ -41,6 +41,10 @@ class Likeness(NamedTuple):
         return True
 
     @property
+    def is_contiguous(self) -> bool:
+        return self.is_dense and self.order == tuple(reversed(range(len(self.shape))))
+
+    @property
     def is_empty(self) -> bool:
         return 0 in map(expression_of, self.shape)
 

@@ -16,6 +16,7 @@ from torch_native.fusion.dynamo_private import backend_fake_mode, has_unknown_si
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.islands.steps import Modes, Step
 from torch_native.fusion.sources import line_of, name_of_call, value_of
+from torch_native.ops.norms.batch_norm_formats import output_format
 from torch_native.torch_private import (
     SYMBOLIC_TYPES,
     LocalDispatchMode,
@@ -27,6 +28,11 @@ from torch_native.torch_private import (
 )
 
 _LOGICAL = (torch.ops.aten.logical_and.default, torch.ops.aten.logical_or.default, torch.ops.aten.logical_xor.default)
+_BATCH_NORMS = (
+    torch.ops.aten.native_batch_norm,
+    torch.ops.aten._native_batch_norm_legit,
+    torch.ops.aten._native_batch_norm_legit_no_training,
+)
 
 
 class Survey(NamedTuple):
@@ -52,6 +58,7 @@ def survey_of(graph: fx.Graph, device_type: str) -> Survey:
     before = Modes.now(device_type)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(before.has_grad))
+        stack.callback(surveyor.leave_autocasts)
         stack.enter_context(noting_saved_tensors([]))
         stack.enter_context(running_on_fakes(backend_fake_mode()))
         for node in graph.nodes:
@@ -99,6 +106,9 @@ def _on_fakes(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         x, order, dims, *rest = cast("tuple[Tensor, float, list[int], bool]", args)
         from_the_start = [dim % (x.dim() or 1) for dim in dims]  # or torch 2.11 keeps a dim of size 1
         return op(x, order, from_the_start, *rest, **kwargs)
+    if op.overloadpacket in _BATCH_NORMS:
+        x = cast(Tensor, args[0])
+        return op(x.clone(memory_format=output_format(x, torch.preserve_format)), *args[1:])
     return op(*args, **kwargs)
 
 
@@ -109,6 +119,7 @@ class _Surveyor:
         self.steps: list[Step] = []
         self.arguments: dict[fx.Node, object] = {}  # what stands for each node: a step, or numbers
         self.fakes: dict[Step, object] = {}
+        self.autocasts: list[torch.autocast] = []  # that are open
 
     def argument_for(self, node: fx.Node) -> fx.node.Argument:
         return cast(fx.node.Argument, self.arguments[node])
@@ -124,13 +135,25 @@ class _Surveyor:
         elif node.op == "placeholder":
             self._add_input(node, value)
         elif switches_a_mode(node.target):
-            self.arguments[node] = node.target(*fx.map_arg(node.args, self.argument_for))  # type: ignore[operator]
+            self._switch(node)
         elif node.op not in ("call_function", "call_method"):
             raise Declined("it uses an autograd.Function, a checkpoint or the like")
         elif value is None and node.target is not operator.setitem:  # it is there for an effect that we cannot see
             raise Declined(f"it calls `{name_of_call(node)}`")
         else:
             self._add_step(node)
+
+    def leave_autocasts(self) -> None:
+        """Those that the survey has ended inside of."""
+        while self.autocasts:
+            self.autocasts.pop().__exit__(None, None, None)
+
+    def _switch(self, node: fx.Node) -> None:
+        arguments = fx.map_arg(node.args, self.argument_for)
+        entered = self.arguments[node] = node.target(*arguments)  # type: ignore[operator]
+        self.autocasts = [each for each in self.autocasts if each not in arguments]
+        if isinstance(entered, torch.autocast):
+            self.autocasts.append(entered)
 
     def _add_input(self, node: fx.Node, value: object) -> None:
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:

@@ -17,7 +17,9 @@ from torch_native.fusion.lowering.scheduling import Kernel, Store
 from torch_native.ir import formats
 from torch_native.ir.formats import Format, compute_type
 from torch_native.ir.formulas import row_sum, sum_over_rows
+from torch_native.ir.integers import log2
 from torch_native.ir.parameters import parameter
+from torch_native.ir.programs import Port
 from torch_native.ir.row_programs import QUAD, IndexWord, Input, Kind, RowProgram
 from torch_native.ir.row_tracer import Output, trace_rows
 from torch_native.ir.values import Value, argument, rewritten, where
@@ -57,42 +59,43 @@ class Formula:
         return trace_rows(inputs, len(self.parameters), [self._output(each, is_backward) for each in outputs])
 
     def _kind_of(self, operand: Operand) -> Kind:
-        """With one row it is what it would be with more, since that fixes a row's strips."""
         columns = self.roles.columns
         has_rows = not operand.strides.keys() <= columns
-        if (
-            self.roles.section
-            and self.roles.section.isdisjoint(operand.strides)
-            and operand.item <= self.inputs[0].item
-        ):
-            has_rows = columns.isdisjoint(operand.strides) and has_rows  # a block loads it once for its section
-        elif self.kernel.row:
-            has_rows |= operand.has_one_row
-        elif columns == self.kernel.labels:
-            has_rows = True
-        if columns.isdisjoint(operand.strides) and columns:
-            return Kind.ROW if has_rows or columns == self.kernel.labels else Kind.SCALAR
-        return Kind.FULL if has_rows else Kind.COLUMN
+        is_one_row = columns == self.kernel.labels
+        if columns and columns.isdisjoint(operand.strides):
+            return Kind.ROW if has_rows or is_one_row or operand.has_one_row else Kind.SCALAR
+        if self._is_shared_by_section(operand):
+            return Kind.COLUMN
+        # With stages, it has the kind that it would have in a larger batch, since that fixes a row's strips.
+        counts_as_full = operand.has_one_row if self.kernel.row else is_one_row
+        return Kind.FULL if has_rows or counts_as_full else Kind.COLUMN
+
+    def _is_shared_by_section(self, operand: Operand) -> bool:
+        """A block then loads it once. A wider element than the first input's stays full, as it narrows the vectors."""
+        section = self.roles.section
+        return bool(section) and section.isdisjoint(operand.strides) and operand.item <= self.inputs[0].item
 
     def _output(self, operand: Operand, is_backward: bool) -> Output:
         assert operand.tensor
+        dtype = operand.tensor.format.dtype
         stores = [self.stores[element] for element in operand.elements]
         kind = self._kind_of_store(stores[0])
+        group = stores[0].labels
         for reduced in self.kernel.sums:
-            (term,) = self._expanded(reduced.operands)
-            is_per_element = reduced.labels == self.kernel.labels
-            self.statistics[reduced] = [
-                sum_over_rows(row_sum(term) if kind is Kind.SCALAR and is_per_element else term)
-            ]
-
-        dtype = operand.tensor.format.dtype
+            self.statistics[reduced] = [self._total(reduced, kind)]
         values = self._expanded([_before_rounding(store.value, dtype) for store in stores])
-        is_lone_row = kind is Kind.FULL and self.inputs[0].has_one_row and self._kind_of(operand) is Kind.COLUMN
-        if is_backward and is_lone_row and len(values) == 1:  # a weight's gradient
-            return Output(Kind.COLUMN, dtype, sum_over_rows(values[0]), stores[0].labels)
-        if len(values) == 1:
-            return Output(kind, dtype, values[0], stores[0].labels)
-        return Output(kind, _INTEGERS[operand.item], _packed(values, dtype), stores[0].labels)
+        if len(values) > 1:
+            return Output(kind, _INTEGERS[operand.item], _packed(values, dtype), group)
+        is_of_lone_row = kind is Kind.FULL and self.inputs[0].has_one_row
+        if is_backward and is_of_lone_row and self._kind_of(operand) is Kind.COLUMN:  # a weight's gradient
+            return Output(Kind.COLUMN, dtype, sum_over_rows(values[0]), group)
+        return Output(kind, dtype, values[0], group)
+
+    def _total(self, reduced: Reduced, kind: Kind) -> Value:
+        """For an output of this kind. The partials of a scalar one have a term for each row."""
+        (term,) = self._expanded(reduced.operands)
+        is_per_element = reduced.labels == self.kernel.labels
+        return sum_over_rows(row_sum(term) if kind is Kind.SCALAR and is_per_element else term)
 
     def _kind_of_store(self, store: Store) -> Kind:
         sums = sums_in(store, self.kernel)
@@ -130,13 +133,14 @@ class Formula:
             assert isinstance(source, Statistic)
             return self.statistics[source.reduced][source.number]
         in_memory = self.resolve(element)
-        value = self.loaded[in_memory]
-        if not isinstance(source, IndexWord):
-            return value
-        if in_memory not in self.offsets:
-            return argument(cast("tuple[int, int]", value.literal)[0], source, torch.int64)
-        index = value + self._parameter(self.offsets[in_memory])
-        return (index, index >> (QUAD.bit_length() - 1), index & (QUAD - 1))[source]
+        return self._index(in_memory, source) if isinstance(source, IndexWord) else self.loaded[in_memory]
+
+    def _index(self, element: Element, word: IndexWord) -> Value:
+        from_zero = self.loaded[element]
+        if element not in self.offsets:
+            return argument(cast(Port, from_zero.literal).name, word, torch.int64)
+        index = from_zero + self._parameter(self.offsets[element])
+        return (index, index >> log2(QUAD), index & (QUAD - 1))[word]
 
 
 def sums_in(store: Store, kernel: Kernel) -> list[Reduced]:
@@ -158,12 +162,9 @@ def _read(operand: Operand, number: int) -> list[Value]:
         return [cast(Value, formats.read(source, cast(Buffer, operand.elements[0].source).dtype, number))]
     words = formats.element_words(_INTEGERS[operand.item], number)
     size = source.dtype.itemsize
-    own = [
-        words[start // 4] >> (start % 4 * 8) if start % 4 else words[start // 4]
-        for start in range(0, operand.item, size)
-    ]
-    masked = own if size == 4 else [word & (256**size - 1) for word in own]
-    return [cast(Value, formats.decode([word], source.dtype)) for word in masked]
+    if size < 4:
+        words = [(words[start // 4] >> (start % 4 * 8)) & (256**size - 1) for start in range(0, operand.item, size)]
+    return [cast(Value, formats.decode([word], source.dtype)) for word in words]
 
 
 def _packed(values: Sequence[Value], dtype: torch.dtype) -> Value:

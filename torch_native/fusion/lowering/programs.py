@@ -43,22 +43,16 @@ class Programs:
         self.labelling = Labelling(traced, sizes)
         self.inputs = [self._buffer(like) for like in island.takes]
         self.results = [self._buffer(step.likeness, has_strides=True) for step in island.results]
-        self.tangents = {
-            node: self._buffer(step.likeness)
-            for node, step in zip(traced.tangents, island.results, strict=True)
-            if node
-        }
+        tangents = zip(traced.tangents, island.results, strict=True)
+        self.tangents = {node: self._buffer(step.likeness) for node, step in tangents if node}
         self.graph = Graph(traced, self.labelling, self.inputs)
         self.kept = kept_for(traced, island.replaceable_results)
         likenesses = {node: Likeness.of(tensor_of(node)) for node in traced.gradients if node}
         self.gradient_orders = {node: each.order if each.is_dense else None for node, each in likenesses.items()}
         self.statistics: dict[Statistic, Buffer] = {}
 
-        written = dict(zip(self.results, traced.results, strict=True))
-        written |= {self.inputs[position]: node for position, node in traced.updates.items()}
-        pieces = self.graph.lower([node for node in traced.needed if not origin_of(node).is_backward], {})
-        stores = [store for buffer, node in written.items() for store in self._stores(buffer, node, pieces[node])]
-        everything = tuple([True] * len(self.tangents))
+        stores = self._forward_stores()
+        everything = (True,) * len(self.tangents)
         gradients = self._gradients(everything)
         saved = _forward_statistics(gradients.stores)
         kernels = Scheduler(sizes, self.statistics, is_backward=False).kernels(stores, saved)
@@ -83,6 +77,14 @@ class Programs:
     def _stores(self, buffer: Buffer, node: fx.Node, pieces: Pieces) -> list[Store]:
         target = whole(buffer, self.labelling.dims[node])
         return [Store(target.bound(bindings), value) for bindings, value in pieces]
+
+    def _forward_stores(self) -> list[Store]:
+        """It also lowers the reductions that only the backward pass needs, so that the forward one computes them."""
+        traced = self.traced
+        pieces = self.graph.lower([node for node in traced.needed if not origin_of(node).is_backward], {})
+        written = dict(zip(self.results, traced.results, strict=True))
+        written |= {self.inputs[position]: node for position, node in traced.updates.items()}
+        return [store for buffer, node in written.items() for store in self._stores(buffer, node, pieces[node])]
 
     def _gradients(self, are_present: Sequence[bool]) -> _Gradients:
         """Equal ones are one tensor, and one that is a result's is that very tensor."""

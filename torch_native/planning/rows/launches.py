@@ -45,7 +45,7 @@ class RowGrid(NamedTuple):
     @classmethod
     def of(cls, problem: RowProblem, program: RowProgram, tiling: RowTiling) -> RowGrid:
         rows = volume(problem.rows) // (problem.joined if tiling.piece else 1)
-        sections = rows // problem.section if problem.section and program.column_words else 1
+        sections = rows // problem.section if problem.section else 1
         tiles = ceil_div(rows // sections, tiling.across * tiling.repeat)
         trips = ceil_div(tiles, max(1, tiling.blocks // tiling.chunks // sections)) if program.column_words else 1
         pieces = ceil_div(volume(problem.columns), tiling.width * tiling.depth * (tiling.piece or tiling.strip))
@@ -159,7 +159,7 @@ def _config(
         chunked=tiling.chunks > 1 or (scope is Scope.STRIP and tiling.lanes > tiling.strip),
         streamed=tiling.streamed,
         prefetches=tiling.prefetches and grid.trips > 1,
-        sectioned=problem.section > 0 and program.column_words > 0,
+        sectioned=problem.section > 0,
         held=holding_for(program, tiling.spare_bytes, tuning.programs).steps,
         row_rank=len(problem.rows),
         column_rank=len(problem.columns),
