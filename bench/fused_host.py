@@ -18,7 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import torch_native
 from bench.harness import clocks, record
 from bench.report.targets import FUSED_HOST_TARGET
-from torch_native.fusion import fused
+from torch_native.fusion import captures
 
 ROUNDS = 15
 TIMED_CALLS = 200
@@ -76,7 +76,7 @@ def _changing_calls() -> Iterator[Row]:
         return storage[: math.prod(shape)].view(shape), torch.rand(batch, 1, 1, length, device="cuda") > 0.8, scale
 
     functions = masked_softmax, torch_native.fuse(masked_softmax)
-    with mock.patch.object(fused, "capture", side_effect=fused.capture) as traces:
+    with mock.patch.object(captures, "capture", side_effect=captures.capture) as traces:
         done = 0
         for warm_up in WARM_UPS:
             calls = [arguments(*size) for size in sizes[done : warm_up + TIMED_CALLS]]

@@ -8,6 +8,7 @@ from torch_native.dispatch.precompiling import precompiling
 from torch_native.dispatch.tally import report
 from torch_native.errors import KernelFault, ReductionError, StrictError
 from torch_native.fusion.fused import fuse
+from torch_native.fusion.linear_loss import linear_cross_entropy
 from torch_native.fusion.models import fuse_model
 from torch_native.hw_caps import HWCaps, caps
 from torch_native.ir.reduction import Reduction
@@ -42,7 +43,7 @@ __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
     "amax", "amin", "aminmax", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_",
     "count_nonzero", "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip",
-    "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "log_softmax", "logsumexp", "mean",
-    "nanmean", "nansum", "pad", "precompiling", "prod", "reduce", "report", "rms_norm", "roll", "softmax", "stack",
-    "std", "std_mean", "to", "var", "var_mean", "vector_norm", "zero_",
+    "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "linear_cross_entropy",
+    "log_softmax", "logsumexp", "mean", "nanmean", "nansum", "pad", "precompiling", "prod", "reduce", "report",
+    "rms_norm", "roll", "softmax", "stack", "std", "std_mean", "to", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -86,6 +87,10 @@ def is_checkpointed() -> bool:
     """Whether a checkpoint, torch's or another library's, takes the tensors that autograd saves now."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
+
+
+def is_in_a_backward_pass() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
 
 
 def has_only_plain_modes() -> bool:
@@ -211,16 +216,28 @@ def hint_of(extent: int | torch.SymInt) -> int:
     return int(extent.node.hint if isinstance(extent, torch.SymInt) else extent)
 
 
-def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
-    """Its parameters and then its buffers, also those that are None, but none of its children's."""
-    return module._parameters | module._buffers
+# `nn.Module.__call__` goes to this attribute unless it is None. `nn.Module.compile` sets it on an instance.
+CALL_OVERRIDE = "_compiled_call_impl"
 
 
-def with_own_tensors(module: torch.nn.Module, tensors: Iterable[torch.Tensor | None]) -> torch.nn.Module:
-    """A shallow copy with others in their place. What its `forward` assigns does not reach the module."""
-    stand_in = object.__new__(type(module))
-    vars(stand_in).update(vars(module), _parameters={}, _buffers=dict(zip(own_tensors(module), tensors, strict=True)))
-    return stand_in
+def module_call_through(name: str) -> Callable[..., object]:
+    """Torch's own code that runs a module's hooks, which calls the method of this name in the place of `forward`."""
+    usual = torch.nn.Module._call_impl
+    names = tuple(name if each == "forward" else each for each in usual.__code__.co_names)
+    return FunctionType(usual.__code__.replace(co_names=names), usual.__globals__)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of all modules."""
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(own) or bool(hooks_of_all_modules())
+
+
+def hooks_of_all_modules() -> list[int]:
+    """Their ids."""
+    scope = torch.nn.modules.module
+    forward = *scope._global_forward_pre_hooks, *scope._global_forward_hooks
+    return [*forward, *scope._global_backward_pre_hooks, *scope._global_backward_hooks]
 
 
 def register_torchs_own_overrides() -> None:

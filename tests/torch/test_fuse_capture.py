@@ -22,7 +22,7 @@ from tests.support import GpuTest, also_on_gpu, meta
 from tests.torch.test_fuse import FuseTest, both_ways
 from torch_native import StrictError, fuse
 from torch_native.dispatch.replay import Entry
-from torch_native.fusion import fused
+from torch_native.fusion import captures, fused
 from torch_native.planning.tuning import HOST
 from torch_native.runtime import kernel_cache
 
@@ -46,7 +46,7 @@ class CaptureTest(FuseTest):
     def setUp(self):
         super().setUp()
         self.x = self.random(4, 16)
-        self.captures = self.enterContext(mock.patch.object(fused, "capture", side_effect=fused.capture))
+        self.captures = self.enterContext(mock.patch.object(captures, "capture", side_effect=captures.capture))
 
     @contextmanager
     def lenient(self):
@@ -147,8 +147,8 @@ class AsWritten(CaptureTest):
             died = weakref.ref(step.__code__)
             del step
             gc.collect()
-            self.assertEqual(died() is None, own.captures[0].compiled.is_cached() is None)
-        self.assertEqual(own.attempts.total(), 4)
+            self.assertEqual(died() is None, own.captures.known[0].compiled.is_cached() is None)
+        self.assertEqual(own.captures.attempts.total(), 4)
 
     def test_a_method_reads_self_and_a_function_its_closure(self):
         module = Gain(16).to(self.device)
@@ -358,7 +358,7 @@ class OneTrace(CaptureTest):
     def test_tracing_ends_if_it_never_settles(self):
         names = ["a"]
         function = fuse(lambda x: x * len(names[0]))
-        with mock.patch.object(fused, "HOST", replace(HOST, captures_of_a_kind=2)):
+        with mock.patch.object(captures, "HOST", replace(HOST, captures_of_a_kind=2)):
             for _ in range(4):
                 names[0] += "a"
                 with self.lenient():
@@ -428,6 +428,13 @@ class BesideDynamo(CaptureTest):
         gc.collect()
         self.assertEqual([each() for each in references], [None] * 3)
         torch.testing.assert_close(torch.autograd.grad(y.sum(), self.x)[0], 2 * self.x.detach())
+
+    def test_a_hook_on_all_modules_has_its_effect_whenever_it_comes(self):
+        module = torch.nn.ReLU()
+        function = fuse(lambda x: module(x) + 1)
+        self.assert_same_bits(function(self.x), self.x.relu() + 1)
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, args, y: -y):
+            self.assert_same_bits(function(self.x), 1 - self.x.relu())
 
     def test_threads_and_pickles(self):
         function = fuse(lambda x: x.softmax(-1))

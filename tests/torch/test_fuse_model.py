@@ -1,9 +1,8 @@
-"""`fuse_model`: what it finds, and that the model stays a model."""
+"""`fuse_model`: what it fuses, what it says of that, and how many traces it takes."""
 
 import copy
 import importlib
 import inspect
-import pickle
 import re
 from pathlib import Path
 from unittest import mock
@@ -11,107 +10,181 @@ from unittest import mock
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_native
 from examples.transformer import build
-from tests.support import OpTest, also_on_gpu
+from tests import zoo
+from tests.small_models import Layer, ModelTest, Stack
+from tests.support import also_on_gpu
 from tests.torch.test_fuse import FuseTest, both_ways
-from torch_native.fusion import fused, models
+from torch_native.fusion import backend, compiling
+from torch_native.fusion.linear_loss import Layer as OutputLayer
+from torch_native.fusion.pending_logits import PendingLogits
 
-
-class Centred(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.gain, self.offset = nn.Parameter(torch.randn(width)), 1.0
-
-    def forward(self, x):
-        return (x - x.mean(-1, keepdim=True)) * (self.offset + self.gain) * (2 if self.training else 1)
+ALONE = "left alone, since fusing would save no kernel"
 
 
 @also_on_gpu
-class Models(OpTest):
-    def setUp(self):
-        super().setUp()
-        self.runs = self.watch_runs()
-        self.model = nn.Sequential(nn.Linear(24, 24), Centred(24), nn.GELU(), nn.Dropout(0.0), Centred(24)).to(
-            self.device
-        )
-        self.stock, self.x = copy.deepcopy(self.model), self.random(3, 5, 24)
-
-    def assert_fused_and_like(self, model, stock, x):
-        self.forget_runs(self.runs)
-        torch.testing.assert_close(both_ways(model, x), both_ways(stock, x), rtol=1e-4, atol=1e-4)
-        self.assertTrue(self.runs.called)
-
-    def test_it_finds_row_programs_by_tracing_and_can_be_undone(self):
+class Blocks(ModelTest):
+    def test_each_layer_is_a_block_and_all_share_a_trace(self):
         fusion = torch_native.fuse_model(self.model)
-        self.assertEqual((list(fusion.modules), str(fusion).split()), (["1", "4"], ["fused:", "2", "Centred"]))
-        self.assertEqual(list(self.model.state_dict()), list(self.stock.state_dict()))
-        self.assert_fused_and_like(self.model, self.stock, self.x)
-        self.assertEqual(list(torch_native.fuse_model(self.model).modules), ["1", "4"])
-        fusion.undo()
-        self.forget_runs(self.runs)
-        self.assert_same_bits(self.model(self.x).detach(), self.stock(self.x).detach())
-        self.assertFalse(self.runs.called)
-
-    def test_attributes_modes_parameters_and_dtypes_may_change(self):
-        torch_native.fuse_model(self.model)
-        self.model(self.x)
-        for change in (
-            lambda model: setattr(model[1], "offset", 3.0),
-            lambda model: model.eval(),
-            lambda model: setattr(model[4], "gain", nn.Parameter(model[4].gain.detach() * 2)),
-            lambda model: model.double(),
-        ):
-            for model in (self.model, self.stock):
-                change(model)
-            self.assert_fused_and_like(self.model, self.stock, self.x.to(self.stock[1].gain.dtype))
-
-    def test_a_module_that_keeps_state_goes_on_keeping_it(self):
-        class Remembering(Centred):
-            def forward(self, x):
-                self.latest = x.mean(-1)
-                return super().forward(x)
-
-        module = Remembering(24).to(self.device)
-        self.assertEqual(list(torch_native.fuse_model(module).modules), [""])
-        self.assertFalse(hasattr(module, "latest"))
-        for x in (self.x, -self.x):
-            module(x)
-            torch.testing.assert_close(module.latest, x.mean(-1))
-
-    def test_copies_are_fused_and_have_their_own_parameters(self):
-        torch_native.fuse_model(self.model)
-        copies = copy.deepcopy(self.model), pickle.loads(pickle.dumps(self.model))
-        nn.init.zeros_(self.model[1].gain)
-        for each in copies:
-            self.assert_fused_and_like(each, self.stock, self.x)
-
-    def test_hooks_run_and_like_modules_share_a_trace(self):
-        calls = []
-        self.model[1].register_forward_hook(lambda module, args, output: calls.append(output.shape))
-        torch_native.fuse_model(self.model)
-        models._fused.cache_clear()
-        with mock.patch.object(fused, "capture", side_effect=fused.capture) as tracing:
-            self.model(self.x)
-        self.assertEqual((calls, tracing.call_count), ([self.x.shape], 1))
-
-    def test_a_causal_model_has_its_loss_and_gradients(self):
-        stock = build(1, 128, self.device).float()
-        model, tokens = copy.deepcopy(stock), torch.randint(1000, (2, 5), device=self.device)
-        fusion = torch_native.fuse_model(model)
+        self.assertEqual(list(fusion.modules), ["layers.0", "layers.1"])
+        self.assertIn("has not been called yet", str(fusion))
+        self.assert_fused_and_like(self.model, self.stock)
+        self.assertEqual(self.traces.call_count, 1)
         self.assertEqual(
-            str(fusion).split(), ["fused:", "5", "Qwen3RMSNorm", "1", "the", "loss", "of", "Qwen3ForCausalLM"]
+            [line.strip() for line in str(fusion).splitlines()],
+            ["2  Layer", "fused: mean, sub, add, mul", "fused: silu, mul", f"{ALONE}: add"],
         )
-        for options in ({}, {"num_items_in_batch": torch.tensor(3)}):
-            losses = [each(tokens, labels=tokens, use_cache=False, **options).loss for each in (model, stock)]
-            gradients = [
-                torch.autograd.grad(loss, [*each.parameters()])
-                for loss, each in zip(losses, (model, stock), strict=True)
-            ]
-            torch.testing.assert_close([losses[0], gradients[0]], [losses[1], gradients[1]], rtol=1e-3, atol=1e-5)
-        fusion.undo()
-        self.assertIs(model.loss_function, stock.loss_function)
+
+    def test_it_can_be_repeated_and_undone(self):
+        first, second = (torch_native.fuse_model(self.model) for _ in range(2))
+        self.assertEqual(first.modules, second.modules)
+        self.assert_fused_and_like(self.model, self.stock)
+        second.undo()
+        self.assertEqual(str(second), "nothing was fused")
+        self.assertEqual(self.islands_in(lambda: self.model(self.x)), 0)
+        for ours, theirs in zip(self.model.modules(), self.stock.modules(), strict=True):
+            self.assertEqual(vars(ours).keys(), vars(theirs).keys())
+
+    def test_a_size_takes_a_trace_when_it_first_changes(self):
+        torch_native.fuse_model(self.model)
+        for length in (5, 6, 7, 11):
+            self.x = self.random(3, length, 24)
+            self.assert_fused_and_like(self.model, self.stock)
+        self.assertEqual(self.traces.call_count, 2)
+
+    def test_what_would_save_no_kernel_is_left_alone(self):
+        class Joining(nn.Module):
+            def forward(self, x):
+                return torch.cat([x, x[..., :3], x[..., :5]], -1).relu()
+
+        plain = nn.Sequential(nn.LayerNorm(24), nn.Dropout(0.0), nn.Linear(24, 24), nn.GELU(), nn.Dropout(0.5).eval())
+        for model, names in ((plain.to(self.device), "layer_norm, gelu"), (Joining(), "cat, relu")):
+            fusion = torch_native.fuse_model(model)
+            self.assertEqual(self.islands_in(lambda model=model: model(self.x)), 0)
+            self.assertIn(f"{ALONE}: {names}", str(fusion))
+
+    def test_autocasts_casts_are_made_by_the_island_before_them(self):
+        fusion = torch_native.fuse_model(self.model)
+        with torch.autocast(self.device, torch.bfloat16):
+            self.assertEqual(self.islands_in(lambda: self.model(self.x)), 4)
+            results = [each(self.x) for each in (self.model, self.stock)]
+        self.assertIn("fused: mean, sub, add, mul, autocast", str(fusion))
+        self.assertNotIn("autocast", str(fusion).splitlines()[-1])
+        gradients = [
+            torch.autograd.grad(y.sum(), each.parameters()) for y, each in zip(results, self.both, strict=True)
+        ]
+        torch.testing.assert_close([results[0], gradients[0]], [results[1], gradients[1]], rtol=2e-2, atol=2e-2)
+
+    def test_a_batch_norms_counter_does_not_part_it_from_the_skip(self):
+        class Residual(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norms = nn.ModuleList([nn.BatchNorm1d(5), nn.BatchNorm1d(5)])
+
+            def forward(self, x):
+                return (self.norms[0](x) + self.norms[1](x.flip(1))).relu()
+
+        stock = Residual().to(self.device)
+        torch_native.fuse_model(model := copy.deepcopy(stock))
+        self.assertEqual(self.islands_in(lambda: model(self.x)), 1)
+        stock(self.x)
+        torch.testing.assert_close(model.state_dict(), stock.state_dict())
+
+    def test_the_parts_of_a_block_that_cannot_be_captured_get_their_turn(self):
+        class Branching(Layer):
+            def forward(self, x):
+                return super().forward(x) if x.isfinite().all() else x
+
+        stock = Stack(Branching).to(self.device)
+        fusion = torch_native.fuse_model(model := copy.deepcopy(stock))
+        self.assert_fused_and_like(model, stock)
+        self.assertRegex(str(fusion), r"Branching\s+runs as written because Dynamo.*\s+2  Centred\s+fused: mean")
+        self.assertEqual(self.traces.call_count, 2)
+
+    def test_strict_mode_objects_to_a_leaf_that_runs_as_written(self):
+        class Branching(nn.Module):
+            def forward(self, x):
+                return x if x.isfinite().all() else -x
+
+        torch_native.fuse_model(model := Branching())
+        self.assertRaises(torch_native.StrictError, model, self.x)
+
+    def test_a_bad_input_gets_torchs_error_and_spoils_nothing(self):
+        torch_native.fuse_model(self.model)
+        with self.assertRaisesRegex(RuntimeError, "must match the size"):
+            self.model(self.random(3, 5, 7))
+        self.assertEqual(self.islands_in(lambda: self.model(self.x)), 4)
+
+    def test_windows_are_not_traced_for_every_size_of_image(self):
+        class Windows(nn.Module):
+            def forward(self, x):
+                batch, height, width, channels = x.shape
+                return x.view(batch, height // 2, 2, width // 2, 2, channels).transpose(2, 3).relu() + 1
+
+        torch_native.fuse_model(model := Windows())
+        for shape, islands in (((2, 4, 4, 8), 1), ((3, 4, 4, 8), 1), ((3, 6, 8, 8), 0)):
+            self.assertEqual(self.islands_in(lambda shape=shape: model(self.random(*shape))), islands)
+
+    def test_a_row_has_the_same_bits_in_any_batch(self):
+        norm = self.model.layers[0].norm
+        torch_native.fuse_model(norm)
+        x = self.random(300, 24)
+        for rows in (1, 2, 37):
+            self.assert_same_bits(norm(x[:rows]).detach(), norm(x)[:rows].detach())
+
+
+@also_on_gpu
+class Transformers(ModelTest):
+    def test_decoding_takes_no_trace_for_each_layer(self):
+        stock = build(4, 128, self.device, vocabulary=64).float().eval()
+        fusion = torch_native.fuse_model(model := copy.deepcopy(stock))
+        prompt = torch.randint(64, (1, 3), device=self.device)
+        options = {"do_sample": False, "min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0}
+        options |= {"return_dict_in_generate": True, "output_logits": True}
+        ours, theirs = (each.generate(prompt, **options) for each in (model, stock))
+        torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+        self.assertIs(type(ours.past_key_values.layers), list)
+        self.assertRegex(str(fusion), r"4  Qwen3DecoderLayer\s+fused")
+        traced = [type(call.args[1][0]).__name__ for call in self.traces.call_args_list]
+        self.assertEqual(traced.count("Qwen3DecoderLayer"), 3)  # the prompt, a token, and a cache of any length
+
+    def test_a_layer_may_read_another_layers_cache(self):
+        class Reading(nn.Module):
+            def __init__(self, index):
+                super().__init__()
+                self.layer_idx = index
+
+            def forward(self, x, cache):
+                cache.update(x, x, self.layer_idx)
+                return (x + cache.layers[0].keys).relu()
+
+        layers = nn.ModuleList(map(Reading, range(3)))
+        torch_native.fuse_model(layers)
+        cache = transformers.DynamicCache(config=transformers.LlamaConfig(num_hidden_layers=3))
+        inputs = self.random(3, 1, 2, 4, 8)
+        for layer, x in zip(layers, inputs, strict=True):
+            self.assert_same_bits(layer(x, cache), (x + inputs[0]).relu())
+        self.assert_same_bits(torch.stack([each.keys for each in cache.layers]), inputs)
+
+    def test_norms_that_are_written_in_other_ways(self):
+        modules = {
+            "olmo.OlmoLayerNorm": "fused: to, layer_norm",
+            "nemotron.NemotronLayerNorm1P": "fused: add, layer_norm",
+            "qwen3_next.Qwen3NextRMSNormGated": "fused: to, pow, mean",
+            "convnextv2.ConvNextV2GRN": "fused: linalg_vector_norm, mean",
+        }
+        x = self.random(2, 3, 4, 16, dtype=torch.bfloat16)
+        for name, line in modules.items():
+            family, kind = name.split(".")
+            module = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), kind)(16)
+            arguments = [x, -x] if "Gated" in kind else [x]
+            expected = module.to(x)(*arguments)
+            fusion = torch_native.fuse_model(module)
+            torch.testing.assert_close(module(*arguments), expected)
+            self.assertIn(line, str(fusion))
 
     def test_only_a_next_token_loss_is_replaced(self):
         sizes = {"vocab_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32}
@@ -121,6 +194,100 @@ class Models(OpTest):
             (transformers.Qwen3ForSequenceClassification(transformers.Qwen3Config(**sizes, num_key_value_heads=1)), 0),
         ):
             self.assertEqual(len(torch_native.fuse_model(model).losses), losses, type(model))
+
+    def test_a_causal_model_has_its_loss_and_gradients(self):
+        stock = build(1, 128, self.device, vocabulary=101).float().train()
+        tokens = torch.randint(101, (2, 5), device=self.device)
+        for logits in (True, False):
+            fusion = torch_native.fuse_model(model := copy.deepcopy(stock), logits=logits)
+            self.assertTrue(str(fusion).endswith("the loss of Qwen3ForCausalLM" + ", without logits" * (not logits)))
+            for options in ({}, {"num_items_in_batch": torch.tensor(3)}):
+                outputs = self.assert_same_step(model, stock, tokens, **options)
+                self.assertEqual(outputs.logits is not None, logits)
+            fusion.undo()
+            self.assertIs(model.loss_function, stock.loss_function)
+            self.assertIsNotNone(model(tokens, labels=tokens).logits)
+
+    def test_without_logits_a_scale_or_a_softcap_still_holds(self):
+        tokens = torch.randint(3, 101, (2, 5), device=self.device)
+        for name, setting in (("gemma2", "final_logit_softcapping"), ("granite", "logits_scaling")):
+            stock = zoo.build(name).to(self.device)
+            stock.training = True
+            setattr(stock.config, setting, 0.25)
+            model = copy.deepcopy(stock)
+            torch_native.fuse_model(model, logits=False)
+            torch_native.fuse_model(model.model).undo()  # the layers are beside the point
+            with mock.patch.object(PendingLogits, "_compute", side_effect=AssertionError):
+                self.assert_same_step(model, stock, tokens)
+
+    def test_logits_are_returned_whenever_they_may_be_wanted(self):
+        stock = build(1, 128, self.device, vocabulary=101).float().train()
+        fusion = torch_native.fuse_model(model := copy.deepcopy(stock), logits=False)
+        torch_native.fuse_model(model.model).undo()
+        tokens = torch.randint(101, (2, 5), device=self.device)
+        self.assertIs(type(model(tokens).logits), torch.Tensor)
+        self.assertIs(type(model.eval()(tokens, labels=tokens).logits), torch.Tensor)
+        model.train().lm_head.register_forward_hook(lambda module, args, logits: logits)
+        self.assertIsNotNone(self.assert_same_step(model, stock, tokens).logits)
+        self.assertIn("with logits", str(fusion))
+        self.assertRaises(ValueError, torch_native.fuse_model, self.model, logits=False)
+
+    def test_pending_logits_are_computed_for_any_other_use(self):
+        x, weight = self.random(2, 3, 8), self.random(5, 8)
+        pending = PendingLogits.of(OutputLayer(x, weight, None)) / 2
+        self.assertIsNone(pending.computed)
+        self.assertEqual((pending.shape, pending.dtype, pending.size(-1)), ((2, 3, 5), torch.float32, 5))
+        pending[..., 0] = 1
+        torch.testing.assert_close(pending * 2, (x @ weight.T).index_fill(2, self.tensor([0]), 2))
+
+    def assert_same_step(self, model, stock, tokens, **options):
+        outputs = [each(tokens, labels=tokens, use_cache=False, **options) for each in (model, stock)]
+        found = [
+            (output.loss, torch.autograd.grad(output.loss, [*each.parameters()]))
+            for output, each in zip(outputs, (model, stock), strict=True)
+        ]
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+        return outputs[0]
+
+
+@also_on_gpu
+class AsABackend(ModelTest):
+    def setUp(self):
+        super().setUp()
+        self.addCleanup(torch.compiler.reset)
+
+    def test_layers_share_their_islands(self):
+        compiled = torch.compile(self.model, backend=compiling.torch_native, fullgraph=True)
+        with mock.patch.object(backend, "trace", side_effect=backend.trace) as tracing:
+            self.assertEqual(self.islands_in(lambda: compiled(self.x)), 4)
+        self.assertEqual(tracing.call_count, 3)  # the second norm also has the first layer's addition
+        for length in (5, 6, 7):
+            self.x = self.random(3, length, 24)
+            self.assert_fused_and_like(compiled, self.stock)
+
+    def test_a_checkpoint_is_fused_and_runs_again(self):
+        def function(x):
+            for layer in self.model.layers:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x
+
+        compiled = torch.compile(function, backend=compiling.torch_native, fullgraph=True)
+        for length in (5, 6):
+            x = self.random(3, length, 24)
+            self.assertEqual(self.islands_in(lambda x=x: both_ways(compiled, x)), 8)
+            torch.testing.assert_close(both_ways(compiled, x), both_ways(self.stock, x), rtol=1e-4, atol=1e-4)
+
+    def test_islands_that_differ_in_a_number_a_mode_or_an_order_are_not_shared(self):
+        def function(x, y):
+            with torch.no_grad():
+                results = [(x - y).mul(2) @ y.mT]
+            for first, second, factor in ((x, y, 2), (x, y, 3), (y, x, 2), (x, x, 2), (x, y, 2)):
+                results.append((first - second).mul(factor) @ results[-1].new_ones(24, 2))
+            return tuple(results)
+
+        arguments = self.x, self.random(3, 5, 24)
+        compiled = torch.compile(function, backend=compiling.torch_native, fullgraph=True)
+        torch.testing.assert_close(both_ways(compiled, *arguments), both_ways(function, *arguments))
 
 
 def norm_classes():
@@ -149,9 +316,7 @@ class NormsOfTransformers(FuseTest):
                 return torch.func.functional_call(module, dict(zip(names, values, strict=True)), x)
 
             expected = both_ways(call, x, *values)
-            if not torch_native.fuse_model(module).modules:
-                left.append(type(module).__name__)
-                continue
+            self.assertTrue(torch_native.fuse_model(module).modules)
             try:
                 actual = both_ways(call, x, *values)
             except torch_native.StrictError:

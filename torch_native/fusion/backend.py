@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, fx
 
 from torch_native.dispatch.arguments import PLAIN_TYPES
 from torch_native.errors import Declined, Unfused
-from torch_native.fusion.capture import Function, Leftover, reason_in
+from torch_native.fusion.capture import Compilation, Leftover, Summary, reason_in
 from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.dynamo_private import backend_fake_mode
-from torch_native.fusion.eligibility import EXPECTED, ineligible_steps, misplaced_steps, with_items
+from torch_native.fusion.eligibility import ALONE, EXPECTED, ineligible_steps, long_joins, misplaced_steps, with_items
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.partition import Partition, Turn
 from torch_native.fusion.islands.shore import Launch, shore_of
@@ -36,44 +36,87 @@ class Lowered(NamedTuple):
     @property
     def leftovers(self) -> list[Leftover]:
         """Those that the user is to be told of."""
-        steps = [step for step in self.survey.steps if self.left.get(step, EXPECTED) is not EXPECTED]
+        steps = [step for step in self.survey.steps if self.left.get(step, EXPECTED) not in (EXPECTED, ALONE)]
         return [Leftover(step.name, *step.line, self.left[step]) for step in steps]
 
-    def shore(self) -> Function:
-        launches = {island: Launch(each.launch, each.numbers) for island, each in self.passes.items()}
-        return shore_of(self.graph, self.survey, self.turns, launches)
+    def compilation(self) -> Compilation:
+        launches = {island: Launch(each.launch, each.numbers_in(island)) for island, each in self.passes.items()}
+        islands = [", ".join(dict.fromkeys(_calls_among(island.steps))) for island in self.passes]
+        alone = _calls_among([step for step in self.survey.steps if self.left.get(step) is ALONE])
+        rank = max((len(each.shape) for step in self.survey.steps for each in step.tensors), default=0)
+        summary = Summary(islands, alone, self.leftovers, rank)
+        return Compilation(shore_of(self.graph, self.survey, self.turns, launches), summary)
 
 
-def lower(module: fx.GraphModule, inputs: Sequence[object], name: str, warn: Callable[[str], None]) -> Lowered:
-    """It has to run inside a backend of Dynamo's. A step that an island refuses is taken out, and all are cut anew."""
-    survey = _surveyed(module.graph, [each for each in inputs if isinstance(each, Tensor)])
-    left = ineligible_steps(survey)
-    begin: set[Step] = set()
-    lowered: dict[tuple[tuple[Step, ...], ...], Passes] = {}
-    while True:
-        left = with_items(survey, left)
-        partition = Partition(survey, left, begin)
-        if misplaced := {
-            step: why for each in partition.islands for step, why in misplaced_steps(each, survey).items()
-        }:
-            left |= misplaced
-            continue
-        islands = [each for each in partition.islands if each.results or any(step.updates for step in each.steps)]
-        try:
+class Lowering:
+    """For one call of a backend of Dynamo's. `warn` takes the reason why a later call of an island is not fused.
+
+    With `must_gain`, what `enable()` would run with as few kernels is left to it.
+    """
+
+    def __init__(self, name: str, warn: Callable[[str], None] = lambda reason: None, must_gain: bool = False) -> None:
+        self.name = name
+        self.warn = warn
+        self.must_gain = must_gain
+        self.outcomes: dict[Hashable, Passes | Refusal] = {}  # by signature, so that a model's layers share theirs
+
+    def lower(self, module: fx.GraphModule, inputs: Sequence[object]) -> Lowered:
+        """A step that an island refuses is taken out, and all are cut anew."""
+        survey = _surveyed(module.graph, [each for each in inputs if isinstance(each, Tensor)])
+        left = (long_joins(survey) if self.must_gain else {}) | ineligible_steps(survey)
+        begin: set[Step] = set()
+        while True:
+            left = with_items(survey, left)
+            partition = Partition(survey, left, begin)
+            if misplaced := self._misplaced(partition.islands, survey):
+                left |= misplaced
+                continue
+            passes = {}
+            islands = [each for each in partition.islands if each.results or any(step.updates for step in each.steps)]
             for island in islands:
-                if island.key not in lowered:
-                    lowered[island.key] = _passes_for(island, name, warn)
-        except Refusal as refusal:
-            step = island.steps[refusal.step]
-            users = {each for each in island.steps if step in each.operands}
-            if step.is_view:
-                left[step] = EXPECTED
-            elif isinstance(refusal.cause, Tangled) and not begin >= {step, *users}:
-                begin |= users if step in begin else {step}
-            else:
-                left[step] = type(refusal.cause)(*refusal.cause.args)
-        else:
-            return Lowered(module.graph, survey, partition.turns, {each: lowered[each.key] for each in islands}, left)
+                outcome = self._outcome_for(island)
+                if isinstance(outcome, Refusal):
+                    _cut(island, outcome, left, begin)
+                elif self.must_gain and len(outcome.programs.forward.kernels) > island.kernel_count:
+                    left |= dict.fromkeys(island.steps, ALONE)
+                else:
+                    passes[island] = outcome
+            if len(passes) == len(islands):
+                return Lowered(module.graph, survey, partition.turns, passes, left)
+
+    def _misplaced(self, islands: Sequence[Island], survey: Survey) -> dict[Step, Declined]:
+        found: dict[Step, Declined] = {}
+        for island in islands:
+            is_alone = self.must_gain and island.kernel_count < 2
+            found |= dict.fromkeys(island.steps, ALONE) if is_alone else misplaced_steps(island, survey)
+        return found
+
+    def _outcome_for(self, island: Island) -> Passes | Refusal:
+        if island.signature not in self.outcomes:
+            sizes = Sizes(backend_fake_mode().shape_env)
+            try:
+                programs = Programs(island, trace(island), sizes)
+                self.outcomes[island.signature] = Passes(self.name, island, programs, self.warn)
+            except Refusal as refusal:
+                self.outcomes[island.signature] = refusal.with_traceback(None)
+            sizes.close()
+        return self.outcomes[island.signature]
+
+
+def _cut(island: Island, refusal: Refusal, left: dict[Step, Declined], begin: set[Step]) -> None:
+    """Has the step that is refused begin an island, or else leaves it to torch."""
+    step = island.steps[refusal.step]
+    users = {each for each in island.steps if step in each.operands}
+    if step.is_view:
+        left[step] = EXPECTED
+    elif isinstance(refusal.cause, Tangled) and not begin >= {step, *users}:
+        begin |= users if step in begin else {step}
+    else:
+        left[step] = type(refusal.cause)(*refusal.cause.args)
+
+
+def _calls_among(steps: Sequence[Step]) -> list[str]:
+    return [step.name for step in steps if step.kernel_count]
 
 
 def _surveyed(graph: fx.Graph, tensors: Sequence[Tensor]) -> Survey:
@@ -89,10 +132,3 @@ def _surveyed(graph: fx.Graph, tensors: Sequence[Tensor]) -> Survey:
         raise
     except Exception as error:
         raise Declined(f"it could not be traced: {reason_in(error)}") from None
-
-
-def _passes_for(island: Island, name: str, warn: Callable[[str], None]) -> Passes:
-    sizes = Sizes(backend_fake_mode().shape_env)
-    passes = Passes(name, island, Programs(island, trace(island), sizes), warn)
-    sizes.close()
-    return passes

@@ -19,6 +19,7 @@ from torch import empty, fx
 from torch.compiler import is_dynamo_compiling
 
 from torch_native.dispatch.arguments import Args, Kwargs
+from torch_native.dispatch.strict import object_if_strict
 from torch_native.errors import Declined
 from torch_native.fusion.dynamo_private import Check, Compiled, Memory, compiled_from, our_settings
 
@@ -34,12 +35,28 @@ class Leftover(NamedTuple):
     reason: Declined  # strict mode objects unless it is `Unfused`
 
     def __str__(self) -> str:
-        return f"`{self.name}` at {self.place} is not fused because {self.reason}"
+        return f"{self.call} is not fused because {self.reason}"
+
+    @property
+    def call(self) -> str:
+        return f"`{self.name}` at {self.place}" if self.place else f"`{self.name}`"
+
+    def object_if_strict(self) -> None:
+        object_if_strict(self.call, self.reason.reported)
+
+
+class Summary(NamedTuple):
+    """What has become of a graph, in the user's words."""
+
+    islands: Sequence[str] = ()  # the names of each one's calls
+    alone: Sequence[str] = ()  # calls that would gain nothing
+    leftovers: Sequence[Leftover] = ()
+    rank: int = 0  # the highest of its tensors
 
 
 class Compilation(NamedTuple):
     function: Function  # that is called in the graph's place
-    leftovers: Sequence[Leftover]
+    summary: Summary = Summary()
 
 
 Backend = Callable[[fx.GraphModule, Sequence[object]], Compilation]  # it may raise `Declined`
@@ -49,7 +66,7 @@ class Capture(NamedTuple):
     compiled: Compiled
     run: Callable[[Function, Args, Kwargs], object]
     refusal: Declined | None  # the backend's. Then the function is to run as written wherever the guards hold.
-    leftovers: Sequence[Leftover] = ()
+    summary: Summary = Summary()
 
 
 class _Reached(Exception):
@@ -114,7 +131,7 @@ def _capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, m
     if isinstance(outcome, Declined):
         return Capture(compiled, _stop, outcome)
     run = FunctionType(compiled.code, scope | dict.fromkeys(graph_names, outcome.function))
-    return Capture(compiled, run, None, outcome.leftovers)
+    return Capture(compiled, run, None, outcome.summary)
 
 
 def variables_of(function: Function, args: Args, kwargs: Kwargs) -> dict[str, object]:

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import logging
+import operator
 import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
-from torch_native.torch_private import SYMBOLIC_TYPES, Extent, FakeTensorMode, OpOverload, expression_of
+from torch_native.torch_private import (
+    SYMBOLIC_TYPES,
+    Extent,
+    FakeTensorMode,
+    OpOverload,
+    expression_of,
+    hooks_of_all_modules,
+)
 
 Check = Callable[[Mapping[str, object]], bool]  # it takes the arguments of some code, by their names
 ShapeEnvironment = Any  # which owns the symbols of a capture
@@ -70,13 +79,17 @@ class Memory(dict[str, object]):
     sizes would only add guards.
     """
 
-    has_symbols_at_once = True  # if not, a size too is a symbol once it has changed
+    def __init__(self, has_symbols_at_once: bool = True, indices: tuple[str, ...] = ()) -> None:
+        self.has_symbols_at_once = has_symbols_at_once  # if not, a size too is a symbol once it has changed
+        self.indices = indices  # the endings of the ints that are symbols at once
 
     def __missing__(self, source: str) -> object:
         from torch._dynamo.pgo import FrameStateSizeEntry, auto_dynamic
 
         if source.endswith("._base"):
             return FrameStateSizeEntry()
+        if source.endswith(self.indices):
+            return self.setdefault(source, FrameStateSizeEntry(scalar=auto_dynamic))
         if not self.has_symbols_at_once:
             return self.setdefault(source, FrameStateSizeEntry())
         return self.setdefault(source, FrameStateSizeEntry(size=auto_dynamic, stride=auto_dynamic))
@@ -85,7 +98,9 @@ class Memory(dict[str, object]):
         """Patterns for the inputs that have. Without those, Dynamo would take a global int for a constant each time."""
         from torch._dynamo.pgo import auto_dynamic
 
-        sources = [source for source, seen in self.items() if vars(seen)["scalar"] is auto_dynamic]
+        # A tensor has no one value either, but it has a rank.
+        fields = {source: vars(seen) for source, seen in self.items()}
+        sources = [source for source, seen in fields.items() if seen["scalar"] is seen["size"] is auto_dynamic]
         return ",".join(re.sub(r"\W", ".", source) + "$" for source in sources)
 
     def zeros(self) -> list[str]:
@@ -119,7 +134,15 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
 def compiled_from(code: CodeType) -> Compiled:
     """For code that has been compiled once."""
     (entry,) = _cache_entries(code)
-    return Compiled(code, entry.code.replace(), entry.guard_manager.root.check, weakref.ref(entry.code))
+    check = entry.guard_manager.root.check
+    if "_forward_hooks" in str(entry.guard_manager):  # it calls a module
+        check = partial(_check_with_hooks, check, hooks_of_all_modules())
+    return Compiled(code, entry.code.replace(), check, weakref.ref(entry.code))
+
+
+def _check_with_hooks(check: Check, hooks: list[int], variables: Mapping[str, object]) -> bool:
+    """Dynamo guards a module's own hooks, but not those of all modules."""
+    return check(variables) and hooks_of_all_modules() == hooks
 
 
 def backend_fake_mode() -> FakeTensorMode:
@@ -184,6 +207,28 @@ def source_of(placeholder: fx.Node) -> str:
     return str(placeholder.meta["grapharg"].source.name)
 
 
+def checkpoints_in(graph: fx.Graph) -> list[fx.Node]:
+    """Those with no options that are reached in the modes that the graph starts in. Each takes its body first."""
+    found = []
+    autocasts = 0
+    has_grad = torch.is_grad_enabled()
+    for node in graph.nodes:
+        autocasts += node.target is torch.amp.autocast_mode._enter_autocast
+        autocasts -= node.target is torch.amp.autocast_mode._exit_autocast
+        if node.target is torch._C._set_grad_enabled:
+            has_grad = node.args[0]
+        is_checkpoint = getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+        if is_checkpoint and not autocasts and has_grad == torch.is_grad_enabled():
+            body = getattr(graph.owning_module, node.args[0].target)
+            found += [] if "_checkpoint_context_fn" in body.meta else [node]
+    return found
+
+
+def has_no_effect(target: object) -> bool:
+    """Whether a node of Dynamo's graph only tells torch's telemetry that a module has been made."""
+    return target is torch._C._log_api_usage_once
+
+
 def switches_a_mode(target: object) -> bool:
     """Whether a node of Dynamo's graph switches autograd or autocast."""
     autocast = torch.amp.autocast_mode
@@ -195,4 +240,7 @@ def emit_expression(expression: Extent, symbols: Mapping[Extent, fx.Proxy]) -> f
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return cast(fx.Proxy, sympy_interp(PythonReferenceAnalysis, dict(symbols), expression))
+    class InPython(PythonReferenceAnalysis):
+        int_truediv = staticmethod(operator.truediv)
+
+    return cast(fx.Proxy, sympy_interp(InPython, dict(symbols), expression))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 
 import torch
 
@@ -18,7 +17,7 @@ from torch_native.torch_private import OpOverload, functional_form
 
 # The reason of a step that is torch's by design. Nobody is told of those.
 EXPECTED = Unfused()
-_TORCHS = re.compile("mm$|mv$|convolution|attention|embedding|rnn|lift_fresh")
+ALONE = Unfused("fusing it would save no kernel")
 
 
 def ineligible_steps(survey: Survey) -> dict[Step, Declined]:
@@ -55,6 +54,11 @@ def misplaced_steps(island: Island, survey: Survey) -> dict[Step, Declined]:
     return left
 
 
+def long_joins(survey: Survey) -> dict[Step, Declined]:
+    """An island may need a kernel for each part of a `cat`, where the op itself has one for all."""
+    return {step: ALONE for step in survey.steps if torch.ops.aten.cat.default in step.ops and len(step.operands) > 2}
+
+
 def _is_item(step: Step) -> bool:
     return step.target is operator.getitem and not step.operands[0].is_tensor
 
@@ -62,10 +66,9 @@ def _is_item(step: Step) -> bool:
 def _reason_for(step: Step, survey: Survey) -> Declined | None:
     tensors = [*step.tensors, *[tensor for operand in step.operands for tensor in operand.tensors]]
     devices = {each.device for each in tensors}
-    names = [op.overloadpacket.__name__ for op in step.ops]
     if all(device.type != survey.device_type for device in devices) or any(each.is_empty for each in tensors):
         return EXPECTED
-    if any(map(_TORCHS.search, names)):
+    if step.is_torchs:
         return EXPECTED
     if reason := _reason_against_ops(step) or _reason_against_writes(step, survey):
         return EXPECTED if step.is_view else reason

@@ -12,7 +12,7 @@ from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.cards import planning_on
 from torch_native.errors import Declined
-from torch_native.fusion.backend import Lowered, lower
+from torch_native.fusion.backend import Lowered, Lowering
 from torch_native.fusion.capture import Compilation, Function, capture
 from torch_native.fusion.dynamo_private import Memory, hint_for
 from torch_native.fusion.islands.island import Island
@@ -29,7 +29,7 @@ def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) ->
     calls: list[Call] = []
 
     def backend(module: fx.GraphModule, inputs: Sequence[object]) -> Compilation:
-        lowered = lower(module, inputs, name, warn=lambda reason: None)
+        lowered = Lowering(name).lower(module, inputs)
         if not lowered.passes:
             raise Declined("; ".join(map(str, lowered.leftovers)) or "there is nothing to fuse")
         device = lowered.survey.device_type
@@ -37,7 +37,7 @@ def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) ->
         with without_dispatch_modes(), planning_on(card_for(describe(first)).caps):
             calls[:] = map(_call_on_meta, lowered.passes.values())
         calls[0] = calls[0]._replace(program="\n".join(_description(lowered, function)))
-        return Compilation(function, [])
+        return Compilation(function)
 
     if refusal := capture(function, args, kwargs, backend, Memory()).refusal:
         raise refusal

@@ -22,7 +22,7 @@ from torch_native.fusion.lowering.sizes import Values, evaluate
 from torch_native.fusion.lowering.tracing import gradients_of
 from torch_native.ir.domain import dense_strides
 from torch_native.ops.layouts import describe
-from torch_native.torch_private import expression_of, without_torch_function
+from torch_native.torch_private import Extent, expression_of, without_torch_function
 
 
 class Passes(Pullback):
@@ -43,6 +43,13 @@ class Passes(Pullback):
         dropped = [draw.step.operands[0].allocation for draw in island.draws]
         self.dropped = [at for at, step in enumerate(island.inputs) if step.allocation in dropped]
         self.needs_snapshot = _needs_snapshot(island, programs.traced.saved_by_torch)
+
+    def numbers_in(self, island: Island) -> list[Extent]:
+        """For an island with the same signature, which has draws of its own."""
+        renamed: dict[Extent, Extent] = {}
+        for own, other in zip(self.island.draws, island.draws, strict=True):
+            renamed |= {own.seed: other.seed, own.offset: other.offset}
+        return [renamed.get(number, number) for number in self.numbers]
 
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
         return cast("Sequence[Tensor]", _FORWARD.call((self, tensors, numbers), {}))

@@ -421,6 +421,11 @@ class HostTuning:
     captures_of_a_kind: int = 16
     # And so many times in all.
     most_captures: int = 256
+    # `linear_cross_entropy` holds about so much of logits, and as much of their gradient. Each chunk reads and writes
+    # the weight's gradient, which its matrix product hides only if it has a thousand rows or more.
+    logit_chunk_bytes: int = 512 << 20
+    # Its rows fill the tiles of a matrix product.
+    logit_chunk_multiple: int = 256
     # A thread of a fused function takes all parts of a dim that is cut into up to so many equal ones.
     unrolled_parts: int = 8
     # A step whose result would have more pieces, each with a formula of its own, is left to torch.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_native.fusion import dropout
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.islands.steps import Step
-from torch_native.torch_private import SYMBOLIC_TYPES, Extent
+from torch_native.torch_private import SYMBOLIC_TYPES, Extent, expression_of
 
 AfterStep = Callable[[int, object], object]  # from a step's position and its value, to the value that later steps get
 
@@ -42,9 +42,23 @@ class Island:
     def inputs(self) -> list[Step]:
         return list(dict.fromkeys(each for step in self.steps for each in step.operands if each not in self.steps))
 
-    @property
-    def key(self) -> tuple[tuple[Step, ...], ...]:
-        return tuple(self.steps), tuple(self.results)
+    @cached_property
+    def signature(self) -> Hashable:
+        """What two islands of a graph agree in if they do the same, each to its own inputs."""
+        numbers = {step: number for number, step in enumerate([*self.inputs, *self.steps])}
+
+        def token(argument: object) -> int | str:
+            if isinstance(argument, Step):
+                return numbers[argument]
+            return f"{type(argument)} {expression_of(argument)!r}"
+
+        inputs = [(step.likeness.signature, self._first_to_share(step)) for step in self.inputs]
+        steps = [(step.target, repr(step.bound(token)), step.modes, bool(step.overwrites)) for step in self.steps]
+        return tuple(inputs), tuple(steps), tuple(map(token, self.results))
+
+    def _first_to_share(self, step: Step) -> int:
+        """The position of the first input that lies in the same memory."""
+        return [each.allocation for each in self.inputs].index(step.allocation)
 
     @cached_property
     def takes(self) -> list[Likeness]:
@@ -55,6 +69,11 @@ class Island:
         """The symbols among its steps' arguments."""
         found = [each for step in self.steps for each in step.arguments if isinstance(each, SYMBOLIC_TYPES)]
         return list({id(each): each for each in found}.values())
+
+    @property
+    def kernel_count(self) -> int:
+        """Of the forward pass as written."""
+        return sum(step.kernel_count for step in self.steps)
 
     @property
     def replaceable_results(self) -> range:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,11 @@ class Likeness(NamedTuple):
     @classmethod
     def of(cls, fake: Tensor) -> Likeness:
         return cls(tuple(fake.shape), fake.stride(), fake.dtype, fake.device, fake.requires_grad)
+
+    @property
+    def signature(self) -> Hashable:
+        """It can be compared without adding a guard."""
+        return self._replace(shape=(), strides=()), tuple(map(expression_of, self.shape + self.strides))
 
     @property
     def order(self) -> tuple[int, ...]:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+import torch
+
 from torch_native.fusion.dropout import is_dropout
 from torch_native.fusion.islands.island import Draw, Island
 from torch_native.fusion.islands.steps import Step
@@ -58,10 +60,10 @@ class Partition:
         self.groups.append([each for group in joined for each in group] + [step])
 
     def _finish_those_before(self, step: Step) -> None:
-        """Those that it reads, and those that read what it writes. Any two of the graph's inputs may share memory."""
+        """Those that it reads, and those that read what it writes."""
         written = {each.allocation for each in (*step.writes, *step.updates, *filter(None, [step.overwrites]))}
-        if not written.isdisjoint(self.survey.inputs):
-            written.update(self.survey.inputs)
+        for each in written.intersection(self.survey.inputs):
+            written.update(other for other in self.survey.inputs if _may_overlap(each, other))
         touched = {each.allocation for each in step.operands}
         self._finish(lambda group: not (touched.isdisjoint(group) and written.isdisjoint(_read_by(group))))
 
@@ -96,6 +98,12 @@ class Partition:
         results = [_result_for(allocation, own) for allocation, own in by_allocation.items() if allocation in members]
         draws = [turn for turn in self.turns if isinstance(turn, Draw) and turn.step in members]
         return Island(steps, results, draws)
+
+
+def _may_overlap(written: Step, other: Step) -> bool:
+    """Any two of a graph's inputs may. But a counter, such as a batch norm has, is no part of a tensor of floats."""
+    is_counter = not written.likeness.shape and written.likeness.dtype == torch.int64
+    return not (is_counter and other.likeness.dtype.is_floating_point)
 
 
 def _read_by(group: Group) -> set[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.sources import Line
 from torch_native.torch_private import OpOverload
+
+_TORCHS = re.compile("mm$|mv$|convolution|attention|embedding|rnn|lift_fresh")
+_WITHOUT_KERNEL = re.compile("empty|_unsafe_view|scalar_tensor")
 
 
 class Modes(NamedTuple):
@@ -71,6 +75,16 @@ class Step:
     @property
     def is_view(self) -> bool:
         return self.memory is not None and not self.writes
+
+    @property
+    def is_torchs(self) -> bool:
+        """By design, as a matrix product is."""
+        return any(_TORCHS.search(op.overloadpacket.__name__) for op in self.ops)
+
+    @property
+    def kernel_count(self) -> int:
+        """Of the function as written, if each of ATen's ops has one."""
+        return sum(not op.is_view and not _WITHOUT_KERNEL.search(op.overloadpacket.__name__) for op in self.ops)
 
     @property
     def arguments(self) -> list[object]:

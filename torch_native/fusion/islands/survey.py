@@ -12,7 +12,13 @@ from torch import Tensor, fx
 
 from torch_native.dispatch.arguments import Args, Kwargs, tensors_of
 from torch_native.errors import Declined
-from torch_native.fusion.dynamo_private import backend_fake_mode, has_unknown_sizes, running_on_fakes, switches_a_mode
+from torch_native.fusion.dynamo_private import (
+    backend_fake_mode,
+    has_no_effect,
+    has_unknown_sizes,
+    running_on_fakes,
+    switches_a_mode,
+)
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.islands.steps import Modes, Step
 from torch_native.fusion.sources import line_of, name_of_call, value_of
@@ -77,6 +83,12 @@ class _Recorder(LocalDispatchMode):
         self.written: list[Tensor] = []
         self.reshaped: list[Tensor] = []  # in place
         self.updated: list[Tensor] = []
+        self.reads: list[tuple[Tensor, torch.dtype | None]] = []  # each with the dtype that the op only casts it to
+
+    def only_cast_of(self, tensor: object) -> torch.dtype | None:
+        """The dtype, if all that the ops do with a tensor is one cast."""
+        casts = [dtype for each, dtype in self.reads if each is tensor]
+        return casts[0] if len(casts) == 1 else None
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -88,6 +100,8 @@ class _Recorder(LocalDispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         self.ops.append(op)
+        dtype = cast("torch.dtype | None", kwargs.get("dtype")) if op is torch.ops.aten._to_copy.default else None
+        self.reads += [(each, dtype) for each in tensors_of(args, kwargs)]
         parameters = schema_of(op).arguments
         named = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
         if named.get("training") and "running_mean" in named:
@@ -116,6 +130,7 @@ class _Surveyor:
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
         self.inputs: dict[Step, fx.Node] = {}
+        self.weights: set[Step] = set()
         self.steps: list[Step] = []
         self.arguments: dict[fx.Node, object] = {}  # what stands for each node: a step, or numbers
         self.fakes: dict[Step, object] = {}
@@ -126,7 +141,7 @@ class _Surveyor:
 
     def visit(self, node: fx.Node) -> None:
         value = value_of(node)
-        if node.op == "output":
+        if node.op == "output" or has_no_effect(node.target):
             return
         if has_unknown_sizes(value):
             raise Declined(f"it reads a number out of a tensor, with `{name_of_call(node)}`")
@@ -141,7 +156,7 @@ class _Surveyor:
         elif value is None and node.target is not operator.setitem:  # it is there for an effect that we cannot see
             raise Declined(f"it calls `{name_of_call(node)}`")
         else:
-            self._add_step(node)
+            self._add_step(node, self._step_for(node))
 
     def leave_autocasts(self) -> None:
         """Those that the survey has ended inside of."""
@@ -163,16 +178,21 @@ class _Surveyor:
         if not value.is_leaf:
             with torch.enable_grad():
                 fake = cast(Tensor, _NoLeaf.apply(fake))
+        if isinstance(value, torch.nn.Parameter) or (value.is_leaf and value.requires_grad):
+            self.weights.add(step)
         self.inputs[step] = node
         self.arguments[node] = step
         self.fakes[step] = fake
 
-    def _add_step(self, node: fx.Node) -> None:
+    def _step_for(self, node: fx.Node) -> Step:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.argument_for)
         step = Step(name_of_call(node), node.target, args, dict(kwargs), Modes.now(self.device_type), line_of(node))
         step.args, step.kwargs = step.bound(lambda each: _fixed(each, is_exponent=step.name in ("pow", "pow_", "ipow")))
         if _assigns_a_number(step):
             step.target = _fill_part
+        return step
+
+    def _add_step(self, node: fx.Node, step: Step) -> None:
         operands = {each: tensors_of([self.fakes[each]], {}) for each in step.operands}
         before = [each.requires_grad for own in operands.values() for each in own]
         fake_args, fake_kwargs = step.bound(lambda each: self.fakes[each] if isinstance(each, Step) else each)
@@ -186,12 +206,17 @@ class _Surveyor:
         if holders_of(recorder.reshaped) or (before != after and not recorder.written):
             raise Declined(f"it changes a tensor's shape or its place in autograd, with `{step.name}`")
         same = next((each for each in step.operands if self.fakes[each] is value), None)
+        if "dropout" in step.name and recorder.ops == [torch.ops.aten.clone.default]:  # only fakes are copied
+            self.arguments[node] = step.operands[0]
+            return
         if same and not recorder.ops and not step.name.endswith("_"):  # such as a cast to the dtype that it has
             self.arguments[node] = same
             return
 
         results = tensors_of([value], {})
         step.ops = recorder.ops
+        if step.is_torchs:
+            self._pull_out_casts(step, recorder)
         step.tensors = list(map(Likeness.of, results))
         step.is_tensor = isinstance(value, Tensor)
         step.writes = list(dict.fromkeys(each.allocation for each in holders_of(recorder.written)))
@@ -204,6 +229,30 @@ class _Surveyor:
         self.fakes[step] = value
         if same and step.writes == [same] and self._is_unseen(same, step):
             self._succeed(same, step)
+
+    def _pull_out_casts(self, step: Step, recorder: _Recorder) -> None:
+        """Autocast's, from a matrix product, so that an island can take them. It has a cache for those of weights."""
+        assert step.modes
+        dtype = step.modes.autocast_dtype
+        casts: dict[object, Step] = {}
+        for operand in step.operands if step.modes.has_autocast else ():
+            fake = self.fakes[operand]
+            if operand not in self.weights and recorder.only_cast_of(fake) is dtype:
+                own = casts[id(operand)] = Step("autocast", "to", (operand, dtype), {}, step.modes, step.line)
+                own.ops = [torch.ops.aten._to_copy.default]
+                self.fakes[own] = cast(Tensor, fake).to(dtype)
+                own.tensors = [Likeness.of(cast(Tensor, self.fakes[own]))]
+                self.steps.insert(self._place_for_cast(own), own)
+        step.args, step.kwargs = step.bound(lambda each: casts.get(id(each), each))
+
+    def _place_for_cast(self, new: Step) -> int:
+        """Beside an earlier one of the same tensor, so that one kernel makes both, unless a write lies between."""
+        for position, step in reversed(list(enumerate(self.steps))):
+            if step.writes or step.updates:
+                break
+            if (step.name, step.args, step.modes) == (new.name, new.args, new.modes):
+                return position + 1
+        return len(self.steps)
 
     def _is_unseen(self, written: Step, writer: Step) -> bool:
         """Whether a tensor is the function's own, with no view."""
