@@ -19,7 +19,7 @@ from tabulate import tabulate
 import torch_native
 from bench.harness import record
 from bench.harness.processes import Trial, run_in_turn, seconds
-from bench.models.changing import WORKLOADS, Step
+from bench.models.changing import WORKLOADS, Step, StepMaker
 from bench.report.targets import CHANGING_TARGET
 from torch_native.dispatch import native
 from torch_native.runtime import kernel_cache
@@ -32,10 +32,13 @@ TIMED_STEPS = 80
 Figures = list[float]
 
 
-def _steps_of(name: str) -> Callable[[int], Step]:
+def _steps_of(name: str, is_fused: bool) -> StepMaker:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each length
     with torch.device("cuda"):
-        step_for = WORKLOADS[name].build()
+        model = WORKLOADS[name].build()
+        step_for = WORKLOADS[name].steps(model)
+    if is_fused:
+        torch_native.fuse_model(model)
 
     def on_device(size: int) -> Step:
         with torch.device("cuda"):
@@ -44,7 +47,7 @@ def _steps_of(name: str) -> Callable[[int], Step]:
     return on_device
 
 
-def _stops(name: str, step_for: Callable[[int], Step]) -> Figures:
+def _stops(name: str, step_for: StepMaker) -> Figures:
     """The seconds for which steps wait for the compiler, the steps that do, and those of them that come late."""
     waits = [0.0] * COLD_STEPS
     usual = kernel_cache.artifacts
@@ -65,7 +68,7 @@ def _timed(function: Callable[..., object], waits: list[float], step: int, *argu
     return result
 
 
-def _speeds(name: str, step_for: Callable[[int], Step]) -> Figures:
+def _speeds(name: str, of_stock: StepMaker, of_ours: StepMaker) -> Figures:
     """Stock's median milliseconds, and our speed over it by the means and by the medians.
 
     The two get neighbouring sizes, and no size comes twice.
@@ -75,7 +78,7 @@ def _speeds(name: str, step_for: Callable[[int], Step]) -> Figures:
     for number, even in enumerate(generator.sample(WORKLOADS[name].sizes[::2], WARM_UP_STEPS + TIMED_STEPS)):
         order = (False, True) if number % 2 else (True, False)
         for is_ours in order:
-            step = step_for(even + (number // 2 + is_ours) % 2)
+            step = (of_ours if is_ours else of_stock)(even + (number // 2 + is_ours) % 2)
             with torch_native.enabled() if is_ours else nullcontext():
                 times[is_ours].append(seconds(step))
     stock = times[False][WARM_UP_STEPS:]
@@ -84,29 +87,35 @@ def _speeds(name: str, step_for: Callable[[int], Step]) -> Figures:
     return [1000 * median, sum(stock) / sum(ours), median / statistics.median(ours)]
 
 
-def _set_up(measure: Callable[[str, Callable[[int], Step]], Figures], name: str) -> Callable[[], Figures]:
-    return partial(measure, name, _steps_of(name))
+def _set_up_stops(name: str, is_fused: bool) -> Callable[[], Figures]:
+    return partial(_stops, name, _steps_of(name, is_fused))
+
+
+def _set_up_speeds(name: str, is_fused: bool) -> Callable[[], Figures]:
+    of_stock = _steps_of(name, is_fused=False)
+    return partial(_speeds, name, of_stock, _steps_of(name, is_fused) if is_fused else of_stock)
 
 
 def main() -> None:
     parser = record.parser_for("python -m bench.changing", __doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--fused", action="store_true", help="with fuse_model as well")
     options = parser.parse_args()
     record.require_gpu()
     headers = ["workload", "stock ms", "speed, mean", "speed, median", "stopped, s", "stops", "after step 20"]
     rows = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         trials = [
-            Trial(_set_up, (measure, name), f"{folder}/{name}")
+            Trial(set_up, (name, options.fused), f"{folder}/{name}")
             for name in options.workloads
-            for measure in (_stops, _speeds)
+            for set_up in (_set_up_stops, _set_up_speeds)
         ]
         figures = cast("Iterator[Figures]", run_in_turn(trials))
         for name in options.workloads:
             stops = next(figures)
             rows.append([name, *next(figures), *stops])
             print(*rows[-1], file=sys.stderr, flush=True)
-            record.save(options, "changing shapes", headers=headers, rows=rows)
+            record.save(options, "changing shapes" + ", fused" * options.fused, headers=headers, rows=rows)
     print(tabulate(rows, headers, floatfmt=".3f"))
     print(CHANGING_TARGET)
 

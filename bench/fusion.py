@@ -6,7 +6,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -52,12 +52,16 @@ def contestants(stock: Any, peers: list[str]) -> dict[str, Any]:
     return {"stock": stock, **models}
 
 
+def context_for(contestant: str) -> AbstractContextManager[None]:
+    return torch_native.enabled() if contestant.startswith("ours") else nullcontext()
+
+
 def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, tuple[float, float]]:
     """Each one's median milliseconds, and the GiB at its peak beyond what it holds between two runs."""
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in works}
     for _ in range(2 + repeats):
         for name, work in works.items():
-            with torch_native.enabled() if name == "ours" else nullcontext():
+            with context_for(name):
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
                 before = torch.cuda.memory_allocated()
@@ -97,7 +101,7 @@ def model_rows(peers: list[str]) -> Iterator[Row]:
     sample = {"do_sample": True, "min_new_tokens": 24, "max_new_tokens": 24, "pad_token_id": 0}
     eager = in_turns({name: partial(model.eval().generate, prompt, **sample) for name, model in models.items()}, 15)
     for name, model in models.items():
-        with torch_native.enabled() if name == "ours" else nullcontext():
+        with context_for(name):
             decode(model, prompt, 24)
             with torch.cuda.graph(graphs[name]):
                 decode(model, prompt, 24)

@@ -19,7 +19,10 @@ from bench.harness import record
 from bench.harness.processes import Trial, run_in_turn, seconds
 from bench.models.catalogue import MODELS
 from bench.report.targets import STARTUP_TARGET
+from examples.transformer import build
 from torch_native.runtime import kernel_cache
+
+STARTERS = MODELS | {"Qwen3, 32 layers": MODELS["Qwen3"]._replace(build=partial(build, 32, 2048, "cuda", 151936))}
 
 _IMPORT = """
 import time, torch
@@ -40,9 +43,9 @@ def import_seconds(folder: str) -> list[float]:
     return list(map(float, output.split()))
 
 
-def _first_step(name: str, is_ours: bool, fills_cache: bool) -> Callable[[], tuple[float, int]]:
+def _first_step(name: str, is_fused: bool, is_ours: bool, fills_cache: bool) -> Callable[[], tuple[float, int]]:
     """It gives the seconds, and the kernels that it has waited for."""
-    setup = MODELS[name]
+    setup = STARTERS[name]
     model = setup.make()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     step = partial(training_step, model, optimizer, partial(setup.loss(model, setup.batch), model))
@@ -50,6 +53,8 @@ def _first_step(name: str, is_ours: bool, fills_cache: bool) -> Callable[[], tup
     def enable_and_step() -> None:
         if is_ours:
             torch_native.enable()
+        if is_ours and is_fused:
+            torch_native.fuse_model(model)
         step()
 
     def run() -> tuple[float, int]:
@@ -64,7 +69,8 @@ def _first_step(name: str, is_ours: bool, fills_cache: bool) -> Callable[[], tup
 
 def main() -> None:
     parser = record.parser_for("python -m bench.startup", __doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=STARTERS, default=list(MODELS))
+    parser.add_argument("--fused", action="store_true", help="with fuse_model as well")
     options = parser.parse_args()
     record.require_gpu()
     headers = ["model", "stock, s", "more on an empty cache, s", "kernels waited for", "more on a full cache, s"]
@@ -76,13 +82,17 @@ def main() -> None:
         record.save(options, "import", headers=import_headers, rows=imports)
 
         runs = ((True, True), (True, False), (False, False))  # stock is last, when torch's libraries have been read
-        trials = [Trial(_first_step, (name, *run), f"{folder}/{name}") for name in options.models for run in runs]
+        trials = [
+            Trial(_first_step, (name, options.fused, *run), f"{folder}/{name}")
+            for name in options.models
+            for run in runs
+        ]
         figures = cast("Iterator[tuple[float, int]]", run_in_turn(trials))
         for name in options.models:
             (empty, kernels), (full, _), (stock, _) = (next(figures) for _ in runs)
             rows.append([name, stock, empty - stock, kernels, full - stock])
             print(*rows[-1], file=sys.stderr, flush=True)
-            record.save(options, "first steps", headers=headers, rows=rows)
+            record.save(options, "first steps" + ", fused" * options.fused, headers=headers, rows=rows)
     print(tabulate(rows, headers, floatfmt=".2f"))
     print(STARTUP_TARGET)
 

@@ -1,4 +1,4 @@
-"""A training step of each of some common models: stock, under `enable()`, and with our peers.
+"""A training step of each of some common models: stock, under `enable()`, fused as well, and with our peers.
 
 Each model has a process of its own, whose caches start empty. Its first steps mostly compile, so they are taken side by
 side with other models', as far as the card's memory allows. All later steps are timed with the card to themselves.
@@ -14,18 +14,19 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 import torch_native
-from bench.fusion import in_turns, training_step
+from bench.fusion import context_for, in_turns, training_step
 from bench.harness import record
 from bench.harness.processes import seconds
 from bench.models.catalogue import MODELS, versions_of
 from bench.report.summary import Result, training_table
+from bench.report.targets import FUSED_MODEL_TARGET
 
 ATEN_REDUCTIONS = re.compile(
     r"::reduce_kernel|LpNorm|lpnorm|oftMax|softmax_warp|_norm_|Moments|GammaBeta|bn_[fb]w|batchnorm"
@@ -56,19 +57,21 @@ class Trial:
     def take_first_steps(self) -> None:
         for who, step in list(self.steps.items()):
             try:
-                with torch_native.enabled() if who == "ours" else nullcontext():
+                with context_for(who):
                     first = seconds(step)
                 print(f"{self.name}, {who}: the first step took {first:.0f} s", flush=True)
-                if who != "ours":  # which counts on idle cores, and is timed alone by `bench.startup`
+                if not who.startswith("ours"):  # which counts on idle cores, and is timed alone by `bench.startup`
                     self.first_seconds[who] = first
             except Exception as error:
-                if who in ("stock", "ours"):
+                if who.startswith(("stock", "ours")):
                     raise
                 print(f"{who} is left out of {self.name}: {str(error)[:200]}", file=sys.stderr)
                 del self.steps[who]
             self.release_memory()
         with torch_native.enabled(), torch_native.precompiling(2):
-            self.steps["ours"]()  # ATen may have served its copies so far
+            for who, step in self.steps.items():
+                if who.startswith("ours"):
+                    step()  # ATen may have served its copies so far
             self.small_step()
         self.release_memory()
 
@@ -141,6 +144,7 @@ def main() -> None:
         record.save(options, "training steps", models=models)
         print(*(f"{name}: {count} of {kernel}\n" for kernel, count in result["left"].items()), sep="", end="")
     print(training_table(models))
+    print(FUSED_MODEL_TARGET)
 
 
 if __name__ == "__main__":

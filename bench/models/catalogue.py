@@ -14,8 +14,10 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.qwen3 import modeling_qwen3
 
+import torch_native
 from bench.fusion import liger_loss
 from examples.transformer import build
+from torch_native.fusion.causal import has_causal_loss
 
 Loss = Callable[[Any], Tensor]  # of the model, or of a peer's version of it
 
@@ -57,7 +59,20 @@ MODELS = {
     "ResNet-50": Model(_of_timm("resnet50"), batch=256, gib=12, memory_format=torch.channels_last),
     "ResNet-50, group norm": Model(_of_timm("resnet50_gn"), batch=128, gib=14, memory_format=torch.channels_last),
     "EfficientNet-B2": Model(_of_timm("tf_efficientnet_b2"), batch=256, gib=18),
+    "EfficientNet-B2, channels_last": Model(
+        _of_timm("tf_efficientnet_b2"), batch=256, gib=18, memory_format=torch.channels_last
+    ),
 }
+
+
+def _with_the_same_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def fused(model: Any, logits: bool) -> Any:
+    version = _with_the_same_weights(model)
+    torch_native.fuse_model(version, logits=logits)
+    return version
 
 
 def with_liger(model: Any, fuses_the_last_layer: bool) -> Any:
@@ -66,7 +81,7 @@ def with_liger(model: Any, fuses_the_last_layer: bool) -> Any:
 
     if not isinstance(model, modeling_qwen3.Qwen3ForCausalLM):
         return None
-    version = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    version = _with_the_same_weights(model)
     version.loss_function = liger_loss
     with patch.dict(names := vars(modeling_qwen3)):  # it also replaces functions there, which other contestants call
         apply_liger_kernel_to_qwen3(model=version, fused_linear_cross_entropy=fuses_the_last_layer)
@@ -75,7 +90,9 @@ def with_liger(model: Any, fuses_the_last_layer: bool) -> Any:
 
 def versions_of(model: Any, peers: Collection[str]) -> dict[str, Any]:
     """What each contestant calls. They share the weights."""
-    versions = {"stock": model, "ours": model}
+    versions = {"stock": model, "ours": model, "ours, fused": fused(model, logits=True)}
+    if has_causal_loss(model):
+        versions["ours, no logits"] = fused(model, logits=False)
     if "compile" in peers:
         versions["compile"] = torch.compile(model)
     if "liger" in peers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import peft
 import torch
@@ -18,7 +18,8 @@ StepMaker = Callable[[int], Step]  # makes the inputs of a size, which is not ti
 
 
 class Workload(NamedTuple):
-    build: Callable[[], StepMaker]
+    build: Callable[[], nn.Module]
+    steps: Callable[[nn.Module], StepMaker]
     sizes: range
 
 
@@ -46,8 +47,8 @@ def _trainer(model: nn.Module, autocast: torch.dtype | None = None) -> Callable[
     return train
 
 
-def _bert_inference() -> StepMaker:
-    model = transformers.BertModel(transformers.BertConfig()).half().eval()
+def _embedding(model: nn.Module) -> StepMaker:
+    model.half().eval()
 
     @torch.inference_mode()
     def embed(tokens: Tensor, mask: Tensor) -> Tensor:
@@ -68,11 +69,7 @@ def _classification(model: nn.Module) -> StepMaker:
     return step_for
 
 
-def _bert_training() -> StepMaker:
-    return _classification(transformers.BertForSequenceClassification(transformers.BertConfig()))
-
-
-def _deberta_training() -> StepMaker:
+def _deberta() -> nn.Module:
     config = transformers.DebertaV2Config(
         hidden_size=768,
         intermediate_size=3072,
@@ -85,15 +82,18 @@ def _deberta_training() -> StepMaker:
         share_att_key=True,
         norm_rel_ebd="layer_norm",
     )
-    return _classification(transformers.DebertaV2ForSequenceClassification(config))
+    return cast(nn.Module, transformers.DebertaV2ForSequenceClassification(config))
 
 
-def _llama_with_lora() -> StepMaker:
+def _llama_with_lora() -> nn.Module:
     config = transformers.LlamaConfig(
         hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16, use_cache=False
     )
     adapters = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"])
-    model = peft.get_peft_model(transformers.LlamaForCausalLM(config).bfloat16(), adapters)
+    return cast(nn.Module, peft.get_peft_model(transformers.LlamaForCausalLM(config).bfloat16(), adapters))
+
+
+def _next_token(model: nn.Module) -> StepMaker:
     train = _trainer(model)
 
     def step_for(length: int) -> Step:
@@ -103,8 +103,7 @@ def _llama_with_lora() -> StepMaker:
     return step_for
 
 
-def _graph_sage() -> StepMaker:
-    model = GraphSAGE(128, 256, num_layers=3, out_channels=47, norm="batch_norm")
+def _node_classification(model: nn.Module) -> StepMaker:
     train = _trainer(model)
 
     def step_for(nodes: int) -> Step:
@@ -117,9 +116,15 @@ def _graph_sage() -> StepMaker:
 
 
 WORKLOADS = {
-    "BERT inference": Workload(_bert_inference, range(16, 256)),
-    "BERT training": Workload(_bert_training, range(32, 256)),
-    "DeBERTa-v2 training": Workload(_deberta_training, range(32, 384)),
-    "Llama with LoRA": Workload(_llama_with_lora, range(64, 512)),
-    "GraphSAGE training": Workload(_graph_sage, range(5000, 30000)),
+    "BERT inference": Workload(lambda: transformers.BertModel(transformers.BertConfig()), _embedding, range(16, 256)),
+    "BERT training": Workload(
+        lambda: transformers.BertForSequenceClassification(transformers.BertConfig()), _classification, range(32, 256)
+    ),
+    "DeBERTa-v2 training": Workload(_deberta, _classification, range(32, 384)),
+    "Llama with LoRA": Workload(_llama_with_lora, _next_token, range(64, 512)),
+    "GraphSAGE training": Workload(
+        partial(GraphSAGE, 128, 256, num_layers=3, out_channels=47, norm="batch_norm"),
+        _node_classification,
+        range(5000, 30000),
+    ),
 }

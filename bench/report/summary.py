@@ -20,6 +20,7 @@ NAMES = {
     "liger": "Liger",
 }
 TRAINERS = NAMES | {"stock": "stock", "ours": "enable()", "liger, no logits": "Liger, no logits"}
+TRAINERS |= {"ours, fused": "fuse_model", "ours, no logits": "fuse_model, no logits"}
 
 
 def speedup(result: Result, peer: str, clock: str = "graph") -> float | None:

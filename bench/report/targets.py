@@ -25,8 +25,17 @@ EVERYDAY_TARGET = (
     "Speed over torch.compile is to reach 1.15 as a geometric mean, 0.97 in each case, and 1.1 on ResNet-50's shapes."
     " Time over the limit is to be 1.15 as a geometric mean, and the error at most twice eager's."
 )
-CHANGING_TARGET = "Speeds are to reach 0.98. DeBERTa is to stop for at most 8 s, and at most twice after step 20."
-STARTUP_TARGET = "The import is to take under 0.5 s. A first step is to add at most 6 s, or 0.5 s on a full cache."
+FUSED_MODEL_TARGET = (
+    "Fused, with at most stock's memory: Qwen3 1.68, GPT-2 1.7, BERT 1.35, ViT-B 1.33, Swin-S 1.8, ResNet-50 1.42, with"
+    " group norm 2.85, and EfficientNet-B2 in channels_last 1.4. With no logits: GPT-2 2.2, and Qwen3 1.6 in 5 GiB."
+)
+CHANGING_TARGET = (
+    "Speeds are to reach 0.98, and 1 if fused. DeBERTa is to stop for at most 8 s, and at most twice after step 20."
+)
+STARTUP_TARGET = (
+    "The import is to take under 0.5 s. A first step is to add at most 6 s, or 0.5 s on a full cache."
+    " If fused, it is to take 20 s or 10 s, and with 32 layers at most 1.5 times that of 8."
+)
 
 
 class Measure(NamedTuple):
