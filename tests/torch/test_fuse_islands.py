@@ -14,6 +14,7 @@ from tests.support import also_on_gpu, meta
 from tests.torch.test_fuse import FuseTest, both_ways
 from torch_native import StrictError, fuse
 from torch_native.fusion.passes import Passes
+from torch_native.torch_private import unregister
 
 
 def gated_mlp(x, gate, up, down):
@@ -78,6 +79,19 @@ class Splitting(IslandTest):
         self.assert_islands(1, lambda x: x + x.T, square)
         self.assert_islands(1, lambda x: (x[:, None] - x[None]).square().sum(-1), self.x)
         self.assert_islands(2, lambda x: x * x.sum(1), square)
+
+    def test_a_product_is_made_contiguous_whatever_strides_its_fake_had(self):
+        library = torch.library.Library("aten", "IMPL")
+        self.addCleanup(unregister, library)
+        with warnings.catch_warnings(action="ignore"):
+            library.impl("mm", lambda x, y: torch.bmm(y.mT[None], x.mT[None])[0].mT, self.device.upper())
+
+        def function(x):
+            return (x @ x).contiguous().view(-1)
+
+        x = self.random(4, 4)
+        self.assertFalse((x @ x).is_contiguous())
+        self.assert_same_bits(fuse(function)(x), function(x))
 
     def test_a_reshape_that_no_strides_describe(self):
         self.assert_islands(2, lambda x: (x.softmax(-1).view(8, 6) + 1).softmax(-1), self.x)

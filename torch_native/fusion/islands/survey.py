@@ -209,7 +209,7 @@ class _Surveyor:
         if "dropout" in step.name and recorder.ops == [torch.ops.aten.clone.default]:  # only fakes are copied
             self.arguments[node] = step.operands[0]
             return
-        if same and not recorder.ops and not step.name.endswith("_"):  # such as a cast to the dtype that it has
+        if same and not recorder.ops and not _has_to_run(step, same):  # such as a cast to the dtype that it has
             self.arguments[node] = same
             return
 
@@ -275,6 +275,11 @@ class _NoLeaf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, leaf: Tensor) -> Tensor:
         return leaf.new_empty_strided(leaf.shape, leaf.stride())
+
+
+def _has_to_run(step: Step, operand: Step) -> bool:
+    """One that gave its operand back. Attention and convolutions may give other strides than their fakes have."""
+    return step.name.endswith("_") or (step.name == "contiguous" and operand.allocation.is_torchs)
 
 
 def _assigns_a_number(step: Step) -> bool:
