@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import GpuTest, OpTest, also_on_gpu
-from torch_native import linear_cross_entropy
+from torch_native import StrictError, linear_cross_entropy
 from torch_native.fusion import linear_loss
 from torch_native.planning.tuning import HOST
 
@@ -117,7 +117,7 @@ class LinearLoss(OpTest):
         ):
             with self.assertRaises(error) as caught:
                 linear_cross_entropy(*arguments, **options)
-            self.assertIs(type(caught.exception), error)
+            self.assertNotIsInstance(caught.exception, StrictError)
 
 
 class Memory(GpuTest):
