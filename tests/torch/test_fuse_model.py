@@ -88,8 +88,9 @@ class Blocks(ModelTest):
                 return (self.norms[0](x) + self.norms[1](x.flip(1))).relu()
 
         stock = Residual().to(self.device)
-        torch_native.fuse_model(model := copy.deepcopy(stock))
+        fusion = torch_native.fuse_model(model := copy.deepcopy(stock))
         self.assertEqual(self.islands_in(lambda: model(self.x)), 1)
+        self.assertNotIn(ALONE, str(fusion))
         stock(self.x)
         torch.testing.assert_close(model.state_dict(), stock.state_dict())
 
