@@ -50,7 +50,7 @@ REDUCTIONS = (
     "{a}.norm(dim={dim}, keepdim={keep})", "{a}.max({dim}, keepdim={keep}).values", "{a}.min({dim}).indices",
     "{a}.argmax({dim})", "({a} > 0).any({dim})", "{a} - {a}.mean({dims}, keepdim=True)", "{a} / {a}.abs().sum()",
     "F.normalize({a}, dim={dim})", "F.group_norm({a}, {parts}, by_channel({a}), by_channel({b}))",
-    "F.batch_norm({a}, None, None, by_channel({b}), training=True)", "F.instance_norm({a}, bias=by_channel({b}))",
+    "F.batch_norm({a}, None, None, by_channel({b}), training=True)", "instance_norm({a}, by_channel({b}))",
     "F.cross_entropy({a}.movedim(-1, 1), index.squeeze(-1), reduction={reduction}, ignore_index={place})",
     "F.cross_entropy({a}.flatten(0, -2), index.flatten(), classes({a}), reduction={reduction}, label_smoothing=0.25)",
     "F.kl_div({a}, {b}.abs(), reduction={reduction})", "F.kl_div({a}, {b}, reduction='batchmean', log_target=True)",
@@ -103,6 +103,11 @@ def elu(x):
     return functional.elu(x.masked_fill(x.isnan(), 0), 0.5)
 
 
+def instance_norm(x, bias):
+    """The CPU's backward pass misreads some permuted gradients. That of a view hands it a contiguous one."""
+    return functional.instance_norm(x, bias=bias).flatten().view(x.shape)
+
+
 def roll(x, shifts, dims):
     """Contiguous, as CUDA's is. The CPU's may be channels_last."""
     return x.roll(shifts, dims).contiguous()
@@ -121,7 +126,7 @@ def written(x, y):
 
 
 NAMES = {"torch": torch, "F": functional, "inf": math.inf, "dropout": cpu_dropout.cuda_like}
-NAMES |= {each.__name__: each for each in (by_channel, elu, roll, classes, written)}
+NAMES |= {each.__name__: each for each in (by_channel, elu, instance_norm, roll, classes, written)}
 MOST_ELEMENTS = 4000
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import compute_elementwise_output_strides, suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -18,7 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _dispatch_modes
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensorMode", "OpOverload", "suggest_memory_format", "tree_map_only"]
+__all__ = [
+    "FakeTensorMode",
+    "OpOverload",
+    "compute_elementwise_output_strides",
+    "suggest_memory_format",
+    "tree_map_only",
+]
 
 Hidden = TypeVar("Hidden", bound=Callable[..., object])
 

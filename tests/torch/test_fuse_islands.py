@@ -229,6 +229,16 @@ class AnyShape(IslandTest):
         x = self.random(4, 16, 3).permute(2, 0, 1)
         self.assertEqual(fuse(function)(x).stride(), function(x).stride())
 
+    def test_operands_that_disagree_on_the_order_of_dims_give_torchs_strides(self):
+        def function(x, y):
+            return torch.add(y, x, alpha=2), torch.rsub(x, y, alpha=2), y.clamp(x, x + 1), y.xlogy(x)
+
+        for order in ((3, 1, 0, 2), (2, 3, 0, 1), (1, 3, 2, 0)):
+            x = torch.empty_permuted((4, 4, 1, 2), order, device=self.device).uniform_()
+            y = self.random(4, 4, 1)
+            for ours, theirs in zip(fuse(function)(x, y), function(x, y), strict=True):
+                self.assert_same_kind(ours, theirs)
+
     def test_a_long_chain(self):
         def chain(x):
             for _ in range(60):

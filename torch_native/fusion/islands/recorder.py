@@ -12,11 +12,14 @@ from torch_native.ops.norms.batch_norm_formats import output_format
 from torch_native.torch_private import (
     LocalDispatchMode,
     OpOverload,
+    compute_elementwise_output_strides,
     is_composite,
     schema_of,
 )
 
 _LOGICAL = (torch.ops.aten.logical_and.default, torch.ops.aten.logical_or.default, torch.ops.aten.logical_xor.default)
+_SCALING = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor, torch.ops.aten.rsub.Tensor)  # by `alpha`
+_IN_STEPS = (torch.ops.aten.xlogy.Tensor, torch.ops.aten.clamp.Tensor)
 _BATCH_NORMS = (
     torch.ops.aten.native_batch_norm,
     torch.ops.aten._native_batch_norm_legit,
@@ -65,6 +68,12 @@ def _on_fakes(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """With the real op's shape and strides, where its rule for fakes has others."""
     if op in _LOGICAL:  # which lays its result out otherwise if an operand is broadcast
         return torch.ops.aten.ne.Tensor(*args)
+    if op in _SCALING:  # which lays out the scaled operand anew
+        return op(*args)
+    if op in _IN_STEPS:  # which are one elementwise kernel, but several steps on fakes
+        result = cast(Tensor, op(*args, **kwargs))
+        operands = [each.expand(result.shape) for each in tensors_of(args, kwargs)]
+        return result.new_empty_strided(result.shape, compute_elementwise_output_strides(*operands))
     if op is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
         x, order, dims, *rest = cast("tuple[Tensor, float, list[int], bool]", args)
         from_the_start = [dim % (x.dim() or 1) for dim in dims]  # or torch 2.11 keeps a dim of size 1
