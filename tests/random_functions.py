@@ -73,7 +73,8 @@ VIEWS = (
 OTHERS = (
     "({a} * 2).add_({b})", "{a}.clone().mul_({b}).relu_()", "F.silu({a} + 1, inplace=True)", "written({a}, {b})",
     "dropout({a} * 1.0, 0.25)", "dropout({a} + {b}, 0.5)", "{a}.cumsum({dim})", "{a}.flip({dim})",
-    "{a} @ {a}.new_ones({a}.shape[-1], {a}.shape[-1]).triu()",
+    "{a} @ {a}.new_ones({a}.shape[-1], {a}.shape[-1]).triu()", "linear({a}, {b})", "linear({a}, {b}) + {a}",
+    "{a} * linear({a}.tanh(), {b})", "linear({a}, {a}) - linear({a}, {b})",
 )  # fmt: skip
 CONDITIONS = (
     "x.shape[0] > 2", "len(x) == 1", "x.shape[-1] % 2", "x.shape[-1] >= 7", "{a}.numel() < 10", "{a}.dim() > 1",
@@ -108,6 +109,11 @@ def instance_norm(x, bias):
     return functional.instance_norm(x, bias=bias).flatten().view(x.shape)
 
 
+def linear(x, bias):
+    weight = x.new_ones(x.shape[-1], x.shape[-1]).triu()
+    return functional.linear(x, weight, bias.flatten(0, -2)[0] if bias.dim() > 1 else bias)
+
+
 def roll(x, shifts, dims):
     """Contiguous, as CUDA's is. The CPU's may be channels_last."""
     return x.roll(shifts, dims).contiguous()
@@ -126,7 +132,7 @@ def written(x, y):
 
 
 NAMES = {"torch": torch, "F": functional, "inf": math.inf, "dropout": cpu_dropout.cuda_like}
-NAMES |= {each.__name__: each for each in (by_channel, elu, instance_norm, roll, classes, written)}
+NAMES |= {each.__name__: each for each in (by_channel, elu, instance_norm, linear, roll, classes, written)}
 MOST_ELEMENTS = 4000
 
 
@@ -194,6 +200,8 @@ def _is_undefined(step, before, after):
     if "logsumexp" in step and (after.abs() < 1e-4).any():  # of a log-softmax, which leaves only rounding errors
         return True
     if "_norm(" in step and not before.isfinite().all():
+        return True
+    if "relu" in step and before[before == 0].signbit().any():  # only the CPU's keeps the sign
         return True
     if "max" in step or "min" in step:  # the sign of tied zeros
         return len(before[before == 0].signbit().unique()) > 1

@@ -53,6 +53,8 @@ class Jitter(TorchDispatchMode):
                 error += epsilon * min(abs(args[1]), 1e30)
             if "_norm" in name and x.is_cpu:  # which rounds its statistics to 16 bits
                 error += epsilon * scale
+            if name == "logsumexp":  # which rounds the logarithm to 16 bits, and then adds the maximum
+                error += epsilon * scale
             if name == "_log_softmax" and x.is_cpu:  # which rounds its sum to 16 bits
                 error += epsilon
             return (x.double() + noise * (error + scale * 2 * min(epsilon, 2**-23))).to(x.dtype)

@@ -60,7 +60,9 @@ class Blocks(ModelTest):
             def forward(self, x):
                 return torch.cat([x, x[..., :3], x[..., :5]], -1).relu()
 
-        plain = nn.Sequential(nn.LayerNorm(24), nn.Dropout(0.0), nn.Linear(24, 24), nn.GELU(), nn.Dropout(0.5).eval())
+        plain = nn.Sequential(
+            nn.LayerNorm(24), nn.Dropout(0.0), nn.Linear(24, 24, False), nn.GELU(), nn.Dropout().eval()
+        )
         for model, names in ((plain.to(self.device), "layer_norm, gelu"), (Joining(), "cat, relu")):
             fusion = torch_native.fuse_model(model)
             self.assertEqual(self.islands_in(lambda model=model: model(self.x)), 0)
@@ -69,7 +71,7 @@ class Blocks(ModelTest):
     def test_autocasts_casts_are_made_by_the_island_before_them(self):
         fusion = torch_native.fuse_model(self.model)
         with torch.autocast(self.device, torch.bfloat16):
-            self.assertEqual(self.islands_in(lambda: self.model(self.x)), 4)
+            self.assertEqual(self.islands_in(lambda: self.model(self.x)), 6)
             results = [each(self.x) for each in (self.model, self.stock)]
         self.assertIn("fused: mean, sub, add, mul, autocast", str(fusion))
         self.assertNotIn("autocast", str(fusion).splitlines()[-1])

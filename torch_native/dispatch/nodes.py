@@ -57,6 +57,9 @@ class Node(NamedTuple):
     saved_inputs: Sequence[Saved]  # the pullback gets these, and then the saved outputs
     saved_outputs: Sequence[SavedOutput]
     numbers: Sequence[float]
+    # The call's outputs are followed by an alias of each of these, which has a gradient of its own.
+    aliased_outputs: Sequence[int] = ()
+    aliased_inputs: Sequence[int] = ()  # positions among `inputs`
 
 
 class Differentiated(torch.autograd.Function):
@@ -70,7 +73,9 @@ class Differentiated(torch.autograd.Function):
     def forward(ctx: Any, run: Callable[..., Sequence[Tensor]], node: Node, *arguments: object) -> tuple[Tensor, ...]:
         first_of_run = len(node.inputs) + len(node.saved_inputs)
         kept = arguments[len(node.inputs) : first_of_run]
-        outputs = run(*arguments[first_of_run:])
+        outputs = list(run(*arguments[first_of_run:]))
+        outputs += [outputs[number].detach() for number in node.aliased_outputs]
+        outputs += [cast(Tensor, arguments[position]).detach() for position in node.aliased_inputs]
         snapshots = {number: snapshot(outputs[number]) for number in _snapshot_numbers(node)}
         ctx.save_for_backward(*kept, *[snapshots.get(number, outputs[number]) for number, _ in node.saved_outputs])
         ctx.set_materialize_grads(False)

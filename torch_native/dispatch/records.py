@@ -50,6 +50,8 @@ class NodeLayout(NamedTuple):
     saved_inputs: tuple[SavedAt, ...]
     saved_outputs: tuple[SavedAt, ...]
     are_floats: tuple[bool, ...]  # for each number
+    aliased_outputs: tuple[int, ...]
+    aliased_inputs: tuple[int, ...]  # positions among the call's tensors
 
     @property
     def backward(self) -> nodes.Serve:
@@ -133,4 +135,6 @@ def _layout_of(node: nodes.Node, positions: dict[int, int]) -> NodeLayout:
         saved_inputs=tuple([SavedAt(positions[id(each.tensor)], each.is_snapshot) for each in node.saved_inputs]),
         saved_outputs=tuple([SavedAt(*each) for each in node.saved_outputs]),
         are_floats=tuple([isinstance(number, float) for number in node.numbers]),
+        aliased_outputs=tuple(node.aliased_outputs),
+        aliased_inputs=tuple([positions[id(node.inputs[at])] for at in node.aliased_inputs]),
     )

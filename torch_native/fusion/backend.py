@@ -13,6 +13,7 @@ from torch_native.fusion.capture import Compilation, Leftover, Summary, reason_i
 from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.dynamo_private import backend_fake_mode
 from torch_native.fusion.eligibility import ALONE, EXPECTED, ineligible_steps, long_joins, misplaced_steps, with_items
+from torch_native.fusion.islands.handovers import hand_over
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.partition import Partition, Turn
 from torch_native.fusion.islands.shore import Launch, shore_of
@@ -68,6 +69,7 @@ class Lowering:
         while True:
             left = with_items(survey, left)
             partition = Partition(survey, left, begin)
+            hand_over(partition)
             if misplaced := self._misplaced(partition.islands, survey):
                 left |= misplaced
                 continue
@@ -87,7 +89,7 @@ class Lowering:
     def _misplaced(self, islands: Sequence[Island], survey: Survey) -> dict[Step, Declined]:
         found: dict[Step, Declined] = {}
         for island in islands:
-            is_alone = self.must_gain and island.kernel_count < 2
+            is_alone = self.must_gain and not island.saves_a_kernel
             found |= dict.fromkeys(island.steps, ALONE) if is_alone else misplaced_steps(island, survey)
         return found
 

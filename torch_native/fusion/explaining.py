@@ -47,9 +47,7 @@ def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) ->
         scratch=tuple(size for each in plans for size in each.scratch),
         batch_invariant=all(each.batch_invariant for each in plans),
     )
-    results = [
-        call.executable.allocations[number] for call in calls for number in call.results or () if number is not None
-    ]
+    results = [each for call in calls for at, each in enumerate(call.executable.allocations) if at in call.returned]
     return calls[0]._replace(executable=replace(calls[0].executable, plan=plan, allocations=results), results=None)
 
 

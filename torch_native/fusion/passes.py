@@ -42,6 +42,9 @@ class Passes(Pullback):
         self.differentiable = [at for at, tangent in enumerate(programs.traced.tangents) if tangent]
         dropped = [draw.step.operands[0].allocation for draw in island.draws]
         self.dropped = [at for at, step in enumerate(island.inputs) if step.allocation in dropped]
+        sources = [alias.source for alias in island.aliases]
+        self.aliased_results = [island.results.index(each) for each in sources if each in island.results]
+        self.aliased_inputs = [island.inputs.index(each) for each in sources if each in island.inputs]
         self.needs_snapshot = _needs_snapshot(island, programs.traced.saved_by_torch)
 
     def numbers_in(self, island: Island) -> list[Extent]:
@@ -68,7 +71,11 @@ class Passes(Pullback):
         outputs = [SavedOutput(at, self.needs_snapshot[self.input_count + at]) for at in programs.kept.results]
         outputs += [SavedOutput(result_count + number) for number in range(len(programs.saved_statistics))]
         inputs = [tensor if own else None for tensor, own in zip(tensors, programs.traced.gradients, strict=True)]
-        return call._replace(node=Node(self, inputs, self.differentiable, saved, outputs, numbers))
+        first_alias = len(call.executable.allocations)
+        returned = [*range(result_count), *range(first_alias, first_alias + len(self.island.aliases))]
+        differentiable = [returned[at] for at in self.differentiable]
+        node = Node(self, inputs, differentiable, saved, outputs, numbers, self.aliased_results, self.aliased_inputs)
+        return call._replace(node=node, results=returned)
 
     def backward_call(self, gradients: Gradients, saved: Sequence[Tensor], numbers: Sequence[float]) -> Call:
         schedule, results = self.programs.backward(tuple([each is not None for each in gradients]))
@@ -83,7 +90,7 @@ class Passes(Pullback):
         kept = self.programs.kept
         keeps_graph = torch.is_grad_enabled()
         given = dict(zip(self.differentiable, gradients, strict=True))
-        tangents = [given.get(at) for at in range(len(self.island.results))]
+        tangents = [given.get(at) for at in range(len(self.island.returned))]
         with torch.enable_grad():
             aliases = iter([each.view_as(each) for each in saved])  # a hook on an input is not to run
             tensors = [

@@ -194,6 +194,8 @@ class ProgramTuning:
 
     # Threads in a block that takes several rows.
     threads: int = 128  # x2: 1.00 to 1.02
+    # The most, if that lets it read whole sectors of a transposed input.
+    transposing_threads: int = 512
     # Threads in a block that takes part of a streamed row, or that lies along columns.
     chunk_threads: int = 256  # /2 and x2: 1.00
     # The warps to aim for in each block of a cluster. Two such blocks on an SM hide each other's waits.
@@ -428,6 +430,10 @@ class HostTuning:
     logit_chunk_multiple: int = 256
     # A thread of a fused function takes all parts of a dim that is cut into up to so many equal ones.
     unrolled_parts: int = 8
+    # An island adds up the gradients of so many further users of one tensor. Each takes registers in its kernel.
+    most_aliases: int = 3
+    # It sums the gradient of a bias of up to this length. A block holds such a row, with its sums.
+    widest_summed_bias: int = 16384
     # A step whose result would have more pieces, each with a formula of its own, is left to torch.
     most_pieces: int = 32
     # A snapshot of a weight of up to this size is a real copy, which costs little more than its launch.

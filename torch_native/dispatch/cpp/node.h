@@ -161,6 +161,8 @@ inline Tensors replay(const Record& record, const Call& call, bool bumps_version
   auto node = owned(new ReplayedNode(BackwardPass(record, std::move(keyed)), std::move(edges)));
   node->save_inputs(call);
   Tensors outputs = record.run(call, bumps_versions);
+  for (auto number : record.decision->node->aliased_outputs) outputs.push_back(outputs[number].tensor_data());
+  for (auto position : record.decision->node->aliased_inputs) outputs.push_back(call.tensors[position]->tensor_data());
   node->adopt_outputs(outputs);
   announce(*node);
   return record.results_among(outputs, call);

@@ -38,6 +38,8 @@ struct NodeLayout {
   std::vector<SavedAt> saved_inputs;
   std::vector<SavedAt> saved_outputs;
   std::vector<uint8_t> are_floats;
+  std::vector<size_t> aliased_outputs;
+  std::vector<size_t> aliased_inputs;
 };
 
 // All of a record that does not depend on the sizes.
@@ -219,6 +221,8 @@ inline void read(PyObject* object, NodeLayout& node) {
   read_field(object, "saved_inputs", node.saved_inputs);
   read_field(object, "saved_outputs", node.saved_outputs);
   read_field(object, "are_floats", node.are_floats);
+  read_field(object, "aliased_outputs", node.aliased_outputs);
+  read_field(object, "aliased_inputs", node.aliased_inputs);
 }
 
 inline void read(PyObject* object, Decision& decision) {

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import sympy
 import torch
@@ -30,17 +30,55 @@ class Draw:
         self.state = Likeness((2,), (1,), torch.int64, step.likeness.device, requires_grad=False)
 
 
+class Alias(NamedTuple):
+    """One of an island's results or inputs, as a later step or island gets it. See `handovers.py`."""
+
+    source: Step
+    user: Step | Island
+
+
+class Bias(NamedTuple):
+    """One that a matrix product adds, and whose gradient the island after it sums."""
+
+    bias: Step
+    product: Step
+
+
+class _Biased(torch.autograd.Function):
+    """A product that has had its bias added, apart from autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: object, product: Tensor, bias: Tensor) -> Tensor:
+        return product.detach()
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        rows = tuple(range(gradient.dim() - 1))
+        return gradient, gradient.sum(rows, dtype=gradient.dtype)
+
+
 @dataclass(eq=False)
 class Island:
-    """It takes its inputs, and then the state of each draw."""
+    """It takes its inputs, and then the state of each draw. It returns its results, and then its aliases."""
 
     steps: list[Step]
     results: list[Step]
     draws: list[Draw]
+    aliases: list[Alias] = field(default_factory=list)  # those of results come first
+    biases: list[Bias] = field(default_factory=list)
+
+    @cached_property
+    def operands(self) -> list[Step]:
+        """What its steps read from memory."""
+        return list(dict.fromkeys(each for step in self.steps for each in step.operands if each not in self.steps))
 
     @cached_property
     def inputs(self) -> list[Step]:
-        return list(dict.fromkeys(each for step in self.steps for each in step.operands if each not in self.steps))
+        return list(dict.fromkeys([*self.operands, *[each.bias for each in self.biases]]))
+
+    @property
+    def returned(self) -> list[Step]:
+        return [*self.results, *[alias.source for alias in self.aliases]]
 
     @cached_property
     def signature(self) -> Hashable:
@@ -52,9 +90,10 @@ class Island:
                 return numbers[argument]
             return f"{type(argument)} {expression_of(argument)!r}"
 
-        inputs = [(step.likeness.signature, self._first_to_share(step)) for step in self.inputs]
+        inputs = [(step.likeness.signature, step.is_convolution, self._first_to_share(step)) for step in self.inputs]
         steps = [(step.target, repr(step.bound(token)), step.modes, bool(step.overwrites)) for step in self.steps]
-        return tuple(inputs), tuple(steps), tuple(map(token, self.results))
+        biases = [tuple(map(token, each)) for each in self.biases]
+        return tuple(inputs), tuple(steps), tuple(map(token, self.returned)), tuple(biases)
 
     def _first_to_share(self, step: Step) -> int:
         """The position of the first input that lies in the same memory."""
@@ -76,6 +115,10 @@ class Island:
         return sum(step.kernel_count for step in self.steps)
 
     @property
+    def saves_a_kernel(self) -> bool:
+        return self.kernel_count + len(self.aliases) + len(self.biases) > 1
+
+    @property
     def replaceable_results(self) -> range:
         """Those that later steps may get from elsewhere, as none of them writes to a result."""
         return range(0 if any(step.writes for step in self.steps) else len(self.results))
@@ -86,7 +129,9 @@ class Island:
         """On torch's ops. Its results are what their steps gave, whatever `after_step` has made of that."""
         values: dict[int, object] = dict(zip(map(id, self.inputs), tensors, strict=False))
         values |= zip(map(id, self.scalars), scalars, strict=True)
-        results = {}
+        results = {step: values[id(step)] for step in self.inputs}
+        for bias, product in self.biases:
+            values[id(product)] = _Biased.apply(results[product], results[bias])
         for position, step in enumerate(self.steps):
             own = values
             if step.overwrites:
@@ -97,4 +142,4 @@ class Island:
             with step.modes.entered():
                 results[step] = step.call(*args, **kwargs)
             values[id(step)] = after_step(position, results[step])
-        return [cast(Tensor, results[step]) for step in self.results]
+        return [cast(Tensor, results[step]) for step in self.returned]

@@ -61,7 +61,7 @@ class Partition:
 
     def _finish_those_before(self, step: Step) -> None:
         """Those that it reads, and those that read what it writes."""
-        written = {each.allocation for each in (*step.writes, *step.updates, *filter(None, [step.overwrites]))}
+        written = {each.allocation for each in step.changed}
         for each in written.intersection(self.survey.inputs):
             written.update(other for other in self.survey.inputs if _may_overlap(each, other))
         touched = {each.allocation for each in step.operands}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple, cast
 
@@ -15,7 +16,7 @@ from torch import Tensor, fx
 
 from torch_native.fusion import dropout
 from torch_native.fusion.dynamo_private import emit_expression, expressions_for
-from torch_native.fusion.islands.island import Draw, Island
+from torch_native.fusion.islands.island import Alias, Bias, Draw, Island
 from torch_native.fusion.islands.partition import Turn
 from torch_native.fusion.islands.steps import Modes, Step
 from torch_native.fusion.islands.survey import Survey, is_input
@@ -31,7 +32,7 @@ class Launch(NamedTuple):
 def shore_of(
     graph: fx.Graph, survey: Survey, turns: Sequence[Turn], launches: Mapping[Island, Launch]
 ) -> Callable[..., object]:
-    shore = _Shore(graph, survey)
+    shore = _Shore(graph, survey, [bias for island in launches for bias in island.biases])
     for turn in turns:
         if isinstance(turn, Step):
             shore.node_for(turn)
@@ -43,8 +44,10 @@ def shore_of(
 
 
 class _Shore:
-    def __init__(self, graph: fx.Graph, survey: Survey) -> None:
+    def __init__(self, graph: fx.Graph, survey: Survey, biases: Sequence[Bias]) -> None:
         self.survey = survey
+        self.biases = biases
+        self.aliases: dict[Alias, fx.Node] = {}
         self.modes = Modes.now(survey.device_type)
         self.graph = fx.Graph()
         self.tracer = fx.proxy.GraphAppendingTracer(self.graph)
@@ -70,14 +73,19 @@ class _Shore:
         is_constant = not hasattr(expression, "free_symbols")
         return cast(float, expression) if is_constant else emit_expression(expression, self.symbols).node
 
-    def _argument(self, argument: object) -> object:
+    def _argument(self, user: Step | None, argument: object) -> object:
         if isinstance(argument, Step):
-            return self.node_for(argument)
+            return self._operand(user, argument) if user else self.node_for(argument)
         return self._number(expression_of(argument)) if isinstance(argument, SYMBOLIC_TYPES) else argument
+
+    def _operand(self, user: Step | Island, operand: Step) -> fx.Node:
+        node = self.aliases.get(Alias(operand, user)) or self.node_for(operand)
+        return self.graph.call_method("detach", (node,)) if (operand, user) in self.biases else node
 
     def node_for(self, step: Step) -> fx.Node:
         if step not in self.nodes:
-            args, kwargs = cast("tuple[tuple[fx.Node, ...], dict[str, fx.node.Argument]]", step.bound(self._argument))
+            bound = step.bound(partial(self._argument, step))
+            args, kwargs = cast("tuple[tuple[fx.Node, ...], dict[str, fx.node.Argument]]", bound)
             assert step.target and step.modes
             if step.modes != self.modes:
                 self.nodes[step] = self.graph.call_function(_in_modes(step, step.modes), args, kwargs)
@@ -94,16 +102,20 @@ class _Shore:
         self.symbols |= {draw.seed: fx.Proxy(seed, self.tracer), draw.offset: fx.Proxy(offset, self.tracer)}
 
     def add_island(self, island: Island, launch: Launch) -> None:
-        tensors = (*map(self.node_for, island.inputs), *[self.nodes[draw] for draw in island.draws])
+        inputs = [self._operand(island, step) for step in island.inputs]
+        tensors = (*inputs, *[self.nodes[draw] for draw in island.draws])
         function = launch.function
         if not self.modes.has_grad and any(step.likeness.requires_grad for step in island.results):
             function = torch.enable_grad()(function)
         launched = self.graph.call_function(function, (tensors, tuple(map(self._number, launch.numbers))))
         for position, step in enumerate(island.results):
             self.nodes[step] = self.graph.call_function(operator.getitem, (launched, position))
+        for position, alias in enumerate(island.aliases, start=len(island.results)):
+            self.aliases[alias] = self.graph.call_function(operator.getitem, (launched, position))
 
     def finished(self) -> Callable[..., object]:
-        self.graph.output(fx.node.map_aggregate(cast(fx.Node, self.survey.outputs), self._argument))  # type: ignore[arg-type]
+        outputs = cast(fx.Node, self.survey.outputs)
+        self.graph.output(fx.node.map_aggregate(outputs, partial(self._argument, None)))  # type: ignore[arg-type]
         steps = set(self.nodes.values())
         for node in reversed(self.graph.nodes):
             if node.op == "call_method" and node not in steps and not node.users:

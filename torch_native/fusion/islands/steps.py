@@ -82,6 +82,15 @@ class Step:
         return any(_TORCHS.search(op.overloadpacket.__name__) for op in self.ops)
 
     @property
+    def is_convolution(self) -> bool:
+        return any("convolution" in op.overloadpacket.__name__ for op in self.ops)
+
+    @property
+    def changed(self) -> list[Step]:
+        """All whose memory it writes to."""
+        return [*self.writes, *self.updates, *filter(None, [self.overwrites])]
+
+    @property
     def kernel_count(self) -> int:
         """Of the function as written, if each of ATen's ops has one."""
         return sum(not op.is_view and not _WITHOUT_KERNEL.search(op.overloadpacket.__name__) for op in self.ops)

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, fx
 
-from torch_native.dispatch.arguments import tensors_of
+from torch_native.dispatch.arguments import Kwargs, tensors_of
 from torch_native.errors import Declined
 from torch_native.fusion.dynamo_private import (
     backend_fake_mode,
@@ -21,10 +21,13 @@ from torch_native.fusion.dynamo_private import (
 )
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.islands.recorder import Recorder
+from torch_native.fusion.islands.rewrites import rewrite
 from torch_native.fusion.islands.steps import Modes, Step
 from torch_native.fusion.sources import line_of, name_of_call, value_of
+from torch_native.ir.domain import CHANNELS_LAST
 from torch_native.torch_private import (
     SYMBOLIC_TYPES,
+    hint_of,
     noting_saved_tensors,
     shares_storage,
 )
@@ -126,8 +129,7 @@ class _Surveyor:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.argument_for)
         step = Step(name_of_call(node), node.target, args, dict(kwargs), Modes.now(self.device_type), line_of(node))
         step.args, step.kwargs = step.bound(lambda each: _fixed(each, is_exponent=step.name in ("pow", "pow_", "ipow")))
-        if _assigns_a_number(step):
-            step.target = _fill_part
+        rewrite(step)
         return step
 
     def _add_step(self, node: fx.Node, step: Step) -> None:
@@ -154,7 +156,7 @@ class _Surveyor:
         results = tensors_of([value], {})
         step.ops = recorder.ops
         if step.is_torchs:
-            self._pull_out_casts(step, recorder)
+            self._pull_out_casts(step, recorder, results[0])
         step.tensors = list(map(Likeness.of, results))
         step.is_tensor = isinstance(value, Tensor)
         step.writes = list(dict.fromkeys(each.allocation for each in holders_of(recorder.written)))
@@ -168,17 +170,21 @@ class _Surveyor:
         if same and step.writes == [same] and self._is_unseen(same, step):
             self._succeed(same, step)
 
-    def _pull_out_casts(self, step: Step, recorder: Recorder) -> None:
-        """Autocast's, from a matrix product, so that an island can take them. It has a cache for those of weights."""
+    def _pull_out_casts(self, step: Step, recorder: Recorder, result: Tensor) -> None:
+        """Autocast's, from a matrix product, so that an island can take them. It has a cache for those of weights.
+
+        A convolution would then copy its input into the format of its result, so the cast does that too.
+        """
         assert step.modes
         dtype = step.modes.autocast_dtype
         casts: dict[object, Step] = {}
         for operand in step.operands if step.modes.has_autocast else ():
             fake = self.fakes[operand]
             if operand not in self.weights and recorder.only_cast_of(fake) is dtype:
-                own = casts[id(operand)] = Step("autocast", "to", (operand, dtype), {}, step.modes, step.line)
+                options = _format_of(result) if step.is_convolution and operand is step.operands[0] else {}
+                own = casts[id(operand)] = Step("autocast", "to", (operand, dtype), options, step.modes, step.line)
                 own.ops = [torch.ops.aten._to_copy.default]
-                self.fakes[own] = cast(Tensor, fake).to(dtype)
+                self.fakes[own] = own.call(fake, dtype, **options)
                 own.tensors = [Likeness.of(cast(Tensor, self.fakes[own]))]
                 self.steps.insert(self._place_for_cast(own), own)
         step.args, step.kwargs = step.bound(lambda each: casts.get(id(each), each))
@@ -188,7 +194,7 @@ class _Surveyor:
         for position, step in reversed(list(enumerate(self.steps))):
             if step.writes or step.updates:
                 break
-            if (step.name, step.args, step.modes) == (new.name, new.args, new.modes):
+            if (step.name, step.args, step.kwargs, step.modes) == (new.name, new.args, new.kwargs, new.modes):
                 return position + 1
         return len(self.steps)
 
@@ -220,16 +226,11 @@ def _has_to_run(step: Step, operand: Step) -> bool:
     return step.name.endswith("_") or (step.name == "contiguous" and operand.allocation.is_torchs)
 
 
-def _assigns_a_number(step: Step) -> bool:
-    """To a view. Torch would make a tensor of that number first, on the CPU."""
-    if step.target is not operator.setitem or isinstance(step.args[2], Step):
-        return False
-    indices = step.args[1] if isinstance(step.args[1], tuple) else [step.args[1]]
-    return all(type(each) in (int, slice, torch.SymInt) or each is None or each is ... for each in indices)
-
-
-def _fill_part(x: Tensor, index: slice, number: float) -> None:
-    x[index].fill_(number)
+def _format_of(result: Tensor) -> Kwargs:
+    """As an argument of `to`, if it is channels_last."""
+    like = Likeness.of(result)
+    is_channels_last = like.order == CHANNELS_LAST[4] and all(hint_of(extent) > 1 for extent in like.shape[1:])
+    return {"memory_format": torch.channels_last} if is_channels_last else {}
 
 
 def _is_numbers(value: object) -> bool:

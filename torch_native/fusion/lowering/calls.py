@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, cast
@@ -88,14 +89,17 @@ class _KernelCall:
     def _led_by_a_full_one(
         self, inputs: list[Operand], stored: list[Operand], extents: Mapping[Label, int]
     ) -> list[Operand]:
-        """Planning lays the threads along the first input, which had best be laid out as the output is.
+        """Planning lays the threads along the first input, which had best be laid out as most bytes are.
 
-        If none is full, an index that is never read stands in.
+        The first output decides a tie. If no input is full, an index that is never read stands in.
         """
         full = [each for each in inputs if each.tensor and all(each.stride(label) for label in extents)]
         full.sort(key=lambda each: not each.has_one_row)  # a weight is as large as the only row
         if full:
-            innermost = stored[0].innermost if stored else None
+            traffic = Counter[Label | None]()
+            for each in (*stored, *full) if stored else ():
+                traffic[each.innermost] += each.item
+            innermost = max(traffic, key=traffic.__getitem__, default=None)
             lead = next((each for each in full if each.innermost is innermost), full[0])
             return [lead, *[each for each in inputs if each is not lead]]
         if stored:

@@ -34,7 +34,7 @@ class Labelling:
         self.dims = {node: self._new_dims(node) for node in traced.inputs}
         # The part that a node takes, the place of each that it joins, or the part that it replaces and then the others.
         self.cuts: dict[fx.Node, list[Cut]] = {}
-        results = dict(zip(traced.tangents, traced.results, strict=True))
+        results = dict(zip(traced.tangents, traced.results + traced.aliased, strict=True))
         steps = [node for node in traced.needed if node not in self.dims]
         for node in steps:
             with blaming(node):

@@ -9,6 +9,7 @@ from torch import fx
 
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.likeness import Likeness
+from torch_native.fusion.islands.steps import Step
 from torch_native.fusion.lowering.calls import Schedule
 from torch_native.fusion.lowering.elements import Buffer, Statistic, whole
 from torch_native.fusion.lowering.graph import Graph
@@ -43,12 +44,11 @@ class Programs:
         self.labelling = Labelling(traced, sizes)
         self.inputs = [self._buffer(like) for like in island.takes]
         self.results = [self._buffer(step.likeness, has_strides=True) for step in island.results]
-        tangents = zip(traced.tangents, island.results, strict=True)
+        tangents = zip(traced.tangents, island.returned, strict=True)
         self.tangents = {node: self._buffer(step.likeness) for node, step in tangents if node}
         self.graph = Graph(traced, self.labelling, self.inputs)
-        self.kept = kept_for(traced, island.replaceable_results)
-        likenesses = {node: Likeness.of(tensor_of(node)) for node in traced.gradients if node}
-        self.gradient_orders = {node: each.order if each.is_dense else None for node, each in likenesses.items()}
+        self.kept = kept_for(traced, island)
+        self.gradient_orders = list(map(_order_of_gradient, traced.gradients, island.inputs))
         self.statistics: dict[Statistic, Buffer] = {}
 
         stores = self._forward_stores()
@@ -101,11 +101,11 @@ class Programs:
             if node in pieces:
                 known[_identity(buffer, self._stores(buffer, node, pieces[node]))] = buffer
         found = _Gradients([], [])
-        for gradient, like in zip(wanted, self.inputs, strict=True):
+        for position, (gradient, like) in enumerate(zip(wanted, self.inputs, strict=True)):
             if not gradient:
                 found.buffers.append(None)
                 continue
-            buffer = Buffer(like.dtype, like.shape, self.gradient_orders[gradient] or like.order)
+            buffer = Buffer(like.dtype, like.shape, self.gradient_orders[position] or like.order)
             stores = self._stores(buffer, gradient, pieces[gradient])
             found.buffers.append(known.setdefault(_identity(buffer, stores), buffer))
             if found.buffers[-1] is buffer:
@@ -121,6 +121,14 @@ class Programs:
         schedule = Schedule(kernels, inputs, [], statistics, self.sizes, is_backward=True)
         operands = [*schedule.outputs, *inputs]
         return Backward(schedule, [operands.index(each) if each else None for each in gradients.buffers])
+
+
+def _order_of_gradient(gradient: fx.Node | None, of: Step) -> tuple[int, ...] | None:
+    """Torch's, or None for that of the input. A convolution would only copy any other into that."""
+    if not gradient or of.is_convolution:
+        return None
+    like = Likeness.of(tensor_of(gradient))
+    return like.order if like.is_dense else None
 
 
 def _identity(buffer: Buffer, stores: Sequence[Store]) -> Hashable:

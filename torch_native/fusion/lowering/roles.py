@@ -33,18 +33,25 @@ class Placing(NamedTuple):
         return roles._replace(section=section) if section < kernel.labels - roles.columns else roles
 
     def _of_row(self) -> Roles:
-        """A row that is not one run is joined from shorter ones, along which a channel's weight stays the same."""
+        """A row that is not one run is joined from shorter ones, along which a channel's weight stays the same.
+
+        If threads lie across the rows, as for channels_last, no run holds their vectors, and so all are columns.
+        """
         kernel = self.kernel
         row = kernel.row
         kept = [row.intersection(each.kept) for each in kernel.sums]
         if kept and kept[0] and kept[0] != row:
             return Roles(row - kept[0], kept[0])
         runs = self._runs(row, self.operands)
-        if len(runs) == 1 or any(kept) or any(each.labels != kernel.labels for each in kernel.sums):
+        is_across = self.guide.innermost not in row
+        if len(runs) == 1 or is_across or any(kept) or any(each.labels != kernel.labels for each in kernel.sums):
             return Roles(row)
         channels = {label for each in self.operands if not row <= each.strides.keys() for label in each.strides}
         runs = [run for run in runs if channels.isdisjoint(run)] or runs
-        columns = runs[0] if self._volume(runs[0]) * self.guide.item >= SECTOR_BYTES else runs[-1]
+        if self.guide.innermost not in runs[0]:
+            columns = frozenset().union(*runs)
+        else:
+            columns = runs[0] if self._volume(runs[0]) * self.guide.item >= SECTOR_BYTES else runs[-1]
         return Roles(columns, row - columns)
 
     def _free_columns(self, tree: StripTree) -> Labels:

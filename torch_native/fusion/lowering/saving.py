@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from torch_native.fusion.islands.island import Island
 from torch_native.fusion.lowering.nodes import operands_of, origin_of, tensor_of
 from torch_native.fusion.lowering.tracing import Traced
 from torch_native.torch_private import hint_of
@@ -19,14 +20,19 @@ class Kept(NamedTuple):
     results: list[int]
 
 
-def kept_for(traced: Traced, candidates: Collection[int]) -> Kept:
-    """One of these results is kept if that takes less memory than what it is made of, as a sum of two tensors does."""
+def kept_for(traced: Traced, island: Island) -> Kept:
+    """A result is kept if that takes less memory than what it is made of, as a sum of two tensors does.
+
+    A product is kept with its bias, since a second derivative has no other way to that.
+    """
     kept = _reached(traced, [])
-    for position in candidates:
+    for position in island.replaceable_results:
         other = _reached(traced, [*kept.results, position])
         if _size(traced, other) < _size(traced, kept):
             kept = other
-    return kept
+    position_of = island.inputs.index
+    biases = [position_of(bias) for bias, product in island.biases if position_of(product) in kept.inputs]
+    return kept._replace(inputs=sorted({*kept.inputs, *biases}))
 
 
 def _reached(traced: Traced, results: Collection[int]) -> Kept:

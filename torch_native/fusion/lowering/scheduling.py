@@ -130,13 +130,25 @@ class Scheduler:
 
     def _is_along_memory(self, reduced: Reduced) -> bool:
         """Whether it sums contiguous rows, which then keep their bits in any batch."""
-        for element in self.elements[reduced]:
-            if isinstance(element.source, Buffer) and element.labels == reduced.labels:
-                terms = [sorted(index.terms, key=lambda term: self.sizes.hint(term[1])) for index in element.indices]
-                innermost = [label for dim in element.source.order for label, _ in terms[dim]][: len(reduced.along)]
-                has_rows = bool(reduced.kept) or element.source.has_one_row or len(reduced.along) == 1
-                return has_rows and reduced.along == frozenset(innermost)
-        return True
+        element = self._full_element(reduced)
+        if not element:
+            return True
+        has_rows = bool(reduced.kept) or cast(Buffer, element.source).has_one_row or len(reduced.along) == 1
+        return has_rows and reduced.along == frozenset(self._in_memory(element)[: len(reduced.along)])
+
+    def _is_across_memory(self, reduced: Reduced, row: Labels) -> bool:
+        """Whether what it reads is contiguous from one of these rows to the next."""
+        element = self._full_element(reduced)
+        return element is not None and row.isdisjoint(self._in_memory(element)[:1])
+
+    def _full_element(self, reduced: Reduced) -> Element | None:
+        loaded = (each for each in self.elements[reduced] if isinstance(each.source, Buffer))
+        return next((each for each in loaded if each.labels == reduced.labels), None)
+
+    def _in_memory(self, element: Element) -> list[Label]:
+        """Its labels, innermost first."""
+        terms = [sorted(index.terms, key=lambda term: self.sizes.hint(term[1])) for index in element.indices]
+        return [label for dim in cast(Buffer, element.source).order for label, _ in terms[dim]]
 
     def _merit(self, kernel: Kernel) -> tuple[bool, int, bool]:
         """Best is one after which no other has to pass over the same elements."""
@@ -170,11 +182,14 @@ class Scheduler:
         return bool(awaited) and reads_only_sums and self._needs_only(store, sums)
 
     def _may_sum(self, reduced: Reduced, kernel: Kernel) -> bool:
-        """A kernel's sums have to be nested. If one keeps a part of the row, such as a channel, all keep the same."""
+        """A kernel's sums have to be nested. If one keeps a part of the row, such as a channel, all keep the same.
+
+        Those parts become joined rows, which threads can lie across only if they are neighbours in memory.
+        """
         if reduced.formula is not SUM.formula or (not kernel.row and self._is_along_memory(reduced)):
             return False
         sums = [*kernel.sums, reduced]
         parts = {kernel.row.intersection(each.kept) for each in sums}
-        if parts - {frozenset(), kernel.row} and len(parts) > 1:
+        if parts - {frozenset(), kernel.row} and (len(parts) > 1 or self._is_across_memory(reduced, kernel.row)):
             return False
         return all(each.along <= reduced.along or reduced.along <= each.along for each in sums)

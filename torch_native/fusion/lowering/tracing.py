@@ -36,8 +36,9 @@ class Traced(NamedTuple):
     needed: list[fx.Node]  # those that lead to any of the following, in order
     inputs: list[fx.Node]
     results: list[fx.Node]
+    aliased: list[fx.Node]  # results and inputs
     updates: dict[int, fx.Node]  # the new values of running statistics, by their positions among the inputs
-    tangents: list[fx.Node | None]  # for each result, what stands for its gradient
+    tangents: list[fx.Node | None]  # for each result and alias, what stands for its gradient
     gradients: list[fx.Node | None]  # for each input
     sources: dict[fx.Node, Sources]  # for each node that carries a gradient
     draws: dict[fx.Node, Drawn]
@@ -124,7 +125,7 @@ class _BothPasses:
         self.saved: list[Tensor] = []  # by autograd
         self.is_saved: list[bool] = []  # for each input and result
         self.updates: dict[int, Tensor] = {}
-        self.has_tangent: list[bool] = []  # for each result
+        self.has_tangent: list[bool] = []  # for each result and alias
         self.has_gradient: list[bool] = []  # for each input
         self.flow_sources: list[Sources] = []
 
@@ -133,21 +134,22 @@ class _BothPasses:
         self.updates[position] = new
 
     def _run(self, *arguments: object) -> list[Tensor]:
-        """Returns the results, the updates, the results' tangents, the gradients of the inputs, and the flows."""
+        """Returns the results and aliases, the updates, the tangents, the gradients of the inputs, and the flows."""
         self.inputs = tensors_of(arguments, {})
-        results = self.island.run(self.inputs, arguments[len(self.inputs) :], self._after_step)
+        returned = self.island.run(self.inputs, arguments[len(self.inputs) :], self._after_step)
+        results = returned[: len(self.island.results)]
         self.is_saved = [any(shares_storage(each, other) for other in self.saved) for each in (*self.inputs, *results)]
 
         self.origins.switch(Origin(len(self.island.steps) - 1, is_backward=True))
-        flows = watch_flows(results)
-        tangents = [torch.empty_like(result) if result.requires_grad else None for result in results]
+        flows = watch_flows(returned)
+        tangents = [torch.empty_like(each) if each.requires_grad else None for each in returned]
         # A guard that autograd's own thread added would have no line to be blamed on, which breaks torch 2.11.
         with without_autocast(), torch.autograd.set_multithreading_enabled(False):
-            gradients = gradients_of(results, tangents, self.inputs)
+            gradients = gradients_of(returned, tangents, self.inputs)
         self.has_tangent = [each is not None for each in tangents]
         self.has_gradient = [each is not None for each in gradients]
         self.flow_sources = [sources for _, sources in flows]
-        outputs = *results, *self.updates.values(), *tangents, *gradients, *[each for each, _ in flows]
+        outputs = *returned, *self.updates.values(), *tangents, *gradients, *[each for each, _ in flows]
         return [each for each in outputs if each is not None]
 
     def _after_step(self, position: int, value: object) -> object:
@@ -162,7 +164,8 @@ class _BothPasses:
                 raise Refusal(origin_of(node).step, Declined("it writes to a tensor that others read"))
         inputs = graph.find_nodes(op="placeholder")[: len(self.inputs)]
         outputs = iter(cast(Sequence[fx.Node], graph.output_node().args[0]))
-        results = [next(outputs) for _ in self.has_tangent]
+        results = [next(outputs) for _ in self.island.results]
+        aliased = [next(outputs) for _ in self.island.aliases]
         updates = {position: next(outputs) for position in self.updates}
         tangents = [next(outputs) if is_there else None for is_there in self.has_tangent]
         gradients = [next(outputs) if is_there else None for is_there in self.has_gradient]
@@ -186,6 +189,7 @@ class _BothPasses:
             needed=[node for node in graph.nodes if node in needed],
             inputs=inputs,
             results=results,
+            aliased=aliased,
             updates=updates,
             tangents=tangents,
             gradients=gradients,

@@ -7,7 +7,7 @@ from functools import cache
 
 from torch_native.ir.axes import volume
 from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
-from torch_native.ir.limits import MAX_REGISTERS, MAX_WARPS, VECTOR_BYTES, WARP
+from torch_native.ir.limits import MAX_REGISTERS, MAX_WARPS, SECTOR_BYTES, VECTOR_BYTES, WARP
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.ir.symbols import pinned
@@ -66,9 +66,21 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
         piece=strips.piece,
         spare_bytes=spare_bytes,
     )
-    if not program.column_words:
+    if program.column_words:
+        return _persistent(tiling, problem, is_resident and chunks > 1, card)
+    return _over_whole_sectors(tiling, problem, tuning) if strips.count == 1 and not problem.joined else tiling
+
+
+def _over_whole_sectors(tiling: RowTiling, problem: RowProblem, tuning: ProgramTuning) -> RowTiling:
+    """If a further input is transposed, a block takes all the rows that share its sectors. Then it needs no staging."""
+    program = problem.program
+    down = problem.rows[0]
+    items = {number: role.item for number, role in enumerate(program.inputs) if role.kind is Kind.FULL}
+    transposed = {number: item for number, item in items.items() if down.strides[number] == item}
+    if not transposed or 0 in transposed:
         return tiling
-    return _persistent(tiling, problem, is_resident and chunks > 1, card)
+    across = max(tiling.across, SECTOR_BYTES // (min(transposed.values()) * tiling.repeat))
+    return tiling._replace(across=across) if across * tiling.lanes <= tuning.transposing_threads else tiling
 
 
 def _strips(problem: RowProblem, length: int, card: Card) -> Strips:

@@ -114,7 +114,8 @@ class _Planner:
         between_threads = tensor.columns[0] if tiling.along_rows else tensor.rows[0]
         if between_threads < SECTOR_BYTES or min(tensor.columns + tensor.rows) != role.item:
             return False
-        loads_whole_sectors = tiling.along_rows and tiling.across * tiling.repeat * role.item >= SECTOR_BYTES
+        has_neighbours = tiling.along_rows and tensor.rows[0] == role.item
+        loads_whole_sectors = has_neighbours and tiling.across * tiling.repeat * role.item >= SECTOR_BYTES
         if isinstance(role, Input) and loads_whole_sectors:  # L1 then serves the block's other rows
             return False
         if access_to(role, tensor, self.problem, tiling) is not Access.STRIDED:
