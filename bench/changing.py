@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import cast
@@ -30,6 +30,7 @@ WARM_UP_STEPS = 30  # of each contestant
 TIMED_STEPS = 80
 
 Figures = list[float]
+Times = tuple[list[float], list[float]]  # of stock's steps, and of ours
 
 
 def _steps_of(name: str, is_fused: bool) -> StepMaker:
@@ -68,32 +69,47 @@ def _timed(function: Callable[..., object], waits: list[float], step: int, *argu
     return result
 
 
-def _speeds(name: str, of_stock: StepMaker, of_ours: StepMaker) -> Figures:
-    """Stock's median milliseconds, and our speed over it by the means and by the medians.
+class Race:
+    """Stock and ours take turns. They get neighbouring sizes, and no size comes twice."""
 
-    The two get neighbouring sizes, and no size comes twice.
-    """
-    generator = random.Random(1)
-    times: dict[bool, list[float]] = {False: [], True: []}
-    for number, even in enumerate(generator.sample(WORKLOADS[name].sizes[::2], WARM_UP_STEPS + TIMED_STEPS)):
-        order = (False, True) if number % 2 else (True, False)
-        for is_ours in order:
-            step = (of_ours if is_ours else of_stock)(even + (number // 2 + is_ours) % 2)
-            with torch_native.enabled() if is_ours else nullcontext():
-                times[is_ours].append(seconds(step))
-    stock = times[False][WARM_UP_STEPS:]
-    ours = times[True][WARM_UP_STEPS:]
-    median = statistics.median(stock)
-    return [1000 * median, sum(stock) / sum(ours), median / statistics.median(ours)]
+    def __init__(self, name: str, is_fused: bool, seed: int) -> None:
+        of_stock = _steps_of(name, is_fused=False)
+        self.step_makers = of_stock, _steps_of(name, is_fused) if is_fused else of_stock
+        self.even_sizes = random.Random(seed).sample(WORKLOADS[name].sizes[::2], WARM_UP_STEPS + TIMED_STEPS)
+        self.times: Times = [], []
+
+    def run(self, until: int) -> Times:
+        """The seconds of the steps after the warm-up."""
+        for number in range(len(self.times[0]), until):
+            for is_ours in (False, True) if number % 2 else (True, False):
+                step = self.step_makers[is_ours](self.even_sizes[number] + (number // 2 + is_ours) % 2)
+                with torch_native.enabled() if is_ours else nullcontext():
+                    self.times[is_ours].append(seconds(step))
+        return self.times[0][WARM_UP_STEPS:], self.times[1][WARM_UP_STEPS:]
+
+
+def _speeds(races: Sequence[Times]) -> Figures:
+    """Stock's median milliseconds, and our speed over it by the means and by the medians."""
+    stock = [each for own, _ in races for each in own]
+    ours = [each for _, own in races for each in own]
+    by_medians = [statistics.median(theirs) / statistics.median(own) for theirs, own in races]
+    return [1000 * statistics.median(stock), sum(stock) / sum(ours), statistics.geometric_mean(by_medians)]
 
 
 def _set_up_stops(name: str, is_fused: bool) -> Callable[[], Figures]:
-    return partial(_stops, name, _steps_of(name, is_fused))
+    """The steps of a fused model only fill the cache. So they need not wait for their turn, and nor does a warm-up."""
+    stops = partial(_stops, name, _steps_of(name, is_fused))
+    if not is_fused:
+        return stops
+    stops()
+    return list
 
 
-def _set_up_speeds(name: str, is_fused: bool) -> Callable[[], Figures]:
-    of_stock = _steps_of(name, is_fused=False)
-    return partial(_speeds, name, of_stock, _steps_of(name, is_fused) if is_fused else of_stock)
+def _set_up_race(name: str, is_fused: bool, seed: int) -> Callable[[], Times]:
+    race = Race(name, is_fused, seed)
+    if is_fused:
+        race.run(WARM_UP_STEPS)
+    return partial(race.run, WARM_UP_STEPS + TIMED_STEPS)
 
 
 def main() -> None:
@@ -102,18 +118,20 @@ def main() -> None:
     parser.add_argument("--fused", action="store_true", help="with fuse_model as well")
     options = parser.parse_args()
     record.require_gpu()
-    headers = ["workload", "stock ms", "speed, mean", "speed, median", "stopped, s", "stops", "after step 20"]
+    headers = ["workload", "stock ms", "speed, mean", "speed, median"]
+    headers += [] if options.fused else ["stopped, s", "stops", "after step 20"]
     rows = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        trials = [
-            Trial(set_up, (name, options.fused), f"{folder}/{name}")
-            for name in options.workloads
-            for set_up in (_set_up_stops, _set_up_speeds)
-        ]
-        figures = cast("Iterator[Figures]", run_in_turn(trials))
+        trials = []
         for name in options.workloads:
-            stops = next(figures)
-            rows.append([name, *next(figures), *stops])
+            trials.append(Trial(_set_up_stops, (name, options.fused), f"{folder}/{name}"))
+            for seed in range(1, 1 + WORKLOADS[name].races):
+                trials.append(Trial(_set_up_race, (name, options.fused, seed), f"{folder}/{name}"))
+        outcomes = run_in_turn(trials)
+        for name in options.workloads:
+            stops = cast(Figures, next(outcomes))
+            races = [cast(Times, next(outcomes)) for _ in range(WORKLOADS[name].races)]
+            rows.append([name, *_speeds(races), *stops])
             print(*rows[-1], file=sys.stderr, flush=True)
             record.save(options, "changing shapes" + ", fused" * options.fused, headers=headers, rows=rows)
     print(tabulate(rows, headers, floatfmt=".3f"))

@@ -21,6 +21,8 @@ from examples.transformer import build, decode
 
 Row = list[Any]
 
+SAMPLING = {"do_sample": True, "min_new_tokens": 24, "max_new_tokens": 24, "pad_token_id": 0}
+
 
 def _with_norms(model: Any, forward: Callable[..., Tensor]) -> Any:
     for module in model.modules():
@@ -98,8 +100,7 @@ def model_rows(peers: list[str]) -> Iterator[Row]:
     models.pop("compile", None)  # it would compile again for each length of the cache
     prompt = tokens[:1, :512]
     graphs = {name: torch.cuda.CUDAGraph() for name in models}
-    sample = {"do_sample": True, "min_new_tokens": 24, "max_new_tokens": 24, "pad_token_id": 0}
-    eager = in_turns({name: partial(model.eval().generate, prompt, **sample) for name, model in models.items()}, 15)
+    eager = in_turns({name: partial(model.eval().generate, prompt, **SAMPLING) for name, model in models.items()}, 15)
     for name, model in models.items():
         with context_for(name):
             decode(model, prompt, 24)

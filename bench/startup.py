@@ -12,17 +12,37 @@ from typing import cast
 
 import torch
 from tabulate import tabulate
+from torch import nn
 
 import torch_native
-from bench.fusion import training_step
+from bench.fusion import SAMPLING, training_step
 from bench.harness import record
 from bench.harness.processes import Trial, run_in_turn, seconds
-from bench.models.catalogue import MODELS
+from bench.models.catalogue import MODELS, Model
 from bench.report.targets import STARTUP_TARGET
 from examples.transformer import build
 from torch_native.runtime import kernel_cache
 
-STARTERS = MODELS | {"Qwen3, 32 layers": MODELS["Qwen3"]._replace(build=partial(build, 32, 2048, "cuda", 151936))}
+Started = tuple[nn.Module, Callable[[], object]]  # a model, and its step
+
+
+def _training(setup: Model) -> Started:
+    model = setup.make()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    return model, partial(training_step, model, optimizer, partial(setup.loss(model, setup.batch), model))
+
+
+def _decoding(setup: Model) -> Started:
+    model = setup.build().eval()
+    return model, partial(model.generate, torch.randint(model.config.vocab_size, (1, 512), device="cuda"), **SAMPLING)
+
+
+_DEEP_QWEN3 = MODELS["Qwen3"]._replace(build=partial(build, 32, 2048, "cuda", 151936))
+STARTERS = {name: partial(_training, setup) for name, setup in MODELS.items()} | {
+    "Qwen3 decoding": partial(_decoding, MODELS["Qwen3"]),
+    "Qwen3 decoding, 32 layers": partial(_decoding, _DEEP_QWEN3),
+    "Qwen3, 32 layers": partial(_training, _DEEP_QWEN3),
+}
 
 _IMPORT = """
 import time, torch
@@ -45,10 +65,7 @@ def import_seconds(folder: str) -> list[float]:
 
 def _first_step(name: str, is_fused: bool, is_ours: bool, fills_cache: bool) -> Callable[[], tuple[float, int]]:
     """It gives the seconds, and the kernels that it has waited for."""
-    setup = STARTERS[name]
-    model = setup.make()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    step = partial(training_step, model, optimizer, partial(setup.loss(model, setup.batch), model))
+    model, step = STARTERS[name]()
 
     def enable_and_step() -> None:
         if is_ours:
@@ -69,7 +86,7 @@ def _first_step(name: str, is_fused: bool, is_ours: bool, fills_cache: bool) -> 
 
 def main() -> None:
     parser = record.parser_for("python -m bench.startup", __doc__)
-    parser.add_argument("--models", nargs="*", choices=STARTERS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=STARTERS, default=list(STARTERS))
     parser.add_argument("--fused", action="store_true", help="with fuse_model as well")
     options = parser.parse_args()
     record.require_gpu()

@@ -1,7 +1,7 @@
 """A training step of each of some common models: stock, under `enable()`, fused as well, and with our peers.
 
-Each model has a process of its own, whose caches start empty. Its first steps mostly compile, so they are taken side by
-side with other models', as far as the card's memory allows. All later steps are timed with the card to themselves.
+Each model has a process of its own, where the peers' caches start empty. Its first steps mostly compile, so they are
+taken side by side with other models', as far as the card's memory allows. All later steps have the card to themselves.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Trial:
     """One model and its contestants."""
 
     def __init__(self, name: str, peers: tuple[str, ...], folder: str) -> None:
-        for variable in ("TORCH_NATIVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = os.path.join(folder, variable)
         os.environ["TORCH_NATIVE_IDLE_JOBS"] = "0"
         self.name = name
@@ -141,7 +141,7 @@ def main() -> None:
     models = {}
     for name, result in measure_all(options.models, tuple(options.peers)):
         models[name] = result
-        record.save(options, "training steps", models=models)
+        record.save(options, "training steps" + ", without peers" * (not options.peers), models=models)
         print(*(f"{name}: {count} of {kernel}\n" for kernel, count in result["left"].items()), sep="", end="")
     print(training_table(models))
     print(FUSED_MODEL_TARGET)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-AT_ONCE = 15  # processes that set up side by side, and then wait for their turn
+AT_ONCE = 18  # processes that set up side by side, and then wait for their turn
 
 
 class Trial(NamedTuple):

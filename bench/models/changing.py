@@ -21,6 +21,7 @@ class Workload(NamedTuple):
     build: Callable[[], nn.Module]
     steps: Callable[[nn.Module], StepMaker]
     sizes: range
+    races: int = 1  # processes that time it. The host's noise is a larger part of a short step.
 
 
 def _tokens(batch: int, length: int) -> tuple[Tensor, Tensor]:
@@ -116,7 +117,9 @@ def _node_classification(model: nn.Module) -> StepMaker:
 
 
 WORKLOADS = {
-    "BERT inference": Workload(lambda: transformers.BertModel(transformers.BertConfig()), _embedding, range(16, 256)),
+    "BERT inference": Workload(
+        lambda: transformers.BertModel(transformers.BertConfig()), _embedding, range(16, 256), races=5
+    ),
     "BERT training": Workload(
         lambda: transformers.BertForSequenceClassification(transformers.BertConfig()), _classification, range(32, 256)
     ),
@@ -126,5 +129,6 @@ WORKLOADS = {
         partial(GraphSAGE, 128, 256, num_layers=3, out_channels=47, norm="batch_norm"),
         _node_classification,
         range(5000, 30000),
+        races=4,
     ),
 }

@@ -15,12 +15,14 @@ from torch.utils.checkpoint import checkpoint
 import torch_native
 from examples.transformer import build
 from tests import zoo
-from tests.small_models import Layer, ModelTest, Stack
+from tests.small_models import Layer, ModelTest, Stack, step
 from tests.support import also_on_gpu
 from tests.torch.test_fuse import FuseTest, both_ways
+from torch_native.dispatch import foretelling
 from torch_native.fusion import backend, compiling
 from torch_native.fusion.linear_loss import Layer as OutputLayer
 from torch_native.fusion.pending_logits import PendingLogits
+from torch_native.runtime import compile_client, kernel_cache
 
 ALONE = "left alone, since fusing would save no kernel"
 
@@ -54,6 +56,52 @@ class Blocks(ModelTest):
             self.x = self.random(3, length, 24)
             self.assert_fused_and_like(self.model, self.stock)
         self.assertEqual(self.traces.call_count, 2)
+
+    def test_layers_with_their_own_rates_of_stochastic_depth_share_a_trace(self):
+        class Dropping(Layer):
+            def forward(self, x):
+                kept = x.new_empty((len(x), 1, 1)).bernoulli_(1 - self.rate).div_(1 - self.rate)
+                return x + kept * super().forward(x.tanh())
+
+        self.model.layers = nn.ModuleList([Dropping().to(self.device) for _ in range(5)])
+        for number, layer in enumerate(self.model.layers):
+            layer.rate = 0.1 + 0.2 * number
+        stock = copy.deepcopy(self.model)
+        torch_native.fuse_model(self.model)
+        outcomes = []
+        for model in (self.model, stock):
+            torch.manual_seed(0)
+            outcomes.append(step(model, self.random(16, 5, 24)))
+        torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-3)
+        self.assertEqual(self.traces.call_count, 2)
+
+    def test_blocks_share_the_islands_that_they_have_in_common(self):
+        class Varying(nn.Module):
+            def __init__(self, width):
+                super().__init__()
+                self.up, self.down = nn.Linear(24, width), nn.Linear(width, 24, bias=False)
+
+            def forward(self, x):
+                return self.down(self.up(x.tanh() * 2).exp() * 2)
+
+        self.model.layers = nn.ModuleList([Varying(8), Varying(16)]).to(self.device)
+        stock = copy.deepcopy(self.model)
+        torch_native.fuse_model(self.model)
+        with mock.patch.object(backend, "trace", side_effect=backend.trace) as traces:
+            torch.testing.assert_close(step(self.model, self.x), step(stock, self.x), rtol=1e-4, atol=1e-4)
+        self.assertEqual(traces.call_count, 3)
+
+    def test_idle_cores_get_both_passes_of_all_its_islands_before_the_first_runs(self):
+        queued = set()
+        self.enterContext(mock.patch.object(compile_client, "idle_workers", lambda: 0 if runs.called else 1))
+        self.enterContext(mock.patch.object(foretelling, "_is_compiled", lambda executable: False))
+        self.enterContext(mock.patch.object(foretelling, "nearby_kernels", lambda *unused: {}))
+        self.enterContext(mock.patch.object(kernel_cache, "compile_when_idle", lambda ranks, _: queued.update(ranks)))
+        self.enterContext(mock.patch.object(backend, "_without_symbols", {}))
+        runs = self.watch_runs()
+        torch_native.fuse_model(self.model)
+        step(self.model, self.x)
+        self.assertEqual(queued, {launch.config for run in runs.call_args_list for launch in run.args[0].plan.launches})
 
     def test_what_would_save_no_kernel_is_left_alone(self):
         class Joining(nn.Module):

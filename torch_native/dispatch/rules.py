@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
+from torch_native.collector import without_collecting
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.records import Record
 from torch_native.dispatch.stand_ins import with_symbols
@@ -35,7 +36,7 @@ def rule_for(
     record: Record, decide: Callable[[Args, Kwargs], Record | None], args: Args, kwargs: Kwargs, sizes: list[int]
 ) -> Rule | None:
     """Decides a call again, on symbols for its sizes. None unless that gives the same record."""
-    with symbols.tracing(sizes) as trace:
+    with without_collecting(), symbols.tracing(sizes) as trace:
         try:
             traced = decide(*with_symbols((args, kwargs), iter(cast("list[int]", trace.sizes))))
             if not traced or traced.decision != record.decision:

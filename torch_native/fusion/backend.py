@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, fx
 
 from torch_native.dispatch.arguments import PLAIN_TYPES
+from torch_native.dispatch.call import Call
+from torch_native.dispatch.cards import planning_on
+from torch_native.dispatch.foretelling import foretell_all
 from torch_native.errors import Declined, Unfused
 from torch_native.fusion.capture import Compilation, Leftover, Summary, reason_in
 from torch_native.fusion.devices import is_on_our_device
@@ -25,6 +30,11 @@ from torch_native.fusion.lowering.programs import Programs
 from torch_native.fusion.lowering.sizes import Sizes
 from torch_native.fusion.lowering.tracing import trace
 from torch_native.fusion.passes import Passes
+from torch_native.ops.layouts import card_for, describe
+from torch_native.torch_private import without_dispatch_modes
+
+# Islands of models that rest on no guard, so that other blocks may have them too.
+_without_symbols = WeakValueDictionary[Hashable, Passes]()
 
 
 class Lowered(NamedTuple):
@@ -33,6 +43,7 @@ class Lowered(NamedTuple):
     turns: list[Turn]
     passes: dict[Island, Passes]  # of those that have any effect
     left: dict[Step, Declined]  # to torch
+    first: Tensor  # of the inputs that are on the device of the kernels
 
     @property
     def leftovers(self) -> list[Leftover]:
@@ -40,7 +51,13 @@ class Lowered(NamedTuple):
         steps = [step for step in self.survey.steps if self.left.get(step, EXPECTED) not in (EXPECTED, ALONE)]
         return [Leftover(step.name, *step.line, self.left[step]) for step in steps]
 
+    def calls_on_meta(self) -> list[Call]:
+        """One for each island, at the sizes of the call that is captured."""
+        with without_dispatch_modes(), planning_on(card_for(describe(self.first)).caps):
+            return [each.call_on_meta(island) for island, each in self.passes.items()]
+
     def compilation(self) -> Compilation:
+        foretell_all(self.calls_on_meta)
         launches = {island: Launch(each.launch, each.numbers_in(island)) for island, each in self.passes.items()}
         islands = [", ".join(dict.fromkeys(_calls_among(island.steps))) for island in self.passes]
         alone = _calls_among([step for step in self.survey.steps if self.left.get(step) is ALONE])
@@ -63,7 +80,8 @@ class Lowering:
 
     def lower(self, module: fx.GraphModule, inputs: Sequence[object]) -> Lowered:
         """A step that an island refuses is taken out, and all are cut anew."""
-        survey = _surveyed(module.graph, [each for each in inputs if isinstance(each, Tensor)])
+        first = _first_of_ours([each for each in inputs if isinstance(each, Tensor)])
+        survey = _surveyed(module.graph, first.device.type)
         left = (long_joins(survey) if self.must_gain else {}) | ineligible_steps(survey)
         begin: set[Step] = set()
         while True:
@@ -84,7 +102,7 @@ class Lowering:
                 else:
                     passes[island] = outcome
             if len(passes) == len(islands):
-                return Lowered(module.graph, survey, partition.turns, passes, left)
+                return Lowered(module.graph, survey, partition.turns, passes, left, first)
 
     def _misplaced(self, islands: Sequence[Island], survey: Survey) -> dict[Step, Declined]:
         found: dict[Step, Declined] = {}
@@ -94,15 +112,21 @@ class Lowering:
         return found
 
     def _outcome_for(self, island: Island) -> Passes | Refusal:
-        if island.signature not in self.outcomes:
-            sizes = Sizes(backend_fake_mode().shape_env)
-            try:
-                programs = Programs(island, trace(island), sizes)
-                self.outcomes[island.signature] = Passes(self.name, island, programs, self.warn)
-            except Refusal as refusal:
-                self.outcomes[island.signature] = refusal.with_traceback(None)
+        key = self.name, self.must_gain, torch.get_default_dtype(), island.signature
+        if key not in self.outcomes:
+            outcome = self.outcomes[key] = _without_symbols.get(key) or self._lowered(island)
+            if isinstance(outcome, Passes) and self.must_gain and not island.has_symbols:
+                _without_symbols[key] = outcome
+        return self.outcomes[key]
+
+    def _lowered(self, island: Island) -> Passes | Refusal:
+        sizes = Sizes(backend_fake_mode().shape_env)
+        try:
+            return Passes(self.name, island, Programs(island, trace(island), sizes), self.warn)
+        except Refusal as refusal:
+            return refusal.with_traceback(None)
+        finally:
             sizes.close()
-        return self.outcomes[island.signature]
 
 
 def _cut(island: Island, refusal: Refusal, left: dict[Step, Declined], begin: set[Step]) -> None:
@@ -121,15 +145,19 @@ def _calls_among(steps: Sequence[Step]) -> list[str]:
     return [step.name for step in steps if step.kernel_count]
 
 
-def _surveyed(graph: fx.Graph, tensors: Sequence[Tensor]) -> Survey:
+def _first_of_ours(tensors: Sequence[Tensor]) -> Tensor:
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES:
             raise Declined(f"{type(tensor).__name__} is not a plain tensor")
     ours = sorted(filter(is_on_our_device, tensors), key=lambda tensor: tensor.is_cpu)
     if not ours:
         raise Unfused("there is nothing to compute")
+    return ours[0]
+
+
+def _surveyed(graph: fx.Graph, device_type: str) -> Survey:
     try:
-        return survey_of(graph, ours[0].device.type)
+        return survey_of(graph, device_type)
     except Declined:
         raise
     except Exception as error:

@@ -18,6 +18,7 @@ import torch
 from torch import empty, fx
 from torch.compiler import is_dynamo_compiling
 
+from torch_native.collector import without_collecting
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.strict import object_if_strict
 from torch_native.errors import Declined
@@ -112,7 +113,7 @@ def _capture(function: Function, args: Args, kwargs: Kwargs, backend: Backend, m
 
     state = random.getstate()  # the code draws Python's random numbers before it calls the graph
     try:
-        with our_settings(call.__code__, memory):
+        with without_collecting(), our_settings(call.__code__, memory):
             torch.compile(call, backend=torch_native, fullgraph=True)(function, args, kwargs)
     except _Reached:
         outcome = outcomes[-1]

@@ -113,6 +113,7 @@ class Memory(dict[str, object]):
 def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
     """For compiling this code. No other thread compiles meanwhile, so none sees them."""
     from torch._dynamo import config, convert_frame, pgo
+    from torch._subclasses.fake_tensor import FakeTensor
     from torch.fx.experimental import _config as shape_config
 
     with convert_frame.compile_lock, ExitStack() as stack:
@@ -125,10 +126,17 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the function's own errors at length
         stack.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
+        FakeTensor.bernoulli_ = bernoulli_at_any_rate  # type: ignore[method-assign, assignment]
+        stack.callback(delattr, FakeTensor, "bernoulli_")
         states = pgo.get_code_state()
         states[pgo.CodeId.make(code)] = pgo.CodeState(memory)  # type: ignore[arg-type]
         stack.callback(states.pop, pgo.CodeId.make(code), None)
         yield
+
+
+def bernoulli_at_any_rate(x: torch.Tensor, p: float = 0.5, **options: torch.Generator | None) -> torch.Tensor:
+    """Torch's would guard a symbol's value. Then each layer with a rate of stochastic depth would take a trace."""
+    return torch.Tensor.bernoulli_(x, p.node.hint if isinstance(p, torch.SymFloat) else p, **options)
 
 
 def compiled_from(code: CodeType) -> Compiled:

@@ -5,23 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
-from torch_native.dispatch.cards import planning_on
 from torch_native.errors import Declined
 from torch_native.fusion.backend import Lowered, Lowering
 from torch_native.fusion.capture import Compilation, Function, capture
-from torch_native.fusion.dynamo_private import Memory, hint_for
+from torch_native.fusion.dynamo_private import Memory
 from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.steps import Step
-from torch_native.fusion.passes import Passes
 from torch_native.fusion.sources import name_of_input
 from torch_native.ir.plan import Plan
-from torch_native.ops.layouts import card_for, describe
-from torch_native.torch_private import hint_of, without_dispatch_modes
 
 
 def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) -> Call:
@@ -32,10 +27,7 @@ def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) ->
         lowered = Lowering(name).lower(module, inputs)
         if not lowered.passes:
             raise Declined("; ".join(map(str, lowered.leftovers)) or "there is nothing to fuse")
-        device = lowered.survey.device_type
-        first = next(each for each in inputs if isinstance(each, Tensor) and each.device.type == device)
-        with without_dispatch_modes(), planning_on(card_for(describe(first)).caps):
-            calls[:] = map(_call_on_meta, lowered.passes.values())
+        calls[:] = lowered.calls_on_meta()
         calls[0] = calls[0]._replace(program="\n".join(_description(lowered, function)))
         return Compilation(function)
 
@@ -49,16 +41,6 @@ def explained_call(function: Function, name: str, args: Args, kwargs: Kwargs) ->
     )
     results = [each for call in calls for at, each in enumerate(call.executable.allocations) if at in call.returned]
     return calls[0]._replace(executable=replace(calls[0].executable, plan=plan, allocations=results), results=None)
-
-
-def _call_on_meta(passes: Passes) -> Call:
-    tensors = [
-        torch.empty_strided(
-            list(map(hint_of, like.shape)), list(map(hint_of, like.strides)), dtype=like.dtype, device="meta"
-        )
-        for like in passes.island.takes
-    ]
-    return passes.forward_call(tensors, list(map(hint_for, passes.numbers)))
 
 
 def _description(lowered: Lowered, function: Function) -> Iterator[str]:

@@ -16,6 +16,7 @@ from torch_native.dispatch.pullbacks import Pullback
 from torch_native.dispatch.replay import Entry, Way
 from torch_native.errors import Declined
 from torch_native.fusion.dropout import Redrawing, State
+from torch_native.fusion.dynamo_private import hint_for
 from torch_native.fusion.islands.island import AfterStep, Island
 from torch_native.fusion.lowering.programs import Programs
 from torch_native.fusion.lowering.sizes import Values, evaluate
@@ -76,6 +77,11 @@ class Passes(Pullback):
         differentiable = [returned[at] for at in self.differentiable]
         node = Node(self, inputs, differentiable, saved, outputs, numbers, self.aliased_results, self.aliased_inputs)
         return call._replace(node=node, results=returned)
+
+    def call_on_meta(self, island: Island) -> Call:
+        """Inside a backend of Dynamo's, for an island with the same signature."""
+        numbers = list(map(hint_for, self.numbers_in(island)))
+        return self.forward_call([like.on_meta() for like in island.takes], numbers)
 
     def backward_call(self, gradients: Gradients, saved: Sequence[Tensor], numbers: Sequence[float]) -> Call:
         schedule, results = self.programs.backward(tuple([each is not None for each in gradients]))

@@ -9,7 +9,6 @@ the same path through the code, and the steps compute what that would. `dispatch
 from __future__ import annotations
 
 import ctypes
-import gc
 import math
 import operator
 import struct
@@ -81,12 +80,7 @@ current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 @contextmanager
 def tracing(sizes: list[int]) -> Iterator[Trace]:
-    """Afterwards its symbols are constants, in case a cache has kept one.
-
-    Its thousands of objects are gone by then. So it holds off Python's collector, which they would otherwise start.
-    """
-    was_collecting = gc.isenabled()
-    gc.disable()
+    """Afterwards its symbols are constants, in case a cache has kept one."""
     trace = Trace(sizes)
     token = current.set(trace)
     try:
@@ -98,8 +92,6 @@ def tracing(sizes: list[int]) -> Iterator[Trace]:
                 symbol.register = CONSTANT
         trace.sizes.clear()
         trace.steps.clear()
-        if was_collecting:
-            gc.enable()
 
 
 class Symbol:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_native.fusion import dropout
 from torch_native.fusion.islands.likeness import Likeness
+from torch_native.fusion.islands.rewrites import out_of_place
 from torch_native.fusion.islands.steps import Step
 from torch_native.torch_private import SYMBOLIC_TYPES, Extent, expression_of
 
@@ -110,6 +111,10 @@ class Island:
         return list({id(each): each for each in found}.values())
 
     @property
+    def has_symbols(self) -> bool:
+        return bool(self.scalars) or any(like.has_symbols for like in self.takes)
+
+    @property
     def kernel_count(self) -> int:
         """Of the forward pass as written."""
         return sum(step.kernel_count for step in self.steps)
@@ -133,13 +138,17 @@ class Island:
         for bias, product in self.biases:
             values[id(product)] = _Biased.apply(results[product], results[bias])
         for position, step in enumerate(self.steps):
-            own = values
-            if step.overwrites:
-                with torch.enable_grad():
-                    own = values | {id(step.overwrites): cast(Tensor, values[id(step.overwrites)]).clone()}
-            args, kwargs = step.bound(lambda each, own=own: own.get(id(each), each))  # type: ignore[misc]
-            assert step.modes
-            with step.modes.entered():
-                results[step] = step.call(*args, **kwargs)
+            results[step] = _result_of(out_of_place(step), values)
             values[id(step)] = after_step(position, results[step])
         return [cast(Tensor, results[step]) for step in self.returned]
+
+
+def _result_of(step: Step, values: dict[int, object]) -> object:
+    """`values` go by the ids of steps and symbols. A step overwrites only a copy."""
+    if step.overwrites:
+        with torch.enable_grad():
+            values = values | {id(step.overwrites): cast(Tensor, values[id(step.overwrites)]).clone()}
+    args, kwargs = step.bound(lambda each: values.get(id(each), each))
+    assert step.modes
+    with step.modes.entered():
+        return step.call(*args, **kwargs)

@@ -54,6 +54,15 @@ class Likeness(NamedTuple):
     def is_empty(self) -> bool:
         return 0 in map(expression_of, self.shape)
 
+    @property
+    def has_symbols(self) -> bool:
+        return not all(isinstance(expression_of(each), int) for each in self.shape + self.strides)
+
+    def on_meta(self) -> Tensor:
+        """With the sizes of the call that is captured."""
+        shape, strides = (list(map(hint_of, each)) for each in (self.shape, self.strides))
+        return torch.empty_strided(shape, strides, dtype=self.dtype, device="meta")
+
     def empty(self) -> Tensor:
         return torch.empty_strided(
             self.shape, self.strides, dtype=self.dtype, device=self.device, requires_grad=self.requires_grad

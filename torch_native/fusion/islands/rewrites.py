@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from torch_native.fusion.dynamo_private import bernoulli_at_any_rate
 from torch_native.fusion.islands.steps import Step
 
 
 def rewrite(step: Step) -> None:
     if _assigns_a_number(step):
         step.target = _fill_part
+    elif step.target == "bernoulli_":
+        step.target = bernoulli_at_any_rate
     elif step.target == "new_empty":  # which would have the island that makes its operand run first
         like = step.operands[0].likeness
         step.target = torch.empty
@@ -24,6 +29,17 @@ def rewrite(step: Step) -> None:
         step.target = _unbind_as_laid_out
         step.args = x, dims[0] if dims else 0, step.operands[0].likeness.order[::-1]
         step.kwargs = {}
+
+
+def out_of_place(step: Step) -> Step:
+    """The usual steps that overwrite their operand, without that. A trace that writes takes twice as long."""
+    if not step.overwrites or not step.modes or (step.likeness.requires_grad and not step.modes.has_grad):
+        return step
+    if step.target in (functional.relu, functional.silu) and step.kwargs.get("inplace"):
+        return replace(step, kwargs=step.kwargs | {"inplace": False}, overwrites=None)
+    if step.target is operator.iadd and all(each.likeness.dtype == step.likeness.dtype for each in step.operands):
+        return replace(step, target=operator.add, overwrites=None)
+    return step
 
 
 def _assigns_a_number(step: Step) -> bool:

@@ -31,7 +31,11 @@ class Label:
         return f"label{self.serial}[{self.extent}]"
 
     def leaves(self) -> list[Label]:
-        return leaves_of(self.parts) if self.parts else [self]
+        if not self.parts:
+            return [self]
+        found = leaves_of(self.parts)
+        self.parts = tuple(found)  # a label is replaced again and again
+        return found
 
 
 Dim = Label | None  # None if its extent is 1
