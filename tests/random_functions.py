@@ -111,7 +111,8 @@ def instance_norm(x, bias):
 
 def linear(x, bias):
     weight = x.new_ones(x.shape[-1], x.shape[-1]).triu()
-    return functional.linear(x, weight, bias.flatten(0, -2)[0] if bias.dim() > 1 else bias)
+    row = bias.flatten(0, -2)[0] if bias.dim() > 1 else bias
+    return functional.linear(x, weight, row.to(x.dtype))
 
 
 def roll(x, shifts, dims):

@@ -74,6 +74,15 @@ class Splitting(IslandTest):
             text, r"(?s)takes x\n.*torch runs topk at .*has no kernel.*takes the result of.*TileRows.*TileRows"
         )
 
+    def test_an_op_that_gives_another_dtype_than_on_fakes(self):
+        def function(x, weight, bias):
+            return functional.linear(x, weight, bias) * 2
+
+        x = self.random(4, 3, 8, dtype=torch.bfloat16).transpose(0, 1)  # so torch adds the bias in place
+        arguments = x, self.random(8, 8, dtype=torch.bfloat16), self.random(8)
+        with mock.patch.dict(os.environ, TORCH_NATIVE_STRICT="0"), self.complaints():
+            self.assert_same_bits(fuse(function)(*arguments), function(*arguments))
+
     def test_a_dim_that_meets_another_of_its_own_tensor(self):
         square = self.random(8, 8)
         self.assert_islands(1, lambda x: x + x.T, square)

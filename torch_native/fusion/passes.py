@@ -62,6 +62,8 @@ class Passes(Pullback):
         programs = self.programs
         values = self._values(numbers)
         programs.graph.numbers.check(values)
+        if any(tensor.dtype != like.dtype for tensor, like in zip(tensors, self.island.takes, strict=True)):
+            raise Declined("one of torch's ops has given another dtype than it did in the trace")
         if any(describe(tensors[position]).misalignment for position in self.dropped):
             raise Declined("the input of a dropout is not aligned, which changes torch's mask")
         result_count = len(programs.results)
