@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support import OpTest
-from torch_native.fusion import captures
+from torch_native.fusion import backend, captures
 from torch_native.fusion.passes import Passes
 
 
@@ -60,6 +60,7 @@ class ModelTest(OpTest):
         self.both = self.model, self.stock
         self.x = self.random(3, 5, 24)
         self.traces = self.enterContext(mock.patch.object(captures, "capture", side_effect=captures.capture))
+        self.enterContext(mock.patch.object(backend, "_without_symbols", {}))  # which other tests have left
         self.launches = 0
         usual = Passes.launch
 

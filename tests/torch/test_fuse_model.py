@@ -97,7 +97,6 @@ class Blocks(ModelTest):
         self.enterContext(mock.patch.object(foretelling, "_is_compiled", lambda executable: False))
         self.enterContext(mock.patch.object(foretelling, "nearby_kernels", lambda *unused: {}))
         self.enterContext(mock.patch.object(kernel_cache, "compile_when_idle", lambda ranks, _: queued.update(ranks)))
-        self.enterContext(mock.patch.object(backend, "_without_symbols", {}))
         runs = self.watch_runs()
         torch_native.fuse_model(self.model)
         step(self.model, self.x)

@@ -112,7 +112,9 @@ class Memory(dict[str, object]):
 @contextmanager
 def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
     """For compiling this code. No other thread compiles meanwhile, so none sees them."""
-    from torch._dynamo import config, convert_frame, pgo
+    from unittest import mock
+
+    from torch._dynamo import config, convert_frame, guards, pgo
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.fx.experimental import _config as shape_config
 
@@ -126,8 +128,9 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the function's own errors at length
         stack.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
-        FakeTensor.bernoulli_ = bernoulli_at_any_rate  # type: ignore[method-assign, assignment]
-        stack.callback(delattr, FakeTensor, "bernoulli_")
+        stack.enter_context(mock.patch.object(FakeTensor, "bernoulli_", bernoulli_at_any_rate))
+        # It flushes the CPU's caches to time the guards for a log, which takes an eighth of a block's capture.
+        stack.enter_context(mock.patch.object(guards, "profile_guard_manager", lambda *unused: 0.0, create=True))
         states = pgo.get_code_state()
         states[pgo.CodeId.make(code)] = pgo.CodeState(memory)  # type: ignore[arg-type]
         stack.callback(states.pop, pgo.CodeId.make(code), None)

@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch_native.fusion.dynamo_private import bernoulli_at_any_rate
 from torch_native.fusion.islands.steps import Step
 
+_OUT_OF_PLACE: dict[object, str] = {operator.iadd: "add", "add_": "add", "mul_": "mul", "div_": "div"}
+
 
 def rewrite(step: Step) -> None:
     if _assigns_a_number(step):
@@ -37,8 +39,8 @@ def out_of_place(step: Step) -> Step:
         return step
     if step.target in (functional.relu, functional.silu) and step.kwargs.get("inplace"):
         return replace(step, kwargs=step.kwargs | {"inplace": False}, overwrites=None)
-    if step.target is operator.iadd and all(each.likeness.dtype == step.likeness.dtype for each in step.operands):
-        return replace(step, target=operator.add, overwrites=None)
+    if step.target in _OUT_OF_PLACE and all(each.likeness.dtype == step.likeness.dtype for each in step.operands):
+        return replace(step, target=_OUT_OF_PLACE[step.target], overwrites=None)
     return step
 
 
