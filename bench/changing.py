@@ -27,6 +27,7 @@ from torch_native.runtime import kernel_cache
 COLD_STEPS = 200
 EARLY_STEPS = 20
 WARM_UP_STEPS = 30  # of each contestant
+WAKING_STEPS = 6  # of those, which always come right before the timed ones
 TIMED_STEPS = 80
 
 Figures = list[float]
@@ -108,7 +109,7 @@ def _set_up_stops(name: str, is_fused: bool) -> Callable[[], Figures]:
 def _set_up_race(name: str, is_fused: bool, seed: int) -> Callable[[], Times]:
     race = Race(name, is_fused, seed)
     if is_fused:
-        race.run(WARM_UP_STEPS)
+        race.run(WARM_UP_STEPS - WAKING_STEPS)
     return partial(race.run, WARM_UP_STEPS + TIMED_STEPS)
 
 

@@ -31,7 +31,7 @@ def run_in_turn(trials: Sequence[Trial]) -> Iterator[object]:
                 ready.result()
             for process, trial in turns:
                 yield process.submit(_run, trial).result()
-                process.shutdown(wait=False)
+                process.shutdown()  # the end of a CUDA context can hold up the next trial
 
 
 @cache
@@ -43,6 +43,7 @@ def _prepared(trial: Trial) -> Callable[[], object]:
 def _set_up(trial: Trial) -> None:
     _prepared(trial)
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
 
 def _run(trial: Trial) -> object:

@@ -197,7 +197,7 @@ def has_unknown_sizes(value: object) -> bool:
 def hint_for(expression: Extent) -> float:
     """Its value in the call that is being captured. A symbol that is not Dynamo's counts as 0."""
     environment: ShapeEnvironment = backend_fake_mode().shape_env
-    hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    hints = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     value = expression.xreplace({symbol: hints.get(symbol, 0) for symbol in expression.free_symbols})
     return int(value) if expression.is_integer else float(value)
 
