@@ -32,10 +32,10 @@ from bench.suites.catalogue import SUITES
 TABLES = {"host": "host time"}  # the section behind each name in the page
 TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
 TABLES |= {"everyday": "everyday functions", "skips": "ResNet-50's skips"}
-TABLES |= {"fused_model": "fused model", "fused_host": "fused host time"}
-TABLES |= {"new_shapes": "new shapes", "changing": "changing shapes"}
-TABLES |= {"import": "import", "first_steps": "first steps"}
-TRAINING = "training steps"
+TABLES |= {"fused_host": "fused host time"}
+TABLES |= {"new_shapes": "new shapes", "changing": "changing shapes", "changing_fused": "changing shapes, fused"}
+TABLES |= {"import": "import", "first_steps": "first steps", "first_steps_fused": "first steps, fused"}
+TRAINING = {"training": "training steps, without peers", "training_peers": "training steps"}
 
 Sections = dict[str, dict[str, Any]]
 
@@ -114,7 +114,7 @@ def page(sections: Sections) -> str:
         suites=suite_table(results, "github"),
         **{suite: _cases(_results(sections, suite)) for suite in ("fused_rows", "channel_norms", "more_reductions")},
         variants=_variants(sections),
-        training=training_table(sections[TRAINING]["models"], "github"),
+        **{key: training_table(sections[name]["models"], "github") for key, name in TRAINING.items()},
         **{
             key: _table(sections[name]["rows"], sections[name]["headers"], 4 if key == "convergence" else 2)
             for key, name in TABLES.items()
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="?", default=Path("docs/results.json"))
     path = parser.parse_args().results
     sections = json.loads(path.read_text())
-    if missing := {*SUITES, *TABLES.values(), TRAINING} - set(sections):
+    if missing := {*SUITES, *TABLES.values(), *TRAINING.values()} - set(sections):
         parser.error(f"{path} has no results for: {', '.join(sorted(missing))}")
     rates = Rates(*sections["models"]["rates"])
     plot_by_size(_results(sections, *CASE_FILES), rates, path.with_name("bandwidth.png"))

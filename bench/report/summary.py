@@ -134,4 +134,5 @@ def training_table(models: dict[str, Result], style: str = "simple") -> str:
         for who in result["ms"]
     ]
     headers = ["model", "with", "ms", "speed", "at a small batch", "GiB", "first step, s", "ATen reductions left"]
-    return tabulate(rows, headers, style, floatfmt=".2f")
+    columns = {header: cells for header, *cells in zip(headers, *rows, strict=True) if set(cells) != {None}}
+    return tabulate(columns, "keys", style, floatfmt=".2f")

@@ -83,7 +83,7 @@ class Island:
 
     @cached_property
     def signature(self) -> Hashable:
-        """What two islands of a graph agree in if they do the same, each to its own inputs."""
+        """What two islands agree in if they do the same, each to its own inputs."""
         numbers = {step: number for number, step in enumerate([*self.inputs, *self.steps])}
 
         def token(argument: object) -> int | str:
@@ -93,8 +93,9 @@ class Island:
 
         inputs = [(step.likeness.signature, step.is_convolution, self._first_to_share(step)) for step in self.inputs]
         steps = [(step.target, repr(step.bound(token)), step.modes, bool(step.overwrites)) for step in self.steps]
+        returned = [(token(step), step.likeness.signature) for step in self.returned]
         biases = [tuple(map(token, each)) for each in self.biases]
-        return tuple(inputs), tuple(steps), tuple(map(token, self.returned)), tuple(biases)
+        return tuple(inputs), tuple(steps), tuple(returned), tuple(biases)
 
     def _first_to_share(self, step: Step) -> int:
         """The position of the first input that lies in the same memory."""
