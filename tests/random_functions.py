@@ -200,7 +200,7 @@ def _is_undefined(step, before, after):
         return bool(before.isnan().any())
     if "logsumexp" in step and (after.abs() < 1e-4).any():  # of a log-softmax, which leaves only rounding errors
         return True
-    if "_norm(" in step and not before.isfinite().all():
+    if "_norm(" in step and not (before.isfinite().all() and after.isfinite().all()):
         return True
     if "relu" in step and before[before == 0].signbit().any():  # only the CPU's keeps the sign
         return True

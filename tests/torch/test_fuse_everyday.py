@@ -101,6 +101,15 @@ class Traffic(OpTest):
         entry = torch_native.fusion.passes._FORWARD
         return entry._run(entry.decide(args, kwargs), args)
 
+    def test_a_reduction_over_a_few_parts_reads_the_terms_of_a_saved_sum(self):
+        def maxout(x, y):
+            total = x + y
+            return total, torch.stack(total.chunk(2, -1)).amax(0)
+
+        arguments = [self.random(3, 16).requires_grad_() for _ in range(2)]
+        tangents = self.random(3, 16), self.random(3, 8)
+        torch.testing.assert_close(*[both_ways(each, tangents, arguments) for each in (fuse(maxout), maxout)])
+
     def test_what_the_gradients_do_not_need_is_not_saved(self):
         x, branch, gate = self.random(2, 5, 24), self.random(2, 5, 24), self.random(2, 24)
         y, saved = self.saved_by(everyday.gated_residual, x, branch, gate)

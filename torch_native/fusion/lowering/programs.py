@@ -11,7 +11,7 @@ from torch_native.fusion.islands.island import Island
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.islands.steps import Step
 from torch_native.fusion.lowering.calls import Schedule
-from torch_native.fusion.lowering.elements import Buffer, Statistic, whole
+from torch_native.fusion.lowering.elements import Buffer, Statistic, elements_in, whole
 from torch_native.fusion.lowering.graph import Graph
 from torch_native.fusion.lowering.labelling import Labelling
 from torch_native.fusion.lowering.nodes import Refusal, origin_of, tensor_of
@@ -54,7 +54,11 @@ class Programs:
         stores = self._forward_stores()
         everything = (True,) * len(self.tangents)
         gradients = self._gradients(everything)
-        saved = _forward_statistics(gradients.stores)
+        read = _read_by(gradients.stores)
+        # A reduction over unrolled parts leaves no statistic, but the formula that it has in the forward pass.
+        inputs = [at for at, buffer in enumerate(self.inputs) if at in self.kept.inputs or buffer in read]
+        self.kept = self.kept._replace(inputs=inputs)
+        saved = [each for each in read if isinstance(each, Statistic) and not each.reduced.is_backward]
         kernels = Scheduler(sizes, self.statistics, is_backward=False).kernels(stores, saved)
         self.saved_statistics = [self.statistics[each] for each in saved]
         outputs = self.results + self.saved_statistics
@@ -138,8 +142,8 @@ def _identity(buffer: Buffer, stores: Sequence[Store]) -> Hashable:
     return buffer.dtype, order, places, record(store.value for store in stores)
 
 
-def _forward_statistics(stores: Sequence[Store]) -> list[Statistic]:
-    """Those that the stores of a backward pass need."""
-    direct = statistics_in(store.value for store in stores)
-    indirect = statistics_in(value for each in reductions_behind(direct, is_backward=True) for value in each.operands)
-    return [each for each in dict.fromkeys(direct + indirect) if not each.reduced.is_backward]
+def _read_by(stores: Sequence[Store]) -> list[object]:
+    """The buffers and statistics that the stores of a backward pass need, and that its reductions do."""
+    direct = [store.value for store in stores]
+    indirect = [value for each in reductions_behind(statistics_in(direct), is_backward=True) for value in each.operands]
+    return list(dict.fromkeys(each.source for each in elements_in(direct) + elements_in(indirect)))
