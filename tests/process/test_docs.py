@@ -13,6 +13,10 @@ PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.gl
 SECTIONS = json.loads((ROOT / "docs/results.json").read_text())
 
 
+def speed(result, contestant):
+    return f"{result['ms']['stock'] / result['ms'][contestant]:.2f}x"
+
+
 class Docs(unittest.TestCase):
     def test_examples_run(self):
         examples = [example for text in PAGES.values() for example in re.findall(r"(?s)```python\n(.*?)```", text)]
@@ -42,13 +46,14 @@ class Docs(unittest.TestCase):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
     def test_the_readme_repeats_the_results(self):
-        for model, result in SECTIONS["training steps"]["models"].items():
-            times, names = result["ms"], ("ours", "compile", "liger")
-            speeds = (f"{times['stock'] / times[name]:.2f}x" if name in times else "" for name in names)
-            firsts = " / ".join(f"{result['first s'][name]:.0f}" for name in names[1:] if name in times)
-            self.assertIn(f"| {' | '.join([model, *speeds, firsts])} |", README)
-        for _, _, memory, training, eager, _ in SECTIONS["fused model"]["rows"]:
-            self.assertIn(f"| {training:.2f}x | {memory:.1f} GiB | {f'{eager:.2f}x' if eager else 'not run'} |", README)
+        firsts = {model: f"{stock + more:.0f} s" for model, stock, more, *_ in SECTIONS["first steps, fused"]["rows"]}
+        models = SECTIONS["training steps, without peers"]["models"]
+        for model, result in models.items():
+            peer = SECTIONS["training steps"]["models"].get(model)
+            ours = speed(result, "ours"), speed(result, "ours, fused"), firsts.get(model, "")
+            compiled = (speed(peer, "compile"), f"{peer['first s']['compile']:.0f} s") if peer else ("", "")
+            self.assertIn(f"| {' | '.join([model, *ours, *compiled])} |", README)
+        self.assertIn(f"GPT-2 reaches {speed(models['GPT-2'], 'ours, no logits')}", README)
         for suite in ("models", "cliffs", "fused_rows", "channel_norms", "copies", "transposes", "more_reductions"):
             results = SECTIONS[suite]["results"]
             best = Standing.against("best", contested(results))
