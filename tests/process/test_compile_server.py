@@ -97,7 +97,7 @@ with torch_native.enabled("cat"):
 print(kernel_cache.compiled_count)
 """
         self.assertEqual(self.run_script(script, TORCH_NATIVE_IDLE_JOBS="1"), "0\n")
-        impatient = "object.__setattr__(torch_native.planning.tuning.HOST, 'put_off_seconds', 0.5)\n"
+        impatient = "object.__setattr__(torch_native.planning.host_tuning.HOST, 'put_off_seconds', 0.5)\n"
         for file in self.kernels():
             file.path.unlink()
         never_stored = "kernel_cache.compile_client.compile_when_idle = lambda jobs: None\n"

@@ -23,7 +23,7 @@ from tests.torch.test_fuse import FuseTest, both_ways
 from torch_native import StrictError, fuse
 from torch_native.dispatch.replay import Entry
 from torch_native.fusion import captures, fused
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.runtime import kernel_cache
 
 STEP = 0

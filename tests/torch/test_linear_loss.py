@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support import GpuTest, OpTest, also_on_gpu
 from torch_native import StrictError, linear_cross_entropy
 from torch_native.fusion import linear_loss
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 
 CLASSES = 101
 

@@ -22,7 +22,7 @@ from torch_native.dispatch.arguments import tensors_of
 from torch_native.dispatch.cards import forget_plans
 from torch_native.dispatch.declaration import OPS
 from torch_native.errors import PutOff
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.runtime import executable, interpreted, kernel_cache
 
 

@@ -12,7 +12,7 @@ from examples.expert_sum import ScaledSum
 from tests.support import OpTest, also_on_gpu
 from torch_native.dispatch import native
 from torch_native.dispatch.cards import forget_plans
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.runtime.executable import Executable
 
 

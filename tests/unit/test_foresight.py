@@ -9,7 +9,8 @@ from torch_native.dispatch.cards import planning_on
 from torch_native.dispatch.declaration import OPS
 from torch_native.hw_caps import H100
 from torch_native.planning import foresight
-from torch_native.planning.tuning import HOST, Card
+from torch_native.planning.host_tuning import HOST
+from torch_native.planning.tuning import Card
 
 
 class Foresight(unittest.TestCase):

@@ -14,7 +14,7 @@ from torch_native.hw_caps import H100
 from torch_native.ir.axes import Axis, axes_of, merge
 from torch_native.ir.schema import Divisor, Integer, Schema, Slot, Struct, Table
 from torch_native.planning.cache import plans
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 
 
 class Axes(unittest.TestCase):

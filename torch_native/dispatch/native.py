@@ -17,7 +17,7 @@ from torch_native.cuda_driver import address_in_library
 from torch_native.dispatch.arguments import Keyed
 from torch_native.dispatch.strict import LENIENT
 from torch_native.locks import fork_safe_lock
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.runtime import extension, interpreted, launcher
 from torch_native.runtime.devices import has_driver
 from torch_native.torch_private import hidden_from_dynamo, implementation_address

@@ -10,7 +10,7 @@ import torch
 from torch_native.dispatch import native
 from torch_native.dispatch.strict import is_strict
 from torch_native.errors import NotOurs, PutOff
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.runtime import compile_client, kernel_cache
 from torch_native.runtime.devices import INTERPRETER
 from torch_native.runtime.executable import Executable

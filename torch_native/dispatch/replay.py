@@ -22,7 +22,7 @@ from torch_native.dispatch.records import Decision, Record, record_of
 from torch_native.dispatch.rules import Rule, is_worth_a_rule, rule_for
 from torch_native.dispatch.strict import object_if_strict
 from torch_native.errors import Declined, NotOurs, Overlapping, PutOff
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.runtime.executable import Allocation
 from torch_native.torch_private import (
     below_autograd,

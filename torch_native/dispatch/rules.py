@@ -13,7 +13,7 @@ from torch_native.dispatch.records import Record
 from torch_native.dispatch.stand_ins import with_symbols
 from torch_native.ir import symbols
 from torch_native.ir.symbols import CONSTANT, Trace, register_of
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 
 _STEP = struct.Struct("<HHHxxq")
 _PATCH = struct.Struct("<IHH")  # a byte offset into the record's words, the bytes there, and the register that has them

@@ -14,7 +14,7 @@ from torch_native.errors import Declined
 from torch_native.fusion.capture import Backend, Capture, Function, capture, variables_of
 from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.dynamo_private import Memory
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import (
     has_only_device_modes,
     has_only_plain_modes,

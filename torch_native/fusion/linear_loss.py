@@ -20,7 +20,7 @@ from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.fused import fuse
 from torch_native.ir.formats import compute_type
 from torch_native.ir.integers import ceil_div, round_up
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import hidden_from_dynamo, is_watched
 
 Adjustment = tuple[str, tuple[float, ...]]  # of the logits: an elementwise method of Tensor, with its numbers

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from torch_native.caching import BoundedCache
 from torch_native.ir import symbols
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 
 _ENTRY_BYTES = 1024  # of Python's own objects
 _KEY_ITEM_BYTES = 512  # the largest are layouts

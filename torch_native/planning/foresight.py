@@ -13,9 +13,10 @@ from torch_native.ir.integers import round_up
 from torch_native.ir.plan import Config, Plan
 from torch_native.ir.problems import ReduceProblem, RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.planning.host_tuning import HOST
 from torch_native.planning.reduce.driver import plan_reduction
 from torch_native.planning.rows.driver import plan_rows
-from torch_native.planning.tuning import HOST, Card
+from torch_native.planning.tuning import Card
 
 Problem = ReduceProblem | RowProblem
 Axes = tuple[Axis, ...]

@@ -1,6 +1,6 @@
 // For an op whose bits are torch's. Most of its families need only a few rules, which are made at once. In any other,
 // a call that no rule covers is left to torch until it has come so often that a plan pays. So is one whose kernel is
-// being compiled. `tuning.py` has the numbers.
+// being compiled. `host_tuning.py` has the numbers.
 
 #pragma once
 

@@ -15,7 +15,7 @@ import torch
 from torch_native.fusion.islands.island import Alias, Bias, Island
 from torch_native.fusion.islands.partition import Partition
 from torch_native.fusion.islands.steps import Step
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import expression_of, hint_of
 
 User = Step | Island

@@ -13,7 +13,7 @@ from torch_native.fusion.lowering.labels import Dim, Label, check_distinct, leav
 from torch_native.fusion.lowering.nodes import argument_of, blaming, dim_of, name_of, operands_of, tensor_of
 from torch_native.fusion.lowering.sizes import Sizes, expanded
 from torch_native.fusion.lowering.tracing import Traced
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import Extent
 
 

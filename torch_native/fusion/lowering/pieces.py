@@ -17,7 +17,7 @@ from torch_native.fusion.lowering.labelling import Cut
 from torch_native.fusion.lowering.labels import Label, Tangled, check_distinct, leaves_of
 from torch_native.fusion.lowering.sizes import Sizes, expanded
 from torch_native.ir.values import Value
-from torch_native.planning.tuning import HOST
+from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import Extent
 
 
