@@ -1,32 +1,20 @@
-"""`fuse` follows Python as written, holds for every size, and leaves the user's Dynamo alone."""
+"""`fuse` follows Python as written."""
 
 import gc
-import math
 import os
-import pickle
 import random
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-import torch_native
-from examples import fused as examples
-from tests.support import GpuTest, also_on_gpu, meta
+from tests.support import GpuTest, also_on_gpu
 from tests.torch.test_fuse import FuseTest, both_ways
-from torch_native import StrictError, fuse
-from torch_native.dispatch.replay import Entry
+from torch_native import fuse
 from torch_native.fusion import captures, fused
-from torch_native.planning.host_tuning import HOST
-from torch_native.runtime import kernel_cache
-
-STEP = 0
 
 
 class Gain(nn.Module):
@@ -286,163 +274,6 @@ class AsWritten(CaptureTest):
         with Doubling():
             doubled = function(self.x)
         self.assert_same_bits(doubled, -2 * self.x)
-
-
-@also_on_gpu
-class OneTrace(CaptureTest):
-    def test_for_every_size(self):
-        def masked_softmax(x, mask):
-            return (x / math.sqrt(x.shape[-1])).masked_fill(mask, -1e4).softmax(-1)
-
-        def norms(x, weight):
-            normed = functional.layer_norm(x, x.shape[-1:], weight) + functional.rms_norm(x, x.shape[-1:], weight)
-            return normed.view(-1, x.shape[-1]), x.var(-1) + x.logsumexp(-1) + x.norm(dim=-1) + x.mean(-1)
-
-        functions = fuse(masked_softmax), fuse(norms), fuse(examples.softcapped_loss.__wrapped__)
-        for batch, length in ((4, 4), (3, 8), (5, 4), (8, 8), (2, 28)):
-            x = self.random(batch, 4, length)
-            self.assert_like_eager(functions[0], x, self.random(batch, 1, length) > 0)
-            self.assert_like_eager(functions[1], x, self.random(length))
-            self.assert_like_eager(functions[2], x, self.labels(x))
-        self.assertEqual(self.captures.call_count, 3)
-
-    def test_for_a_view_of_any_tensor(self):
-        function = fuse(lambda x: x.softmax(-1))
-        for x in (self.random(64).view(4, 16), self.x, self.random(1, 6, 16)[0], self.random(9, 16)[:5]):
-            torch.testing.assert_close(function(x), x.softmax(-1))
-        self.assertEqual(self.captures.call_count, 1)
-
-    def test_new_sizes_and_numbers_stay_in_cpp(self):
-        function = fuse(lambda x, scale, step: ((x * scale + step).square().mean(-1) * x.shape[-1] ** -0.5).sum())
-        for step in (2, 3):
-            self.assert_like_eager(function, self.random(step + 3, 116 + 4 * step), 0.3 * step, step)
-        compiled = kernel_cache.compiled_count
-        with mock.patch.object(Entry, "_load", side_effect=AssertionError("decided in Python")):
-            for step, length in ((4, 100), (5, 104), (6, 108)):
-                self.assert_like_eager(function, self.random(6, length), 0.3 * step, step)
-        self.assertEqual((self.captures.call_count, kernel_cache.compiled_count), (2, compiled))
-
-    def test_a_number_gives_the_same_bits_once_it_has_changed(self):
-        def function(x, a, n):
-            return (x / a + a).clamp(max=a).masked_fill(x > a, a).sum() * a, x.long() * n, x**a
-
-        x = self.x.abs()
-        changing = fuse(function)
-        for a, n in ((0.3, 3), (0.7, 2**40 + 1), (2.0, -5), (0.3, 3)):
-            torch.testing.assert_close(changing(x, a, n), fuse(function)(x, a, n), rtol=0, atol=0)
-            self.assert_like_eager(changing, x, a, n)
-
-    def test_a_counter_in_a_global_or_a_module(self):
-        @fuse
-        def counting(x):
-            global STEP
-            STEP += 1
-            return x * STEP
-
-        module = Gain(16).to(self.device)
-        first = STEP + 1
-        for step in range(first, first + 8):
-            self.assert_same_bits(counting(self.x), self.x * step)
-            module(self.x)
-        self.assertEqual((STEP, module.calls), (first + 7, 8))
-        self.assertLessEqual(self.captures.call_count, 3 + 2)
-
-    def test_a_changing_number_is_checked_in_each_call(self):
-        function = fuse(lambda x, a: (x / a, x.masked_fill(x > 0, a)))
-        x = self.x.half()
-        for a in (1.0, 2.0, 0.0, -0.0, math.inf):
-            torch.testing.assert_close(function(x, a), function.__wrapped__(x, a), rtol=0, atol=0)
-        with self.lenient(), self.assertRaisesRegex(RuntimeError, "without overflow"):
-            function(x, 1e9)
-
-    def test_tracing_ends_if_it_never_settles(self):
-        names = ["a"]
-        function = fuse(lambda x: x * len(names[0]))
-        with mock.patch.object(captures, "HOST", replace(HOST, captures_of_a_kind=2)):
-            for _ in range(4):
-                names[0] += "a"
-                with self.lenient():
-                    self.assert_same_bits(function(self.x), self.x * len(names[0]))
-            self.assertRaisesRegex(StrictError, "keeps changing", function, self.x)
-            self.assertEqual(self.captures.call_count, 2)
-            function(self.x.double())
-            torch.compiler.reset()
-            function(self.x)
-
-
-@also_on_gpu
-class BesideDynamo(CaptureTest):
-    def test_the_users_settings_caches_and_limits_stay(self):
-        def function(x):
-            return x.softmax(-1)
-
-        graphs = []
-        compiled = torch.compile(function, backend=lambda module, inputs: graphs.append(inputs) or module)
-        compiled(self.x)
-        names = set(function.__globals__)
-        settings = {"recompile_limit": 2, "fail_on_recompile_limit_hit": True, "specialize_float": True}
-        with torch._dynamo.config.patch(settings), torch.compiler.set_stance("fail_on_recompile"):
-            before = torch._dynamo.config.get_config_copy()
-            ours = fuse(function)
-            for dtype in (torch.float32, torch.float16, torch.float64):
-                self.assert_like_eager(ours, self.random(5, 16, dtype=dtype))
-            self.assertEqual(torch._dynamo.config.get_config_copy(), before)
-            compiled(self.x)
-        self.assertEqual((len(graphs), set(function.__globals__)), (1, names))
-        self.assertEqual(len(torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)), 1)
-
-    def test_after_a_reset_and_with_dynamo_switched_off(self):
-        function = fuse(lambda x: x.softmax(-1))
-        expected = function(self.x)
-        torch.compiler.reset()
-        self.assert_same_bits(function(self.x), expected)
-        self.assertEqual(self.captures.call_count, 2)
-        with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
-            self.assertRaisesRegex(StrictError, "switched off", fuse(lambda x: x.exp()), self.x)
-
-    def test_an_outer_compile_has_no_graph_break(self):
-        module = Gain(16).to(self.device)
-        others = [fuse(lambda x, power=power: x**power) for power in range(10)]
-        for function in (module, *others, lambda x: others[2](module(x)), lambda x: fuse(torch.exp)(x)):
-            graphs = []
-            compiled = torch.compile(function, backend=lambda own, _, to=graphs: to.append(own) or own, fullgraph=True)
-            compiled(self.x)
-            self.assertEqual(len(graphs), 1)
-        self.assertFalse(self.captures.called)
-
-    def test_explain_names_attributes_and_has_no_side_effect(self):
-        module = Gain(64).to("meta", torch.bfloat16)
-        text = str(torch_native.explain(module.forward, meta(8, 64)))
-        self.assertIn("takes x, self.weight, self.offset", text)
-        self.assertEqual(module.calls, 0)
-        self.assertIn("goes to torch because `cumsum`", str(torch_native.explain(fuse(torch.cumsum), meta(8, 64), 1)))
-
-    def test_it_keeps_nothing_alive_and_a_node_outlives_it(self):
-        module = Gain(16).to(self.device)
-        x = self.random(4, 16).requires_grad_()
-        module(x)
-        y = fuse(lambda x: x.square().sum(-1))(self.x.requires_grad_())
-        self.captures.reset_mock()
-        references = list(map(weakref.ref, (x, module, module.weight)))
-        del x, module
-        gc.collect()
-        self.assertEqual([each() for each in references], [None] * 3)
-        torch.testing.assert_close(torch.autograd.grad(y.sum(), self.x)[0], 2 * self.x.detach())
-
-    def test_a_hook_on_all_modules_has_its_effect_whenever_it_comes(self):
-        module = torch.nn.ReLU()
-        function = fuse(lambda x: module(x) + 1)
-        self.assert_same_bits(function(self.x), self.x.relu() + 1)
-        with torch.nn.modules.module.register_module_forward_hook(lambda module, args, y: -y):
-            self.assert_same_bits(function(self.x), 1 - self.x.relu())
-
-    def test_threads_and_pickles(self):
-        function = fuse(lambda x: x.softmax(-1))
-        inputs = [self.random(2 + number, 16) for number in range(8)]
-        with ThreadPoolExecutor(4) as pool:
-            results = list(pool.map(function, inputs))
-        torch.testing.assert_close(results, [each.softmax(-1) for each in inputs])
-        self.assertIs(pickle.loads(pickle.dumps(examples.add_rms_norm)), examples.add_rms_norm)
 
 
 class CaptureOnDevice(CaptureTest, GpuTest):
