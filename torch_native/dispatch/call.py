@@ -52,11 +52,15 @@ class Call(NamedTuple):
 Prepare = Callable[..., Call]  # it may raise `Declined`
 
 
-def prepare_direct(prepare: Prepare, args: Args, kwargs: Kwargs) -> Call:
-    """For arguments that torch has not parsed or dispatched."""
-    for tensor in tensors_of(args, kwargs):
+def require_plain(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
         if type(original_of(tensor)) not in PLAIN_TYPES:
             raise Declined(f"{type(tensor).__name__} is not a plain tensor")
+
+
+def prepare_direct(prepare: Prepare, args: Args, kwargs: Kwargs) -> Call:
+    """For arguments that torch has not parsed or dispatched."""
+    require_plain(tensors_of(args, kwargs))
     try:
         call = prepare(*args, **kwargs)
     except TypeError:

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, fx
 
-from torch_native.dispatch.arguments import PLAIN_TYPES
-from torch_native.dispatch.call import Call
+from torch_native.dispatch.call import Call, require_plain
 from torch_native.dispatch.cards import planning_on
 from torch_native.dispatch.foretelling import foretell_all
 from torch_native.errors import Declined, Unfused
@@ -146,9 +145,7 @@ def _calls_among(steps: Sequence[Step]) -> list[str]:
 
 
 def _first_of_ours(tensors: Sequence[Tensor]) -> Tensor:
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES:
-            raise Declined(f"{type(tensor).__name__} is not a plain tensor")
+    require_plain(tensors)
     ours = sorted(filter(is_on_our_device, tensors), key=lambda tensor: tensor.is_cpu)
     if not ours:
         raise Unfused("there is nothing to compute")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
+from torch_native.dispatch.call import require_plain
 from torch_native.errors import Declined
 from torch_native.fusion.capture import Backend, Capture, Function, capture, variables_of
 from torch_native.fusion.devices import is_on_our_device
@@ -49,9 +50,7 @@ class Captures:
             self.failures.clear()
         if kind in self.failures:
             raise Declined(self.failures[kind])
-        for tensor in tensors_of(args, kwargs):
-            if type(tensor) not in PLAIN_TYPES:
-                raise Declined(f"{type(tensor).__name__} is not a plain tensor")
+        require_plain(tensors_of(args, kwargs))
         if self.attempts[kind] >= HOST.captures_of_a_kind + self.extra or self.attempts.total() >= HOST.most_captures:
             raise Declined("a value that it reads keeps changing, and each change takes a new trace")
         new = capture(self.function, args, kwargs, self.backend, self.memory)

@@ -126,8 +126,7 @@ def our_settings(code: CodeType, memory: Memory) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # it announces the errors that it raises
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the function's own errors at length
-        stack.callback(setattr, log, "disabled", log.disabled)
-        log.disabled = True
+        stack.enter_context(mock.patch.object(log, "disabled", True))
         stack.enter_context(mock.patch.object(FakeTensor, "bernoulli_", bernoulli_at_any_rate))
         # It flushes the CPU's caches to time the guards for a log, which takes an eighth of a block's capture.
         stack.enter_context(mock.patch.object(guards, "profile_guard_manager", lambda *unused: 0.0, create=True))

@@ -82,10 +82,14 @@ def loss_of_layer(layer: Layer, target: Tensor, loss: Loss, reduction: str) -> T
     return found.view(target.shape) if reduction == "none" else found
 
 
-def _of_logits(logits: Tensor, classes: int, targets: Tensor, loss: Loss, reduction: str) -> Tensor:
-    logits = logits[:, :classes]
-    for method, numbers in loss.adjustments:
+def adjusted(logits: Tensor, adjustments: tuple[Adjustment, ...]) -> Tensor:
+    for method, numbers in adjustments:
         logits = getattr(logits, method)(*numbers)
+    return logits
+
+
+def _of_logits(logits: Tensor, classes: int, targets: Tensor, loss: Loss, reduction: str) -> Tensor:
+    logits = adjusted(logits[:, :classes], loss.adjustments)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     class_weight = None if loss.class_weight is None else loss.class_weight.to(logits.dtype)
     return functional.cross_entropy(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_native.dispatch.arguments import Args, Kwargs
-from torch_native.fusion.linear_loss import Adjustment, Layer
+from torch_native.fusion.linear_loss import Adjustment, Layer, adjusted
 from torch_native.torch_private import tree_map_only, without_torch_function
 
 _ADJUSTMENTS = ("div", "mul", "tanh", "float", "contiguous")
@@ -27,7 +27,7 @@ class PendingLogits(Tensor):
     @classmethod
     def of(cls, layer: Layer, adjustments: tuple[Adjustment, ...] = ()) -> PendingLogits:
         with torch.no_grad():
-            first = _adjusted(functional.linear(layer.x.flatten(0, -2)[:0], layer.weight[:1]), adjustments)
+            first = adjusted(functional.linear(layer.x.flatten(0, -2)[:0], layer.weight[:1]), adjustments)
         pending = first.new_empty(()).expand(*layer.x.shape[:-1], len(layer.weight)).as_subclass(cls)
         pending.layer = layer
         pending.adjustments = adjustments
@@ -50,11 +50,5 @@ class PendingLogits(Tensor):
 
     def _compute(self) -> Tensor:
         if self.computed is None:
-            self.computed = _adjusted(functional.linear(*self.layer), self.adjustments)
+            self.computed = adjusted(functional.linear(*self.layer), self.adjustments)
         return self.computed
-
-
-def _adjusted(logits: Tensor, adjustments: tuple[Adjustment, ...]) -> Tensor:
-    for method, numbers in adjustments:
-        logits = getattr(logits, method)(*numbers)
-    return logits

@@ -34,12 +34,13 @@ def hand_over(partition: Partition) -> None:
         if not isinstance(island, Island) or _only_adds(island):
             continue
         results = [each for each in island.results if each.allocation not in returned]
-        for source in _largest_among([*results, *island.operands], island):
+        largest = _largest_among([*results, *island.operands], island)
+        for source in largest:
             if source not in handed and source.allocation not in written:
                 aliases = _aliases_of(source, island, users[position + 1 :])[: HOST.most_aliases]
                 island.aliases += aliases
                 handed.update(alias.source for alias in aliases)
-        for product in island.operands:
+        for product in filter(largest.__contains__, island.operands):
             is_private = set(partition.users[product]) <= set(island.steps) and product not in returned
             if is_private and product not in written and (bias := _bias_of(product, island, written)):
                 island.biases.append(bias)
@@ -99,13 +100,13 @@ def _bias_of(product: Step, island: Island, written: Collection[Step]) -> Bias |
     if not isinstance(bias, Step) or not _has_gradients(bias) or bias.allocation in written:
         return None
     others = [each for each in product.operands if each is not bias]
-    if len(others) != 2 or not any(map(_has_gradients, others)) or not _has_gradients(product):
+    if len(others) != 2 or not any(map(_has_gradients, others)):
         return None
     width = _width(product)
     keeps_rows = all(_width(step) == width for step in island.steps if _size(step) == _size(product))
     is_one_row = tuple(map(expression_of, bias.likeness.shape)) == width
     fits = keeps_rows and is_one_row and len(product.likeness.shape) > 1 and _size(bias) <= HOST.widest_summed_bias
-    return Bias(bias, product) if fits and product in _largest_among([product], island) else None
+    return Bias(bias, product) if fits else None
 
 
 def _width(step: Step) -> tuple[object, ...]:
