@@ -4,7 +4,8 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 # A machine with no GPU gets the release that CI tests with.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 SANITIZERS := memcheck racecheck initcheck
-KERNELS := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions
+KERNELS := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions \
+	scans topk
 SANITIZED ?= $(KERNELS:%=tests/kernels/test_%.py) tests/torch/test_fuse_everyday.py
 JOBS ?= auto
 

@@ -38,6 +38,8 @@ NOTHING_IS_SMALL = replace(
         medium_column=64,
         folded_length=64,
     ),
+    scans=replace(HOPPER.scans, small=0, repeating_threads_per_sm=0),
+    select=replace(HOPPER.select, small=0, threads_per_sm=32, shallow_length=0),
     staged_elements=2048,
     copy=replace(
         HOPPER.copy,
@@ -52,6 +54,7 @@ NOTHING_IS_SMALL = replace(
 NO_COMPILER = {"CXX": "no-such-compiler"}  # spares a process with a cache of its own the C++ build
 
 ROUNDED = ("sum", "mean", "var", "var_mean", "std", "std_mean", "vector_norm", "logsumexp", "nansum", "nanmean", "prod")
+ROUNDED += ("cumsum", "cumprod", "logcumsumexp")
 COPIES = ("cat", "stack", "fill", "fill_", "zero_", "copy_", "clone", "contiguous", "to", "pad", "roll", "flip")
 TORCH_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -156,7 +159,7 @@ class OpTest(unittest.TestCase):
         with ExitStack() as patches:
             for op in with_parts(OPS.values()):
                 patches.enter_context(mock.patch.object(op, "prepare", side_effect=failure))
-            patches.enter_context(mock.patch("torch_native.ops.reductions.reduce._prepare", side_effect=failure))
+            patches.enter_context(mock.patch("torch_native.ops.own._OwnOp.prepare", side_effect=failure))
             yield
 
     def random(self, *shape, dtype=torch.float32):

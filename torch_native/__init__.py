@@ -23,27 +23,30 @@ from torch_native.ops.norms.group_norm import group_norm
 from torch_native.ops.norms.layer_norm import layer_norm
 from torch_native.ops.norms.rms_norm import rms_norm
 from torch_native.ops.norms.softmax import log_softmax, softmax
+from torch_native.ops.own import reduce, scan
 from torch_native.ops.reductions.extremes import amax, amin, aminmax, argmax, argmin
 from torch_native.ops.reductions.extremes import max as max
 from torch_native.ops.reductions.extremes import min as min
 from torch_native.ops.reductions.logsumexp import logsumexp
 from torch_native.ops.reductions.nansum import nanmean, nansum
 from torch_native.ops.reductions.prod import prod
-from torch_native.ops.reductions.reduce import reduce
 from torch_native.ops.reductions.sum_mean import mean
 from torch_native.ops.reductions.sum_mean import sum as sum
+from torch_native.ops.reductions.topk import topk
 from torch_native.ops.reductions.truth import all as all
 from torch_native.ops.reductions.truth import any as any
 from torch_native.ops.reductions.truth import count_nonzero
 from torch_native.ops.reductions.variance import std, std_mean, var, var_mean
 from torch_native.ops.reductions.vector_norm import foreach_norm, vector_norm
+from torch_native.ops.scans.cumulative import cummax, cummin, cumprod, cumsum, logcumsumexp
 
 # `all`, `any`, `math`, `max`, `min` and `sum` are public too. A star import of them would hide Python's own.
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
     "amax", "amin", "aminmax", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_",
-    "count_nonzero", "cross_entropy", "disable", "enable", "enabled", "explain", "fill", "fill_", "flip",
-    "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm", "linear_cross_entropy",
-    "log_softmax", "logsumexp", "mean", "nanmean", "nansum", "pad", "precompiling", "prod", "reduce", "report",
-    "rms_norm", "roll", "softmax", "stack", "std", "std_mean", "to", "var", "var_mean", "vector_norm", "zero_",
+    "count_nonzero", "cross_entropy", "cummax", "cummin", "cumprod", "cumsum", "disable", "enable", "enabled",
+    "explain", "fill", "fill_", "flip", "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm",
+    "linear_cross_entropy", "log_softmax", "logcumsumexp", "logsumexp", "mean", "nanmean", "nansum", "pad",
+    "precompiling", "prod", "reduce", "report", "rms_norm", "roll", "scan", "softmax", "stack", "std", "std_mean",
+    "to", "topk", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Each contestant's function for a case, and the check of its result."""
+"""Each contestant's function for a case."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from tqdm import tqdm
 import torch_native
 from bench.harness import row_peers
 from bench.harness.clocks import Function
-from bench.suites.aten_calls import COPIES, AtenCall, errors
-from bench.suites.case import JOINS, Case, tensors_of
+from bench.suites.aten_calls import AtenCall
+from bench.suites.case import Case
 from examples.logsumexp import LogSumExp, logsumexp
 from torch_native.ir.plan import Plan
-from torch_native.torch_private import shares_storage
 
 MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
 
@@ -111,37 +110,3 @@ def warm_up(peer: str, cases: Sequence[Case], jobs: int) -> None:
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         for future in tqdm([pool.submit(_warm, peer, case) for case in cases], f"compiling {peer}", disable=None):
             future.exception()  # a peer that fails here fails again in the timed run, which reports it
-
-
-def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
-    if case.op in COPIES:
-        strides = expected.stride()
-        expected = expected.clone()
-        if case.op == "copy_":
-            argument[0].zero_()
-        result = function(argument)
-        if result.dtype != expected.dtype or not torch.equal(result, expected) or result.stride() != strides:
-            raise ValueError(f"wrong result for {case.name}")
-        return
-    if isinstance(case, AtenCall):
-        dtype = case.inputs[0].dtype
-        if not max(errors(function(argument), expected)) <= (
-            4 * torch.finfo(dtype).eps + 1e-3 if dtype.is_floating_point else 0
-        ):
-            raise ValueError(f"wrong result for {case.name}")
-        return
-    if case.op == "fill_":
-        argument.copy_(torch.logical_not(expected))
-    for result, wanted in zip(tensors_of(function(argument)), tensors_of(expected), strict=True):
-        if case.op in (*JOINS, "fill_") or not wanted.is_floating_point():
-            correct = result.dtype == wanted.dtype and torch.equal(result, wanted)
-        else:  # sums of random signs can cancel, so errors are held against the typical size of an output
-            spread = (case.read_bytes / wanted.nbytes) ** (
-                -0.5 if "mean" in case.op else 0.5 if case.op == "sum" else 0
-            )
-            tolerance = 4 * torch.finfo(wanted.dtype).eps + 1e-4
-            correct = result.shape == wanted.shape and torch.allclose(result, wanted, tolerance, tolerance * spread)
-        if not correct:
-            raise ValueError(f"wrong result for {case.name}")
-        if case.op != "fill_" and any(shares_storage(result, tensor) for tensor in tensors_of(argument)):
-            raise ValueError(f"the result for {case.name} is an input, not a new tensor")

@@ -9,10 +9,11 @@ import torch
 from tqdm import tqdm
 
 from bench.harness import clocks
-from bench.harness.contestants import CONTESTANTS, aten, check
+from bench.harness.checks import check
+from bench.harness.contestants import CONTESTANTS, aten
 from bench.report.summary import Result
 from bench.suites.aten_calls import AtenCall, errors
-from bench.suites.case import Case, tensors_of
+from bench.suites.case import ROUNDED_SCANS, Case, tensors_of
 
 HOST_CLOCK_BYTES = 1 << 20  # above this the host waits for the device
 
@@ -47,10 +48,12 @@ def measure(case: Case, names: list[str], wanted: list[str], rates: clocks.Rates
     result["limit"] = round(rates.limit(case.read_bytes, written), 3)
     if isinstance(case, AtenCall):
         wanted = []  # switching the override on takes the host longer than the call
-        if case.suite in ("fused_rows", "channel_norms") and "ours" in functions:
-            exact = case.in_float64(first)
-            result["errors"] = {name: errors(functions[name](first), exact) for name in ("ours", "aten")}
-            del exact
+    if (case.suite in ("fused_rows", "channel_norms") or case.op in ROUNDED_SCANS) and "ours" in functions:
+        exact = case.in_float64(first)
+        result["errors"] = {name: errors(functions[name](first), exact) for name in ("ours", "aten")}
+        del exact
+    if case.op == "topk":
+        result["k"] = case.options["k"]
 
     arguments = [first, *(case.make() for _ in range(clocks.calls_for(case.read_bytes or written) - 1))]
     contestants = list(functions.values())

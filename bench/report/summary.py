@@ -34,10 +34,10 @@ def over_limit(result: Result, contestant: str = "ours") -> float | None:
     return result["graph"][contestant] / result["limit"] if contestant in result["graph"] else None
 
 
-def error_over_aten(result: Result) -> float:
+def error_over_aten(result: Result) -> float | None:
     """For the result in which ours compares worst."""
-    errors = result["errors"]
-    return float(max(ours / theirs for ours, theirs in zip(errors["ours"], errors["aten"], strict=True) if theirs))
+    pairs = zip(result["errors"]["ours"], result["errors"]["aten"], strict=True) if "errors" in result else ()
+    return max((ours / theirs for ours, theirs in pairs if theirs), default=None)
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

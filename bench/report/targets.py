@@ -13,6 +13,7 @@ from bench.suites.case import JOINS
 
 CASE_FILES = ("published", "models", "cliffs")
 LARGE_BYTES = 32e6
+MEDIUM_BYTES = 8e6
 MOST_LOSSES = 10
 SUMS = ("sum", "mean")
 
@@ -138,6 +139,17 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     yield Target("permutations", cases("permutations"), OVER_LIMIT, 1.8, each=True)
     yield Target("random, above 32 MB", cases("random", above=LARGE_BYTES), OVER_LIMIT, 1.6, each=True)
     for suite in ("copies", "transposes", "permutations", "rearrangements"):
+        yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
+
+    scans = cases("scans", above=MEDIUM_BYTES)
+    yield Target("scans, above 8 MB", scans, OVER_LIMIT, 1.35)
+    yield Target("scans, above 8 MB", scans, OVER_LIMIT, 2.2, each=True)
+    yield Target("scans", cases("scans"), OVER_COMPILE, 1.3)
+    yield Target("scans", cases("scans"), ERROR, 2, each=True)
+    yield Target("topk", cases("topk"), OVER_ATEN, 4)
+    of_few = [result for result in cases("topk", above=MEDIUM_BYTES) if result["k"] <= 64]
+    yield Target("topk, above 8 MB, with k up to 64", of_few, OVER_LIMIT, 2)
+    for suite in ("scans", "topk"):
         yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
 
 

@@ -77,8 +77,8 @@ class AtenCall(Case):
             return self.inputs[1].distinct_bytes
         return super().read_bytes + (self.inputs[0].distinct_bytes if self.op == "cross_entropy" else 0)
 
-    def in_float64(self, tensors: Sequence[Tensor]) -> Any:
-        wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+    def in_float64(self, argument: Sequence[Tensor]) -> Any:
+        wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in argument]
         args = tree_map_only(torch.dtype, lambda dtype: torch.float64, self.args)
         return AtenCall(**vars(self) | {"args": args}).reference(wide)
 

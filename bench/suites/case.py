@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 JOINS = ("cat", "stack")
+ROUNDED_SCANS = ("cumsum", "cumprod", "logcumsumexp")
 
 
 class Input(NamedTuple):
@@ -62,6 +63,10 @@ class Case:
     @property
     def read_bytes(self) -> int:
         return 0 if self.op == "fill_" else sum(each.distinct_bytes for each in self.inputs)
+
+    def in_float64(self, argument: Any) -> Any:
+        """Torch's results, on a float64 copy of the op's first argument."""
+        return self.reference(argument.double(), **self.options)
 
     def overridden(self, op: str | None, dtype: torch.dtype | None) -> Case:
         """The same shapes with another reduction, or another dtype."""

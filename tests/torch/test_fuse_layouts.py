@@ -52,6 +52,15 @@ class Layouts(FuseTest):
         forward, _ = self.staged_and_strided(function, *images)
         self.assertEqual(sum(forward), 2)
 
+    def test_a_staged_gradient_lies_in_an_output_that_is_written_later(self):
+        def function(x, skip, keep):
+            return (functional.batch_norm(x, None, None, training=True) + skip).where(keep, 0)
+
+        images = [self.random(8, 16, 56, 56).to(torch.bfloat16, memory_format=torch.channels_last) for _ in range(2)]
+        _, (staged, _) = self.staged_and_strided(function, *images, images[1] > 0)
+        self.assertEqual(staged, 1)
+        self.assertLess(sum(self.runs.call_args.args[0].plan.scratch), images[0].nbytes)
+
     def test_a_block_reads_whole_sectors_of_a_transposed_input(self):
         scores = [self.random(2, 150, 150, dtype=torch.float16) for _ in range(2)]
         forward, _ = self.staged_and_strided(lambda x, y: (x + y.mT).softmax(-1), *scores)

@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 
 from bench.harness import record
-from bench.harness.contestants import aten, check
+from bench.harness.checks import check
+from bench.harness.contestants import aten
 from bench.report.page import page
 from bench.report.summary import Standing, contested
 from bench.suites.case import Case, Input

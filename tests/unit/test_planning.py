@@ -151,4 +151,4 @@ class Policy(unittest.TestCase):
         self.assertIn("repeatable", str(explain("sum", meta(64, 4096), 0)))
         self.assertIn("cpu", explain("sum", torch.ones(3)).reason)
         self.assertIn("out of range", explain("sum", meta(3), 1).reason)
-        self.assertRaisesRegex(ValueError, "not one of the ops", explain, "cumsum", meta(3))
+        self.assertRaisesRegex(ValueError, "not one of the ops", explain, "sort", meta(3))

@@ -9,9 +9,11 @@ from torch_native.ir.configs.copy import CopyConfig
 from torch_native.ir.configs.parameters import HEADER
 from torch_native.ir.configs.reduce import ReduceConfig
 from torch_native.ir.configs.rows import RowConfig
+from torch_native.ir.configs.scan import ScanConfig
+from torch_native.ir.configs.select import SelectConfig
 from torch_native.ir.limits import MAX_GRID
 
-Config = ReduceConfig | RowConfig | CopyConfig
+Config = ReduceConfig | RowConfig | ScanConfig | SelectConfig | CopyConfig
 
 
 def check_grid(blocks: int) -> None:

@@ -41,6 +41,44 @@ class RowProblem(NamedTuple):
     thread_words: int = 0
 
 
+class ScanProblem(NamedTuple):
+    """Its operands are the input, the outputs and the program's parameters. An axis has a stride for each tensor."""
+
+    program: Program
+    along: Axis
+    kept: tuple[Axis, ...]  # not empty
+    misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
+    reverse: bool = False
+    is_exact: bool = False  # however its elements are grouped, it gives the same bits
+    in_scratch: bool = False  # the input is what an earlier launch wrote
+    partials: bool = False  # and its elements are the totals of chunks
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.along, *self.kept
+
+    @property
+    def items(self) -> tuple[int, ...]:
+        """The bytes in an element of each tensor."""
+        return self.program.element_bytes, *self.program.output_bytes
+
+    @property
+    def is_contiguous_row(self) -> bool:
+        return self.along.extent > 1 and self.along.source == self.program.element_bytes
+
+
+class SelectProblem(NamedTuple):
+    """Its operands are the input, the values and their indices. An axis has a stride for each."""
+
+    program: Program  # makes a key of each element and its index, and the outputs of a key
+    peak: Program  # reduces elements to one that has the largest key
+    along: Axis  # with the extent that it has in the input
+    kept: tuple[Axis, ...]  # not empty
+    misalignment: int  # of the input's address, from 16 bytes
+    count: int  # type: ignore[assignment]  # its extent in the outputs
+    of_peaks: bool = False  # the input is what an earlier launch wrote
+
+
 class Copy(NamedTuple):
     """One strided copy. A stride of the source is negative along a reversed axis, and 0 along a broadcast one."""
 

@@ -251,6 +251,122 @@ class ProgramTuning:
 
 
 @dataclass(frozen=True)
+class ScanTree:
+    """These fix the bits of a scan along a contiguous row, so they are the same on every card."""
+
+    # The most elements in a thread.
+    thread_elements: int = 32
+    # And the most words in their accumulators.
+    thread_words: int = 64
+    # The runs that a thread takes of a row.
+    runs: int = 4
+    # It takes more short ones, to have so many elements.
+    least_elements: int = 16
+    # But no more than these.
+    most_runs: int = 8
+    # The most threads that share a row.
+    lanes: int = 256
+    # The least that the threads of a strip store side by side.
+    run_bytes: int = 64
+    # A row of fewer vectors that would end inside one gets shorter runs. Its ends would take too many stores.
+    ragged_vectors: int = 32
+    # They have so many elements, unless more divide the row.
+    ragged_run: int = 2
+    # The totals of up to so many tiles are combined one after another. More are scanned.
+    carried_tiles: int = 64
+
+
+@dataclass(frozen=True)
+class ScanTuning:
+    """These change no bit of a contiguous row."""
+
+    # Threads in a block that takes several rows, or in which each takes whole columns.
+    threads: int = 128
+    # One block takes a scan of up to so many tiles, since that is quicker than a second launch.
+    few_tiles: int = 3
+    # It takes a longer one if that gives this share of the SMs a block.
+    busy_sms: float = 0.4
+    # A thread takes more short scans, until it has so many elements.
+    repeated_elements: int = 16
+    # But no more than these.
+    most_repeat: int = 4
+    # And only if there would be so many threads for each SM.
+    repeating_threads_per_sm: int = 4096
+    # With up to so many, a block that loops has L2 fetch a later tile.
+    prefetching_threads_per_sm: int = 1024
+    # It is so many rounds ahead.
+    prefetched: int = 1
+    # The words of totals that a thread loads at once.
+    carried_words: int = 16
+    # Up to so many words of accumulators, a thread is light: it gets fewer registers, so that more are resident.
+    light_words: int = 16
+    # It gets these.
+    light_registers: int = 64
+
+    # Up to so many elements, columns have no vectors, which would leave few threads.
+    small: int = 1 << 18
+    # What a thread takes of its columns in a round, in the widest operand.
+    thread_bytes: int = 128
+    # But no more steps than these.
+    most_run: int = 16
+    # Columns are shared by as many lanes as it takes to have so much on its way for each SM.
+    bytes_per_sm: int = 32 << 10
+    # Not those of up to so many rounds.
+    unshared_rounds: int = 2
+    # The fewest lanes that share a column.
+    least_lanes: int = 8
+    # Threads in such a block, unless a column needs more lanes.
+    shared_threads: int = 256
+    # The most words of accumulators in all its threads.
+    table_words: int = 4096
+    # The least that a tile spans across its columns.
+    tile_bytes: int = 64
+    # The same where they are split over several blocks.
+    split_tile_bytes: int = 256
+    # The blocks to aim for then.
+    split_blocks_per_sm: int = 4
+
+
+@dataclass(frozen=True)
+class SelectTuning:
+    """These change no result."""
+
+    # Threads in a block that takes several rows.
+    threads: int = 128
+    # A row is shared by as many threads as it takes to have so many on each SM.
+    threads_per_sm: int = 512
+    # But by no fewer than these, where they lie along it.
+    least_lanes: int = 4
+    # And by enough to finish in so many rounds.
+    most_rounds: int = 8
+    # The fewest rows in a block, where its threads lie across them.
+    least_across: int = 8
+    # The elements that a thread loads in a round.
+    loaded: int = 16
+    # And the most words in their keys, unless a list needs more.
+    thread_words: int = 32
+    # It loads so few in a small problem, whose time is latency.
+    shallow: int = 4
+    # Not in longer rows than this.
+    shallow_length: int = 4096
+
+    # A row is sieved if it has so many elements for each output.
+    sieved_ratio: int = 16
+    # Where it is not contiguous, a candidate takes a sector of its own, and counts as so many.
+    scattered_cost: int = 4
+    # Not a shorter row than this.
+    sieved_length: int = 256
+    # Nor one of up to this length, if the problem is small.
+    block_length: int = 4096
+    # It is up to so many elements.
+    small: int = 1 << 21
+    # The fewest elements in a group.
+    least_group: int = 4
+    # The most in all the chosen groups of a row.
+    most_candidates: int = 4096
+
+
+@dataclass(frozen=True)
 class CopyTuning:
     """These change no bit."""
 
@@ -368,6 +484,9 @@ class Tuning:
     columns: ColumnTuning = ColumnTuning()
     strips: StripTree = StripTree()
     programs: ProgramTuning = ProgramTuning()
+    scan_tree: ScanTree = ScanTree()
+    scans: ScanTuning = ScanTuning()
+    select: SelectTuning = SelectTuning()
     copy: CopyTuning = CopyTuning()
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.
     accumulator_words: int = 32  # /2: 1.03 (9)

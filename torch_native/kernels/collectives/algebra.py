@@ -7,6 +7,7 @@ from cutlass import Int32, Int64
 
 from torch_native.ir.integers import log2
 from torch_native.ir.programs import Program
+from torch_native.kernels.primitives import ptx
 from torch_native.kernels.primitives.arithmetic import Ramp, Scalar, choose, evaluate, registers
 from torch_native.kernels.primitives.ptx import Register, Words
 
@@ -52,6 +53,10 @@ class Algebra:
 
     def unpack(self, words: Words) -> Accumulator:
         return evaluate(self.program.unpack, element=words)
+
+    def shuffled(self, accumulator: Accumulator, thread: Register) -> Accumulator:
+        """That of another thread of the warp. All of its threads ask."""
+        return self.unpack([ptx.shuffle_from(word, thread) for word in self.pack(accumulator)])
 
     def mask(self, keep: Register | None, accumulator: Accumulator) -> Accumulator:
         """The identity where `keep` is false. None keeps it everywhere."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from torch_native.ir.schema import Fields, Reciprocal
 from torch_native.kernels.primitives import ptx
@@ -20,6 +20,13 @@ def split_bits(value: Register, low_bits: Register) -> tuple[Register, Register]
     """`divide`, by a power of two."""
     high = value >> low_bits
     return high, value - (high << low_bits)
+
+
+def stepped(address: Register, steps: Register | int, stride: Register) -> Register:
+    """In one instruction. The compiler would take three, or keep each multiple of the stride in a register."""
+    if isinstance(stride, Int64):
+        return address + steps * stride
+    return ptx.instruction("mad.wide.u32", Int64, stride, Int32(steps), address)
 
 
 def coordinates_of(position: Register, axes: Sequence[Fields]) -> list[Register]:

@@ -21,7 +21,7 @@ from torch_native.ir.values import Value, where
 from torch_native.ops.arguments import DimArgument, as_index, as_one_dim
 from torch_native.ops.reductions.problem import Elements, Out, Recipe, reduction_call, reduction_examples
 
-_ORDERED = FLOATS | SIGNED | {torch.uint8, torch.bool}
+ORDERED = FLOATS | SIGNED | {torch.uint8, torch.bool}
 
 
 class MinMax(Reduction):
@@ -105,7 +105,7 @@ def _extreme(elements: Elements, kind: type[Reduction], *options: bool) -> Recip
     reduction = kind(*options)
     if not elements.count:
         raise Declined("an empty dim has no extreme")
-    if elements.dtype not in _ORDERED or (elements.dtype == torch.bool and kind is ArgExtreme):
+    if elements.dtype not in ORDERED or (elements.dtype == torch.bool and kind is ArgExtreme):
         raise Declined(f"{elements.dtype} has no order here")
     return Recipe(reduction, elements.dtype)
 

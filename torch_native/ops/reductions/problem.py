@@ -64,19 +64,22 @@ def reduction_call(
     """The options are part of the plan's key."""
     if type(keepdim) is not bool:
         raise Declined("keepdim is not a bool")
+    return planned_call(_plan, input, out, recipe_for, as_dims(dim), keepdim, *options)
+
+
+def planned_call(plan: Callable[..., Executable], input: Tensor, out: Out, *options: Hashable) -> Call:
+    """For an op of one input. `plan` takes its layout, those of the outs, and the options."""
     if out is None:
-        return Call(planned(_plan, recipe_for, describe(input), as_dims(dim), keepdim, (), *options), (input,))
+        return Call(planned(plan, describe(input), (), *options), (input,))
 
     has_several = isinstance(out, list | tuple) and len(out) > 1
     outs = cast("Sequence[Tensor]", out if has_several else [out])  # `describe` declines anything else
-    executable = planned(
-        _plan, recipe_for, describe(input), as_dims(dim), keepdim, tuple(map(describe, outs)), *options
-    )
+    executable = planned(plan, describe(input), tuple(map(describe, outs)), *options)
     resized = executable.allocations
     if has_several and overlaps(outs[0], resized[0], outs[1], resized[1]):
         raise Overlapping("the outputs overlap")
     if overlaps_any(outs, resized, (input,)):  # torch allows it; this is the one case in which an input is copied
-        return reduction_call(recipe_for, input.clone(), dim, keepdim, out, *options)
+        return planned_call(plan, input.clone(), out, *options)
     return Call(executable, (input,), outs)
 
 
@@ -97,9 +100,10 @@ def _reduced_dims(dims: tuple[int, ...], rank: int) -> Dims:
 
 
 @lru_cache(maxsize=1024)
-def _program(
+def program_of(
     definition: Definition, source: Format, dtype: torch.dtype, long_index: bool, outs: tuple[Format, ...]
 ) -> tuple[Program, tuple[torch.dtype, ...]]:
+    """With the dtypes of its outputs."""
     if source.dtype not in READABLE or (dtype != source.dtype and dtype not in WRITABLE):
         raise Declined(f"there is no kernel that reads {source.dtype} as {dtype}")
     tracer = Tracer(definition.instance(), dtype, long_index)
@@ -110,11 +114,11 @@ def _program(
 
 
 def _plan(
-    recipe_for: RecipeFor,
     layout: Layout,
+    outs: Sequence[Layout],
+    recipe_for: RecipeFor,
     dims: tuple[int, ...],
     keepdim: bool,
-    outs: Sequence[Layout],
     *options: Hashable,
 ) -> Executable:
     card = card_for(layout, *outs)
@@ -129,7 +133,7 @@ def _plan(
     elements = Elements(layout.format.dtype, count, prod(shape), outs[0].format.dtype if outs else None)
     reduction, dtype, warning = recipe_for(elements, *options)
     out_formats = tuple([out.format for out in outs]) if outs else ()
-    program, dtypes = _program(definition_of(reduction), layout.format, dtype, count >= 2**31, out_formats)
+    program, dtypes = program_of(definition_of(reduction), layout.format, dtype, count >= 2**31, out_formats)
     dense = dense_strides(shape)
     allocations = [allocation_for(out, shape, dense, each) for out, each in zip_longest(outs, dtypes)]
     if not elements.outputs:
@@ -181,7 +185,7 @@ def _plan_list(recipe_for: RecipeFor, options: tuple[Hashable, ...], *layouts: L
     @cache
     def variant(source: Format, count: int) -> _Variant:
         reduction, dtype, _ = recipe_for(Elements(source.dtype, count, 1, None), *options)
-        program, (result,) = _program(definition_of(reduction), source, dtype, False, ())
+        program, (result,) = program_of(definition_of(reduction), source, dtype, False, ())
         start = first_scalar + len(scalars)
         scalars.extend(parameter_words(parameters_of(reduction), dtype))
         return _Variant(

@@ -93,20 +93,30 @@ class _Planner:
 
     def add(self) -> None:
         program = self.problem.program
+        parts = streamed(program) if self.tiling.streamed and self.rows else [program]
+        full = self.full_outputs(program)
+        staged = [number for number, store in full.items() if self.is_staged(number, store)]
+        for number in staged:
+            self.tensors[number] = self.room_for(full[number].item, {})
+        # An input that the last launch does not read can lie in an output which only that launch writes.
+        unwritten = self.full_outputs(parts[-1])
         for number, role in enumerate(program.inputs):
-            if number in program.loaded and self.stage(number, role):
+            if number in program.loaded and self.is_staged(number, role):
+                self.tensors[number] = self.room_for(role.item, {} if number in parts[-1].loaded else unwritten)
                 self.copy(self.given[number], self.tensors[number], role.item)
-        full = {self.first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
-        staged = [number for number, store in full.items() if self.stage(number, store)]
 
         inputs = self.tensors[: self.first_output]
-        for part in streamed(program) if self.tiling.streamed and self.rows else [program]:
+        for part in parts:
             inputs += self.add_part(part, inputs)
         for number in staged:
             self.copy(self.tensors[number], self.given[number], full[number].item)
 
-    def stage(self, number: int, role: Input | Store) -> bool:
-        """Puts scratch in a tensor's place if each thread would touch a sector for one element. Says whether it did."""
+    def full_outputs(self, program: RowProgram) -> dict[int, Store]:
+        """By their numbers among the tensors."""
+        return {self.first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
+
+    def is_staged(self, number: int, role: Input | Store) -> bool:
+        """Whether each thread would touch a sector for one element of a large tensor."""
         tiling = self.tiling
         tensor = self.given[number]
         if role.kind is not Kind.FULL:
@@ -120,14 +130,18 @@ class _Planner:
             return False
         if access_to(role, tensor, self.problem, tiling) is not Access.STRIDED:
             return False
-        if self.rows * self.length < self.card.tuning.staged_elements:  # last, since it splits a rule in two
-            return False
-        size = self.rows * self.length * role.item
-        if tiling.along_rows:
-            self.tensors[number] = self.scratch(size, row_stride=self.length * role.item, column_stride=role.item)
-        else:
-            self.tensors[number] = self.scratch(size, row_stride=role.item, column_stride=self.rows * role.item)
-        return True
+        return self.rows * self.length >= self.card.tuning.staged_elements  # last, since it splits a rule in two
+
+    def room_for(self, item: int, unwritten: dict[int, Store]) -> Strided:
+        """A dense tensor that lies along the threads: one that it takes out of these outputs, or else new scratch."""
+        row_stride, column_stride = (self.length * item, item) if self.tiling.along_rows else (item, self.rows * item)
+        wanted = packed_strides(self.problem.rows, row_stride), packed_strides(self.problem.columns, column_stride)
+        for number, store in unwritten.items():
+            output = self.tensors[number]
+            if store.item == item and not output.misalignment and (output.rows, output.columns) == wanted:
+                del unwritten[number]
+                return output
+        return self.scratch(self.rows * self.length * item, row_stride, column_stride)
 
     def copy(self, source: Strided, target: Strided, item: int) -> None:
         extents = [axis.extent for axis in self.problem.columns + self.problem.rows]

@@ -1,0 +1,1 @@
+"""Ops that keep the running values of a `Reduction`."""
