@@ -22,6 +22,7 @@ half = torch.bfloat16
 nan, inf = math.nan, math.inf
 SCANS = ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin")
 LENGTHS = (1, 3, 8, 37, 100, 256, 517, 4096, 9001, 20000)
+CARDS = replace(H100, sm_count=1), replace(H100, sm_count=2), replace(H100, cluster_limit=1)
 FEW_CARRIED = replace(HOPPER, scan_tree=replace(HOPPER.scan_tree, lanes=64, carried_tiles=4))
 
 
@@ -74,7 +75,7 @@ class Orders(ScanTest):
                 self.check_order(self.random(*shape, dtype=torch.int32), 0)
 
     def test_totals_that_are_scanned_in_a_launch_of_their_own(self):
-        with planning_with(H100, FEW_CARRIED):
+        with planning_with(CARDS[-1], FEW_CARRIED):
             for shape, dim in (((2, 9001), 1), ((9000, 5), 0)):
                 x = self.random(*shape, dtype=torch.int32)
                 self.assertEqual(len(configs("scan", x, Hash(), dim)), 3)
@@ -192,14 +193,19 @@ class Invariance(OpTest):
             op = getattr(torch_native, name)
             row = self.random(length) * 3
             alone = op(row, 0)
-            for sm_count, offset, stride in ((1, 0, length), (1000, 1, length + 1)):
-                with self.subTest(name, length=length, offset=offset), planning_with(replace(H100, sm_count=sm_count)):
+            for offset, caps in enumerate(CARDS):
+                stride = length + offset
+                with self.subTest(name, length=length, offset=offset), planning_with(caps):
                     batch = self.strided((2 + 9000 // length, length), (stride, 1), offset, row.dtype).copy_(row)
                     self.assert_same_bits(op(batch, 1), alone.expand_as(batch))
                     self.assert_same_bits(op(batch.T, 0).T, alone.expand_as(batch))
 
-    def test_those_batches_have_different_plans(self):
-        self.assertEqual([len(configs("cumsum", meta(rows, 151936), 1)) for rows in (1, 1000)], [2, 1])
+    def test_those_cards_give_a_row_to_a_block_to_a_cluster_and_to_two_launches(self):
+        clusters = []
+        for caps in CARDS:
+            with planning_with(caps):
+                clusters.append([each.tiling.cluster for each in configs("cumsum", meta(2, 20000).float(), 1)])
+        self.assertEqual(clusters, [[1], [2], [1, 1]])
 
 
 class RunningMeanOfEvenPlaces(torch_native.Reduction):

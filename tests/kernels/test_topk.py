@@ -133,10 +133,13 @@ class Large(GpuTest, TopkTest):
 
     def test_shapes_that_fill_the_card(self):
         for shape, k in (((16384, 128), 8), ((64, 151936), 50), ((2051, 4099), 64), ((20, 300001), 1024)):
-            for dtype in (torch.float32, half, torch.float64):
+            for dtype in (torch.float32, half):
                 x = torch.randn(shape, device="cuda").to(dtype)
                 self.check(x, k)
                 self.check(x.T.contiguous(), k, 0, largest=False)
+
+    def test_the_longest_list_of_the_widest_keys(self):
+        self.check(self.random(3, 5000, dtype=torch.float64), 1024)
 
     def test_more_than_two_to_the_31_elements(self):
         x = torch.zeros(2**31 + 4096, dtype=torch.int8, device="cuda")

@@ -137,14 +137,19 @@ def precise_log(x: Numeric) -> Value:
     if x.dtype == torch.float64:
         return log(x)
     denormal = x < 2.0**-126
-    bits = where(denormal, x * 2.0**24, x).view(torch.int32)
+    result = log_of_normal(where(denormal, x * 2.0**24, x), halvings=where(denormal, 24, 0))
+    return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
+
+
+def log_of_normal(x: Value, halvings: Numeric = 0) -> Value:
+    """`precise_log` of a positive and normal float32, after it has been halved so many times."""
+    bits = x.view(torch.int32)
     twos = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
     rest = (bits - (twos << 23)).view(torch.float32) - 1
-    power = (twos - where(denormal, 24, 0)).to(x.dtype)
+    power = (twos - halvings).to(x.dtype)
     head = power * _LOG_2_HEAD + rest
     lost = (power * _LOG_2_HEAD - head) + rest  # in rounding that sum
-    result = head + (lost + multiply_add(_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
-    return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
+    return head + (lost + multiply_add(_polynomial(rest, _LOG_SERIES) * rest, rest, power * _LOG_2_TAIL))
 
 
 def _scaled(x: Value, twos: Value) -> Value:

@@ -257,19 +257,17 @@ class ScanTree:
     # The most elements in a thread.
     thread_elements: int = 32
     # And the most words in their accumulators.
-    thread_words: int = 64
-    # The runs that a thread takes of a row.
-    runs: int = 4
-    # It takes more short ones, to have so many elements.
-    least_elements: int = 16
-    # But no more than these.
+    thread_words: int = 32
+    # What it takes of a row, in the widest operand.
+    thread_bytes: int = 64
+    # But no more runs than these.
     most_runs: int = 8
     # The most threads that share a row.
     lanes: int = 256
     # The least that the threads of a strip store side by side.
     run_bytes: int = 64
     # A row of fewer vectors that would end inside one gets shorter runs. Its ends would take too many stores.
-    ragged_vectors: int = 32
+    ragged_vectors: int = 64
     # They have so many elements, unless more divide the row.
     ragged_run: int = 2
     # The totals of up to so many tiles are combined one after another. More are scanned.
@@ -282,10 +280,14 @@ class ScanTuning:
 
     # Threads in a block that takes several rows, or in which each takes whole columns.
     threads: int = 128
-    # One block takes a scan of up to so many tiles, since that is quicker than a second launch.
-    few_tiles: int = 3
-    # It takes a longer one if that gives this share of the SMs a block.
-    busy_sms: float = 0.4
+    # One block takes a scan of up to so many tiles, since that is quicker than sharing it.
+    few_tiles: int = 2
+    # A longer one goes to a cluster, of the largest size that puts no more blocks than these on each SM.
+    most_blocks_per_sm: float = 2.55
+    # But of no more than so many blocks, once they fill the card.
+    even_cluster: int = 8
+    # They do so at this many for each SM. With fewer, the scan takes two passes.
+    least_blocks_per_sm: float = 1.2
     # A thread takes more short scans, until it has so many elements.
     repeated_elements: int = 16
     # But no more than these.
@@ -293,7 +295,7 @@ class ScanTuning:
     # And only if there would be so many threads for each SM.
     repeating_threads_per_sm: int = 4096
     # With up to so many, a block that loops has L2 fetch a later tile.
-    prefetching_threads_per_sm: int = 1024
+    prefetching_threads_per_sm: int = 2048
     # It is so many rounds ahead.
     prefetched: int = 1
     # The words of totals that a thread loads at once.
@@ -302,29 +304,33 @@ class ScanTuning:
     light_words: int = 16
     # It gets these.
     light_registers: int = 64
+    # And any other these.
+    heavy_registers: int = 80
 
     # Up to so many elements, columns have no vectors, which would leave few threads.
     small: int = 1 << 18
-    # What a thread takes of its columns in a round, in the widest operand.
+    # And their lanes take so many steps each.
+    small_run: int = 4
+    # The most neighbouring columns in a thread.
+    breadth: int = 8
+    # What it takes of them in a round, in the widest operand.
     thread_bytes: int = 128
-    # But no more steps than these.
-    most_run: int = 16
-    # Columns are shared by as many lanes as it takes to have so much on its way for each SM.
-    bytes_per_sm: int = 32 << 10
-    # Not those of up to so many rounds.
-    unshared_rounds: int = 2
-    # The fewest lanes that share a column.
-    least_lanes: int = 8
-    # Threads in such a block, unless a column needs more lanes.
+    # But no more loads and stores than these, whose addresses take registers.
+    most_accesses: int = 32
+    # It takes whole columns of up to this length.
+    unshared_length: int = 32
+    # And longer ones, if a step along all of them moves so much for each SM.
+    step_bytes_per_sm: int = 1280
+    # Its vectors are halved if there would be fewer threads for each SM.
+    unshared_threads_per_sm: int = 512
+    # Threads in a block whose lanes share columns.
     shared_threads: int = 256
-    # The most words of accumulators in all its threads.
+    # The most words of accumulators in all of them.
     table_words: int = 4096
-    # The least that a tile spans across its columns.
-    tile_bytes: int = 64
-    # The same where they are split over several blocks.
-    split_tile_bytes: int = 256
-    # The blocks to aim for then.
-    split_blocks_per_sm: int = 4
+    # What such a tile spans across its columns. It is half as much if that saves a second pass.
+    tile_bytes: int = 256
+    # The blocks to aim for if there is one.
+    split_blocks_per_sm: int = 8
 
 
 @dataclass(frozen=True)
@@ -333,13 +339,13 @@ class SelectTuning:
 
     # Threads in a block that takes several rows.
     threads: int = 128
-    # A row is shared by as many threads as it takes to have so many on each SM.
-    threads_per_sm: int = 512
+    # A row is shared by as many threads as leave up to so many on each SM.
+    threads_per_sm: int = 768
     # But by no fewer than these, where they lie along it.
-    least_lanes: int = 4
+    least_lanes: int = 2
     # And by enough to finish in so many rounds.
-    most_rounds: int = 8
-    # The fewest rows in a block, where its threads lie across them.
+    most_rounds: int = 16
+    # The fewest rows in a block, where its threads lie across them and every SM still gets a block.
     least_across: int = 8
     # The elements that a thread loads in a round.
     loaded: int = 16
@@ -351,11 +357,11 @@ class SelectTuning:
     shallow_length: int = 4096
 
     # A row is sieved if it has so many elements for each output.
-    sieved_ratio: int = 16
+    sieved_ratio: int = 8
     # Where it is not contiguous, a candidate takes a sector of its own, and counts as so many.
     scattered_cost: int = 4
     # Not a shorter row than this.
-    sieved_length: int = 256
+    sieved_length: int = 512
     # Nor one of up to this length, if the problem is small.
     block_length: int = 4096
     # It is up to so many elements.

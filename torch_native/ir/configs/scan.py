@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from torch_native.ir.configs.parameters import ADDRESS, axis_list, index_type
+from torch_native.ir.exchange import HEADER_BYTES
 from torch_native.ir.limits import VECTOR_BYTES, WARP
 from torch_native.ir.programs import Program
 from torch_native.ir.schema import Divisor, Items, NumberSlot, Schema
@@ -30,6 +31,7 @@ class ScanTiling(NamedTuple):
     repeat: int  # positions of the kept dims that a thread takes
     lanes: int  # threads of a block that share a scan
     across: int  # such groups of lanes in a block, each with scans of its own
+    cluster: int = 1  # blocks that take consecutive tiles in each round, and send each other their totals
 
     @property
     def length(self) -> int:
@@ -97,8 +99,9 @@ class ScanConfig(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """For a table of the strips' totals, and one of their prefixes."""
-        return 2 * self.tiling.strips * self.line_bytes if self.tiling.strips > 1 else 0
+        """For the mbarriers, the strips' totals, their prefixes, and the totals of a cluster in two rounds."""
+        tiling = self.tiling
+        return HEADER_BYTES + 2 * (tiling.strips + tiling.cluster) * self.line_bytes if tiling.strips > 1 else 0
 
     @property
     def schema(self) -> Schema:
@@ -119,7 +122,7 @@ def _schema(config: ScanConfig) -> Schema:
         kept_positions=index,
         blocks=index,
         chunks=index,
-        rounds=index,  # the tiles of a chunk
+        rounds=index,  # the tiles that a block takes
         grid_minor=Divisor(index),  # what the block's number runs over first: chunks for rows, tiles for columns
         span=index,  # from the input's first byte to the end of its last element
         scan_stride=index,  # between the totals of two scans

@@ -1,11 +1,14 @@
-"""The scan: over the lanes of a warp, and over the strips of a block. The earlier accumulator is the left one."""
+"""The scan: over the lanes of a warp, the strips of a block and the blocks of a cluster. Earlier is on the left."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
+
+from cutlass import Int32
 
 from torch_native.ir.integers import log2
 from torch_native.kernels.collectives.algebra import Accumulator, Algebra
-from torch_native.kernels.collectives.shared import SharedTable
+from torch_native.kernels.collectives.shared import Mbarrier, SharedTable
 from torch_native.kernels.primitives import control, ptx
 from torch_native.kernels.primitives.arithmetic import choose, registers
 from torch_native.kernels.primitives.ptx import Register
@@ -50,6 +53,30 @@ class WarpScan(NamedTuple):
         return item if self.lanes == 1 else self.algebra.shuffled(item, self.thread + later * self.step)
 
 
+class ClusterScan(NamedTuple):
+    """Over the `blocks` of a cluster, in one round. The table has a line for each, and so has a block's `rank`."""
+
+    table: SharedTable
+    mbarrier: Mbarrier
+    rank: Register
+    blocks: int
+
+    def carries(self, carry: Accumulator, total: Accumulator, scan: Register, scans: int) -> list[Accumulator]:
+        """For a keeper: the carry before its block's tile, and that after the tiles of all blocks."""
+        algebra = self.table.algebra
+        control.branch(
+            scan == 0, lambda: self.mbarrier.expect(Int32(self.blocks * scans * self.table.accumulator_bytes))
+        )
+        for block in range(self.blocks):
+            self.table.at(self.rank, scan).send([total], Int32(block), self.mbarrier)
+        self.mbarrier.wait()
+        before = carry
+        for block in range(self.blocks):
+            before = [choose(self.rank == block, *fields) for fields in zip(carry, before, strict=True)]
+            carry = algebra.combine(carry, self.table.at(block, scan).read(1)[0])
+        return [before, carry]
+
+
 class BlockScan(NamedTuple):
     """Over the `strips` of a block, for each of its `scans`. The tables have a line for each strip.
 
@@ -70,19 +97,22 @@ class BlockScan(NamedTuple):
     def in_keepers(self, carry: Accumulator, change: Callable[[Accumulator], Accumulator]) -> Accumulator:
         return control.update_if(self.thread < self.scans, registers(carry), lambda own: registers(change(own)))
 
-    def advance(self, carry: Accumulator) -> Accumulator:
+    def advance(self, carry: Accumulator, cluster: ClusterScan | None) -> Accumulator:
         """A keeper writes the prefix of each strip. Returns the next carry.
 
-        The tile's total does not depend on the carry. So another launch can compute it, with the same bits.
+        The tile's total does not depend on the carry. So another block or launch gives it the same bits.
         """
         algebra = self.totals.algebra
         totals = [self.totals.at(strip, self.thread).read(1)[0] for strip in range(self.strips)]
-        self.prefixes.at(0, self.thread).write([carry])
-        running = totals[0]
-        for strip in range(1, self.strips):
-            self.prefixes.at(strip, self.thread).write([algebra.combine(carry, running)])
-            running = algebra.combine(running, totals[strip])
-        return algebra.combine(carry, running)
+        *earlier, total = accumulate(totals, algebra.combine)
+        if cluster:
+            before, after = cluster.carries(carry, total, self.thread, self.scans)
+        else:
+            before, after = carry, algebra.combine(carry, total)
+        self.prefixes.at(0, self.thread).write([before])
+        for strip, running in enumerate(earlier, start=1):
+            self.prefixes.at(strip, self.thread).write([algebra.combine(before, running)])
+        return after
 
     def collect(self, strip: Register, scan: Register, count: int) -> list[Accumulator]:
         """Every thread calls this last, for the prefixes of so many neighbouring scans."""

@@ -53,7 +53,7 @@ def _stateless(action: Callable[[], object]) -> Change:
     return change
 
 
-def when(condition: Register, action: Callable[[], object]) -> None:
+def when(condition: Register | bool, action: Callable[[], object]) -> None:
     update_if(condition, [], _stateless(action))
 
 

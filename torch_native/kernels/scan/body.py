@@ -5,8 +5,9 @@
     scan     those totals are scanned over the lanes of a warp, and then over the strips of the block
     store    the thread walks each run again from its prefix, and stores every accumulator on the way
 
-A block takes the tiles of its chunk in turn, and carries their total along. If a scan has several chunks, a first
-launch stores only their totals. The last one starts each chunk from the totals before it, combined from the first on.
+A block or a cluster takes the tiles of its chunk in turn, and carries their total along. If a scan has several chunks,
+a first launch stores only their totals, and the last one starts each chunk from those before it. Either way, totals are
+combined one after another.
 
 Whatever lies past the end of a scan comes after all that is stored, so only a reverse scan has to mask it.
 """
@@ -17,11 +18,13 @@ from typing import TypeVar
 from cutlass import Int32, Int64, cute
 
 from torch_native.ir.configs.scan import ScanConfig
+from torch_native.ir.exchange import HEADER_BYTES, MBARRIER_BYTES
 from torch_native.ir.integers import log2
 from torch_native.ir.schema import Fields
 from torch_native.kernels.collectives.algebra import Accumulator, Algebra
-from torch_native.kernels.collectives.scans import BlockScan, WarpScan
-from torch_native.kernels.collectives.shared import SharedTable
+from torch_native.kernels.collectives.merges import Merge
+from torch_native.kernels.collectives.scans import BlockScan, ClusterScan, WarpScan
+from torch_native.kernels.collectives.shared import Mbarrier, SharedTable, open_cluster
 from torch_native.kernels.primitives import control, memory, ptx
 from torch_native.kernels.primitives.arithmetic import Ramp, registers
 from torch_native.kernels.primitives.entry import Kernel, ParameterBlock
@@ -64,7 +67,8 @@ class _Thread:
         step = -tiling.spacing if config.reverse else tiling.spacing
         self.warp = WarpScan(self.algebra, self.thread, self.rank(self.lane, tiling.strip), tiling.strip, step)
 
-        self.tile = self.index(Int32(cute.arch.block_idx()[0]))
+        cluster, self.block = split_bits(Int32(cute.arch.block_idx()[0]), log2(tiling.cluster))
+        self.tile = self.index(cluster)
         self.chunk = self.index(0)
         if config.stores_totals:  # backwards, so that the last launch starts on what L2 still holds
             self.tile = arguments.blocks - 1 - self.tile
@@ -89,6 +93,8 @@ class _Thread:
             ptx.allow_next_launch()
         if config.reads_scratch:
             ptx.wait_for_previous_launch()
+        if self.tiling.cluster > 1:
+            open_cluster(self.thread, Merge.mbarriers(memory.shared_base(), turns=2))
         carries = [registers(self.algebra.identity)] * (self.tiling.scans // self.tiling.across)
         if config.looped:
             carries = control.loop(Int32(self.arguments.rounds), carries, self.one_round)
@@ -117,7 +123,7 @@ class _Thread:
         scanned = [self.warp.scan(list(map(self.algebra.fold_in_order, share))) for share in shares]
         prefixes = [each.prefixes for each in scanned]
         if self.tiling.strips > 1:
-            carry, before = self.scan_strips([each.total for each in scanned], carries[0], trip == 0)
+            carry, before = self.scan_strips([each.total for each in scanned], carries[0], trip)
             carries = [carry, *carries[1:]]
             if config.stores_totals:
                 return carries
@@ -129,7 +135,8 @@ class _Thread:
         """The thread's runs in this round, for each of its positions."""
         arguments = self.arguments
         tiling = self.tiling
-        tile = self.rank(self.chunk * arguments.rounds + trip, arguments.chunks * arguments.rounds)
+        turn = (self.chunk * arguments.rounds + trip) * tiling.cluster + self.block
+        tile = self.rank(turn, arguments.chunks * arguments.rounds * tiling.cluster)
         first = tile * tiling.length + (self.strip * tiling.runs * tiling.strip + self.lane) * tiling.run
         indices = [first + number * tiling.strip * tiling.run for number in range(tiling.runs)]
         found = []
@@ -160,21 +167,29 @@ class _Thread:
         return [[accumulators(run, elements, scan) for run, elements in pairs] for scan in range(self.tiling.breadth)]
 
     def scan_strips(
-        self, totals: list[Accumulator], carry: Accumulator, is_first_round: Register | bool
+        self, totals: list[Accumulator], carry: Accumulator, trip: Register | int
     ) -> tuple[Accumulator, list[Accumulator]]:
         """Returns the next carry, and the prefix of this strip in each of the thread's scans."""
         config = self.config
         tiling = self.tiling
-        table = SharedTable(self.algebra, memory.shared_base(), config.program.partial_bytes, config.line_bytes)
+        shared = memory.shared_base()
+        table = SharedTable(self.algebra, shared + HEADER_BYTES, config.program.partial_bytes, config.line_bytes)
         block = BlockScan(table, table.at(tiling.strips), self.thread, tiling.strips, tiling.scans)
         line = self.rank(self.strip, tiling.strips)
         scan = self.across * tiling.breadth
         block.deposit(totals, line, scan, only_if=self.warp.rank == tiling.strip - 1)
 
+        cluster = None
+        if tiling.cluster > 1:  # two tables take turns, so that a block may be a round ahead of another
+            mbarrier = Mbarrier(shared + (trip & 1) * MBARRIER_BYTES, phase=trip >> 1)
+            received = table.at(2 * tiling.strips).at((trip & 1) * tiling.cluster)
+            cluster = ClusterScan(received, mbarrier, self.block, tiling.cluster)
+            control.when(trip == 0, ptx.cluster_wait)
+
         def advance(carry: Accumulator) -> Accumulator:
             if config.carried:
-                carry = control.update_if(is_first_round, carry, self.fold_earlier_chunks)
-            return block.advance(carry)
+                carry = control.update_if(trip == 0, carry, self.fold_earlier_chunks)
+            return block.advance(carry, cluster)
 
         if config.carried:  # only now, so that all else overlaps the launch before
             ptx.wait_for_previous_launch()

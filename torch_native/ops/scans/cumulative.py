@@ -13,7 +13,7 @@ from torch_native.dispatch.overloads import overloads
 from torch_native.dispatch.routing import declare
 from torch_native.errors import Declined, Unfused
 from torch_native.ir.formats import FLOATS
-from torch_native.ir.functions import isnan, log
+from torch_native.ir.functions import isnan, log, log_of_normal
 from torch_native.ir.monoids import LogSumExp, Pair, Sum, range_of
 from torch_native.ir.reduction import Reduction
 from torch_native.ir.values import Value, where
@@ -26,11 +26,11 @@ from torch_native.ops.scans.problem import scan_call, scan_examples
 
 
 class RunningLogSumExp(LogSumExp):
-    """It takes a logarithm for each element. The hardware's is precise enough for a 16-bit result."""
+    """It takes a logarithm for each element. A total is at least 1, and the hardware's serves a 16-bit result."""
 
     def project(self, accumulator: Pair) -> Value:
         peak, total = accumulator
-        return peak + log(total) if self.dtype.itemsize == 2 else super().project(accumulator)
+        return peak + (log_of_normal(total) if self.dtype == torch.float32 else log(total))
 
 
 @dataclass

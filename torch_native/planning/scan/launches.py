@@ -11,8 +11,9 @@ from torch_native.ir.integers import ceil_div, floor_power_of_two
 from torch_native.ir.limits import MAX_REGISTERS, WARP
 from torch_native.ir.plan import Launch, check_grid
 from torch_native.ir.problems import ScanProblem
+from torch_native.ir.programs import Program
 from torch_native.planning.scan.tiling import Split
-from torch_native.planning.tuning import Card
+from torch_native.planning.tuning import Card, ScanTuning
 
 
 class Totals(NamedTuple):
@@ -41,7 +42,7 @@ def scan_launch(
     tuning = card.tuning.scans
     program = problem.program
     tiles = kept_tiles(problem, tiling)
-    blocks = tiles * split.chunks
+    blocks = tiles * split.chunks * tiling.cluster
     check_grid(max(blocks, split.rounds))
     stores_totals = len(operands) == 1
     carried = 0
@@ -51,8 +52,8 @@ def scan_launch(
     axes = (*problem.kept, problem.along)
     reach = max(last_offset(axes, operand) for operand in range(len(operands)))
     totals_bytes = blocks * tiling.scans * program.partial_bytes if totals else 0
-    held_words = tiling.run * tiling.runs * tiling.breadth * tiling.repeat * program.field_words
-    waits_for_loads = split.rounds > 1 and blocks * tiling.across * tiling.lanes <= _threads_to_prefetch(card)
+    threads = tiling.lanes * tiling.across
+    waits_for_loads = split.rounds > 1 and blocks * threads <= tuning.prefetching_threads_per_sm * card.caps.sm_count
     config = ScanConfig(
         program=program,
         tiling=tiling,
@@ -66,7 +67,7 @@ def scan_launch(
         writes_partials=stores_totals or problem.partials,
         kept_rank=len(problem.kept),
         index64=max(reach, totals_bytes, volume(axes)) >= card.tuning.index32_limit,
-        registers=tuning.light_registers if held_words <= tuning.light_words else MAX_REGISTERS,
+        registers=_registers(program, tiling, tuning),
     )
     extent, strides = problem.kept[0]
     in_vectors = Axis(extent // tiling.breadth, tuple([stride * tiling.breadth for stride in strides]))
@@ -88,11 +89,14 @@ def scan_launch(
         chunk_stride=totals.chunk_stride,
     )
     dependent = problem.partials or carried > 0
-    return Launch(config, blocks, tiling.lanes * tiling.across, 1, config.shared_bytes, dependent, integers)
+    return Launch(config, blocks, threads, tiling.cluster, config.shared_bytes, dependent, integers)
 
 
-def _threads_to_prefetch(card: Card) -> int:
-    return card.tuning.scans.prefetching_threads_per_sm * card.caps.sm_count
+def _registers(program: Program, tiling: ScanTiling, tuning: ScanTuning) -> int:
+    held_words = tiling.run * tiling.runs * tiling.breadth * tiling.repeat * program.field_words
+    if program.field_words > 2:  # whose steps need many more than they hold
+        return MAX_REGISTERS
+    return tuning.light_registers if held_words <= tuning.light_words else tuning.heavy_registers
 
 
 def _access(problem: ScanProblem, tiling: ScanTiling, operand: int) -> Access:

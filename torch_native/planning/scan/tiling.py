@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch_native.ir.axes import stride_bits, volume
 from torch_native.ir.configs.scan import ScanTiling
 from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
-from torch_native.ir.limits import MAX_THREADS, VECTOR_BYTES, WARP
+from torch_native.ir.limits import VECTOR_BYTES, WARP
 from torch_native.ir.problems import ScanProblem
 from torch_native.ir.programs import Program
 from torch_native.ir.symbols import gcd, pinned
@@ -21,8 +21,8 @@ from torch_native.planning.tuning import Card, ScanTree, Tuning
 class Split(NamedTuple):
     """How the tiles of a scan are shared out."""
 
-    chunks: int  # blocks
-    rounds: int  # tiles that each takes in turn
+    chunks: int  # blocks or clusters
+    rounds: int  # tiles that each block takes in turn
 
 
 def goes_along_rows(problem: ScanProblem) -> bool:
@@ -68,7 +68,8 @@ def _tile_rows(problem: ScanProblem, card: Card) -> tuple[ScanTiling, Split]:
 
     run = pinned(_row_run(problem, tree))
     vectors = ceil_div(length, run)
-    most_runs = min(max(tree.runs, tree.least_elements // run), tree.most_runs, _most_elements(program, tree) // run)
+    most_elements = min(tree.thread_bytes // max(problem.items), _most_elements(program, tree))
+    most_runs = max(1, min(most_elements // run, tree.most_runs))
     least_lanes = tree.run_bytes // (run * max(program.output_bytes))
     if length % run and run > tree.ragged_run:
         least_lanes = WARP  # which an unaligned store needs
@@ -80,13 +81,25 @@ def _tile_rows(problem: ScanProblem, card: Card) -> tuple[ScanTiling, Split]:
     repeat = _repeat(program, run * runs, rows * lanes, card) if lanes <= WARP else 1
     tiling = ScanTiling(True, run, runs, 1, repeat, lanes, across)
     tiles = ceil_div(length, tiling.length)
-    is_looped = tiles <= tuning.few_tiles or (tiles <= tree.carried_tiles and _are_enough(rows, card))
-    return tiling, Split(1, tiles) if is_looped else Split(tiles, 1)
+    in_one_pass = _in_one_pass(tiling, rows, length, card) if tiles <= tree.carried_tiles else None
+    return in_one_pass or (tiling, Split(tiles, 1))
 
 
-def _are_enough(blocks: int, card: Card) -> bool:
-    """Whether so many blocks finish whole scans sooner than more blocks that read them twice."""
-    return blocks >= card.tuning.scans.busy_sms * card.caps.sm_count
+def _in_one_pass(tiling: ScanTiling, groups: int, length: int, card: Card) -> tuple[ScanTiling, Split] | None:
+    """A block or a cluster for each of so many groups of scans, unless more blocks that read twice would be quicker."""
+    tuning = card.tuning.scans
+    sm_count = card.caps.sm_count
+    tiles = ceil_div(length, tiling.length)
+    if tiles <= tuning.few_tiles:
+        return tiling, Split(1, tiles)
+    wanted = floor_power_of_two(int(tuning.most_blocks_per_sm * sm_count) // groups)
+    cluster = min(wanted, ceil_power_of_two(tiles), card.caps.max_cluster)
+    if groups * tuning.even_cluster >= tuning.least_blocks_per_sm * sm_count:
+        cluster = min(cluster, tuning.even_cluster)
+    rounds = ceil_div(tiles, cluster)
+    if rounds > 1 and groups * cluster < tuning.least_blocks_per_sm * sm_count:
+        return None
+    return tiling._replace(cluster=cluster), Split(1, rounds)
 
 
 def _repeat(program: Program, elements: int, threads: int, card: Card) -> int:
@@ -100,44 +113,60 @@ def _repeat(program: Program, elements: int, threads: int, card: Card) -> int:
 def _breadth(problem: ScanProblem, tuning: Tuning) -> int:
     """The most neighbouring scans whose vectors are aligned in every operand."""
     inner, *outer = problem.kept
-    breadth = min(_widest(problem.program, tuning.scan_tree), tuning.scans.least_lanes)
-    if inner.strides != problem.items or inner.extent * volume(outer) * problem.along.extent <= tuning.scans.small:
+    if inner.strides != problem.items or volume(problem.axes) <= tuning.scans.small:
         return 1
     edges = [
         (misalignment | stride_bits([problem.along, *outer], operand)) // item
         for operand, (item, misalignment) in enumerate(zip(problem.items, problem.misalignments, strict=True))
     ]
-    return pinned(gcd(breadth, inner.extent, *edges))
+    return pinned(gcd(min(_widest(problem.program, tuning.scan_tree), tuning.scans.breadth), inner.extent, *edges))
+
+
+def _column_run(problem: ScanProblem, breadth: int, tuning: Tuning) -> int:
+    items = problem.items
+    most_elements = min(_most_elements(problem.program, tuning.scan_tree), tuning.scans.thread_bytes // max(items))
+    return floor_power_of_two(min(most_elements // breadth, tuning.scans.most_accesses // len(items)))
 
 
 def _tile_columns(problem: ScanProblem, card: Card) -> tuple[ScanTiling, Split]:
+    """A thread takes whole columns if they are short, or if one step of them all keeps the card busy."""
     tuning = card.tuning.scans
-    program = problem.program
     length = problem.along.extent
+    scans = volume(problem.kept)
+    item = max(problem.items)
     breadth = _breadth(problem, card.tuning)
+    if length > tuning.unshared_length and scans * item < tuning.step_bytes_per_sm * card.caps.sm_count:
+        return _share_columns(problem, breadth, card)
+    if breadth * item == VECTOR_BYTES and scans < tuning.unshared_threads_per_sm * card.caps.sm_count * breadth:
+        breadth = max(1, breadth // 2)
+    run = min(_column_run(problem, breadth, card.tuning), ceil_power_of_two(max(length, 2)))
+    repeat = _repeat(problem.program, run * breadth, scans // breadth, card)
+    return ScanTiling(False, run, 1, breadth, repeat, 1, tuning.threads), Split(1, ceil_div(length, run))
+
+
+def _share_columns(problem: ScanProblem, breadth: int, card: Card) -> tuple[ScanTiling, Split]:
+    """The widest tile that keeps the card busy, since rows share sectors and DRAM's pages with their neighbours."""
+    tuning = card.tuning.scans
+    length = problem.along.extent
     positions = volume(problem.kept) // breadth
-    vector_bytes = breadth * max(problem.items)
-    most_elements = _most_elements(program, card.tuning.scan_tree)
-    run = floor_power_of_two(min(tuning.thread_bytes // vector_bytes, tuning.most_run, most_elements // breadth))
+    run = _column_run(problem, breadth, card.tuning)
+    if volume(problem.axes) <= tuning.small and not problem.partials:
+        run = min(run, tuning.small_run)
+    threads = min(
+        tuning.shared_threads, floor_power_of_two(tuning.table_words // breadth // problem.program.field_words)
+    )
 
-    wanted_lanes = ceil_div(card.caps.sm_count * tuning.bytes_per_sm, positions * run * vector_bytes)
-    if wanted_lanes == 1 or length <= tuning.unshared_rounds * run:
-        run = min(run, ceil_power_of_two(max(length, 2)))
-        repeat = _repeat(program, run * breadth, positions, card)
-        return ScanTiling(False, run, 1, breadth, repeat, 1, tuning.threads), Split(1, ceil_div(length, run))
+    def tiling_of(tile_bytes: int) -> ScanTiling:
+        across = min(ceil_power_of_two(positions), tile_bytes // (breadth * max(problem.items)) or 1)
+        lanes = max(min(threads // across, ceil_power_of_two(ceil_div(length, run))), breadth, 2, 2 * WARP // across)
+        return ScanTiling(False, run, 1, breadth, 1, lanes, across=min(across, threads // lanes))
 
-    narrowest = min(ceil_power_of_two(positions), tuning.tile_bytes // vector_bytes or 1, WARP)
-    most_threads = min(MAX_THREADS, ceil_power_of_two(tuning.table_words // (breadth * program.field_words)))
-    lanes = ceil_power_of_two(min(wanted_lanes, ceil_div(length, run)))
-    lanes = min(max(lanes, tuning.least_lanes, 2 * WARP // narrowest), most_threads // narrowest)
-    across = max(narrowest, min(ceil_power_of_two(positions), min(tuning.shared_threads, most_threads) // lanes))
-    tiles = ceil_div(length, lanes * run)
-    if tiles <= tuning.few_tiles or _are_enough(ceil_div(positions, across), card):
-        return ScanTiling(False, run, 1, breadth, 1, lanes, across), Split(1, tiles)
-
-    across = min(ceil_power_of_two(positions), tuning.split_tile_bytes // vector_bytes or 1, WARP)
-    lanes = min(tuning.shared_threads, most_threads) // across
-    tiles = ceil_div(length, lanes * run)
-    chunks = ceil_div(tuning.split_blocks_per_sm * card.caps.sm_count, ceil_div(positions, across))
+    for tile_bytes in (tuning.tile_bytes, tuning.tile_bytes // 2):
+        tiling = tiling_of(tile_bytes)
+        if in_one_pass := _in_one_pass(tiling, ceil_div(positions, tiling.across), length, card):
+            return in_one_pass
+    tiling = tiling_of(tuning.tile_bytes)
+    tiles = ceil_div(length, tiling.length)
+    chunks = ceil_div(tuning.split_blocks_per_sm * card.caps.sm_count, ceil_div(positions, tiling.across))
     rounds = ceil_div(tiles, chunks)
-    return ScanTiling(False, run, 1, breadth, 1, lanes, across), Split(ceil_div(tiles, rounds), rounds)
+    return tiling, Split(ceil_div(tiles, rounds), rounds)

@@ -72,8 +72,10 @@ def tile_select(problem: SelectProblem, group: int, card: Card) -> SelectTiling:
 
     along_rows = goes_along_rows(problem)
     least_lanes = tuning.least_lanes if along_rows else 1
-    least_across = 1 if along_rows else min(ceil_power_of_two(rows), tuning.least_across)
-    lanes = ceil_power_of_two(max(ceil_div(fill, rows), least_lanes, ceil_div(candidates, loaded * tuning.most_rounds)))
+    least_across = 1 if along_rows else min(floor_power_of_two(rows // card.caps.sm_count), tuning.least_across)
+    lanes = max(
+        floor_power_of_two(fill // rows), least_lanes, ceil_power_of_two(candidates // loaded // tuning.most_rounds)
+    )
     lanes = min(lanes, floor_power_of_two(ceil_div(candidates, loaded)), most_threads // least_across)
     lanes = max(lanes, members)
     across = min(max(tuning.threads // lanes, least_across), most_threads // lanes)
