@@ -32,7 +32,7 @@ from bench.suites.catalogue import SUITES
 TABLES = {"host": "host time"}  # the section behind each name in the page
 TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
 TABLES |= {"everyday": "everyday functions", "skips": "ResNet-50's skips"}
-TABLES |= {"fused_host": "fused host time"}
+TABLES |= {"fused_host": "fused host time", "fused_model": "fused model"}
 TABLES |= {"new_shapes": "new shapes", "changing": "changing shapes", "changing_fused": "changing shapes, fused"}
 TABLES |= {"import": "import", "first_steps": "first steps", "first_steps_fused": "first steps, fused"}
 TRAINING = {"training": "training steps, without peers", "training_peers": "training steps"}

@@ -70,7 +70,7 @@ class Orders(ScanTest):
                 self.check_order(self.random(max(2, 20000 // length), length, dtype=torch.int32), 1)
 
     def test_columns(self):
-        for shape in ((2, 20000), (50, 4100), (300, 40), (3000, 64), (9000, 5)):
+        for shape in ((2, 20000), (50, 4100), (300, 40), (3000, 64), (9000, 5), (40000, 2)):
             with self.subTest(shape=shape):
                 self.check_order(self.random(*shape, dtype=torch.int32), 0)
 
@@ -208,6 +208,22 @@ class Invariance(OpTest):
         self.assertEqual(clusters, [[1], [2], [1, 1]])
 
 
+class ManySums(torch_native.Reduction):
+    fields = (torch.int32,) * 32
+
+    def identity(self):
+        return (0,) * 32
+
+    def load(self, x):
+        return (x,) * 32
+
+    def combine(self, a, b):
+        return [left + right for left, right in zip(a, b, strict=True)]
+
+    def project(self, sums):
+        return sum(sums)
+
+
 class RunningMeanOfEvenPlaces(torch_native.Reduction):
     def identity(self):
         return 0
@@ -237,6 +253,13 @@ class OwnReductions(OpTest):
         x = self.tensor([6.0, 1, 12, 1, 24])
         self.assertEqual(torch_native.scan(x, RunningMeanOfEvenPlaces(), 0).tolist()[:4], [6, 3, 6, 4.5])
         self.assertEqual(torch_native.scan(x, RunningMeanOfEvenPlaces(), 0, True).tolist()[1:], [9, 12, 12, 24])
+
+    def test_the_largest_accumulator(self):
+        x = self.random(200, 70, dtype=torch.int32)
+        for dim in (0, 1):
+            (launch, *_) = torch_native.explain("scan", x, ManySums(), dim).plan.launches
+            self.assertLess(launch.shared_bytes, H100.shared_bytes_per_block)
+            self.assert_same_bits(torch_native.scan(x, ManySums(), dim), (x.cumsum(dim) * 32).int())
 
     def test_a_tracer_records_it(self):
         x = self.random(4, 9)

@@ -41,6 +41,10 @@ class Foresight(unittest.TestCase):
 
         self.assertEqual(self.missed("batch_norm", arguments, 0, range(5)), set())
 
+    def test_scans_and_top_k_of_other_lengths(self):
+        self.assertEqual(self.missed("cumsum", lambda n: (meta(4, n), 1), 101, range(64, 512)), set())
+        self.assertEqual(self.missed("topk", lambda n: (meta(n, 64), 8), 1000, range(100, 30000, 100)), set())
+
     def test_larger_groups(self):
         self.assertEqual(self.missed("group_norm", lambda n: (meta(128, 64 << n, 56, 56), 32), 0, range(4)), set())
 

@@ -79,6 +79,9 @@ class SelectProblem(NamedTuple):
     of_peaks: bool = False  # the input is what an earlier launch wrote
 
 
+Problem = ReduceProblem | RowProblem | ScanProblem | SelectProblem  # all but copies
+
+
 class Copy(NamedTuple):
     """One strided copy. A stride of the source is negative along a reversed axis, and 0 along a broadcast one."""
 

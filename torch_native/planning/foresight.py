@@ -11,14 +11,15 @@ from torch_native.errors import Declined
 from torch_native.ir.axes import Axis, volume
 from torch_native.ir.integers import round_up
 from torch_native.ir.plan import Config, Plan
-from torch_native.ir.problems import ReduceProblem, RowProblem
+from torch_native.ir.problems import Problem, ReduceProblem, RowProblem, ScanProblem, SelectProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.planning.host_tuning import HOST
 from torch_native.planning.reduce.driver import plan_reduction
 from torch_native.planning.rows.driver import plan_rows
+from torch_native.planning.scan.driver import plan_scan
+from torch_native.planning.select.driver import plan_selection
 from torch_native.planning.tuning import Card
 
-Problem = ReduceProblem | RowProblem
 Axes = tuple[Axis, ...]
 
 _last_lengths: dict[RowProgram, int] = {}
@@ -41,6 +42,8 @@ def nearby_kernels(problem: Problem, card: Card) -> dict[Config, float]:
 
 
 def _axes(problem: Problem) -> tuple[Axes, Axes]:
+    if isinstance(problem, ScanProblem | SelectProblem):
+        return problem.kept, (problem.along,)
     return (problem.rows, problem.columns) if isinstance(problem, RowProblem) else (problem.kept, problem.reduced)
 
 
@@ -54,6 +57,8 @@ def _length_varies(problem: Problem) -> bool:
     """A row with weights or targets has a width of the model's, unless we have seen otherwise."""
     if isinstance(problem, ReduceProblem):
         return not problem.partials and problem.reduced[0].extent > 1
+    if isinstance(problem, ScanProblem | SelectProblem):
+        return True
     length = problem.columns[0].extent
     before = _last_lengths.get(problem.program, length)
     _last_lengths[problem.program] = length
@@ -85,7 +90,7 @@ def _nearby_sizes(count: int, length: int, length_varies: bool) -> Iterator[tupl
 def _plan(problem: Problem, count: int, length: int, card: Card) -> Plan:
     """With these extents for its counting axis and its innermost reduced one."""
     kept, reduced = _axes(problem)
-    operands = len(kept[0].strides) if isinstance(problem, RowProblem) else 1  # that run along both
+    operands = len(kept[0].strides) if isinstance(problem, RowProblem | ScanProblem) else 1  # that run along both
     axes = _stretched(kept + reduced, _counting_axis(problem), count, operands)
     axes = _stretched(axes, len(kept), length, operands)
     reduced = axes[len(kept) :]
@@ -93,6 +98,10 @@ def _plan(problem: Problem, count: int, length: int, card: Card) -> Plan:
     if isinstance(problem, RowProblem):
         joined = problem.joined // problem.rows[0].extent * count if problem.joined > 1 else problem.joined
         return plan_rows(problem._replace(rows=kept, columns=reduced, joined=joined), card)
+    if isinstance(problem, ScanProblem):
+        return plan_scan(problem._replace(kept=kept, along=reduced[0]), card)
+    if isinstance(problem, SelectProblem):
+        return plan_selection(problem._replace(kept=kept, along=reduced[0], count=min(problem.count, length)), card)
     return plan_reduction(problem._replace(kept=kept, reduced=reduced, count=volume(reduced)), card)
 
 

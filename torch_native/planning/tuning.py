@@ -255,23 +255,23 @@ class ScanTree:
     """These fix the bits of a scan along a contiguous row, so they are the same on every card."""
 
     # The most elements in a thread.
-    thread_elements: int = 32
+    thread_elements: int = 32  # /2: 1.04 (22)
     # And the most words in their accumulators.
-    thread_words: int = 32
+    thread_words: int = 32  # /2: 1.01 (30), x2: 1.32 (5)
     # What it takes of a row, in the widest operand.
-    thread_bytes: int = 64
+    thread_bytes: int = 64  # /2: 1.03 (26), x2: 1.09 (18)
     # But no more runs than these.
-    most_runs: int = 8
+    most_runs: int = 8  # /2: 0.97 (4), x2: 1.11 (4)
     # The most threads that share a row.
-    lanes: int = 256
+    lanes: int = 256  # /2: 1.07 (18), x2: 1.05 (16)
     # The least that the threads of a strip store side by side.
-    run_bytes: int = 64
+    run_bytes: int = 128  # /2: 1.03 (4)
     # A row of fewer vectors that would end inside one gets shorter runs. Its ends would take too many stores.
-    ragged_vectors: int = 64
+    ragged_vectors: int = 64  # /2: 0.99 (2), x2: 1.10 (1)
     # They have so many elements, unless more divide the row.
-    ragged_run: int = 2
+    ragged_run: int = 2  # /2: 0.94 (3), x2: 1.86 (5)
     # The totals of up to so many tiles are combined one after another. More are scanned.
-    carried_tiles: int = 64
+    carried_tiles: int = 64  # /2: 1.12 (7)
 
 
 @dataclass(frozen=True)
@@ -279,58 +279,62 @@ class ScanTuning:
     """These change no bit of a contiguous row."""
 
     # Threads in a block that takes several rows, or in which each takes whole columns.
-    threads: int = 128
-    # One block takes a scan of up to so many tiles, since that is quicker than sharing it.
-    few_tiles: int = 2
-    # A longer one goes to a cluster, of the largest size that puts no more blocks than these on each SM.
-    most_blocks_per_sm: float = 2.55
-    # But of no more than so many blocks, once they fill the card.
-    even_cluster: int = 8
+    threads: int = 128  # /2: 1.00 (30), x2: 1.01 (30)
+    # A scan of several tiles gets the largest cluster that puts no more blocks than these on each SM.
+    most_blocks_per_sm: float = 2.55  # /2: 1.09 (14), x2: 1.04 (8)
+    # But one of no more than so many blocks, once those fill the card.
+    even_cluster: int = 8  # /2: 1.02 (1)
     # They do so at this many for each SM. With fewer, the scan takes two passes.
-    least_blocks_per_sm: float = 1.2
+    least_blocks_per_sm: float = 1.2  # /2: 1.11 (5), x2: 1.13 (13)
+    # Not if it has up to so many rounds, which are quicker than a second launch. Not swept.
+    few_rounds: int = 2
     # A thread takes more short scans, until it has so many elements.
-    repeated_elements: int = 16
+    repeated_elements: int = 8  # x2: 1.06 (5)
     # But no more than these.
-    most_repeat: int = 4
+    most_repeat: int = 4  # /2: 0.97 (2), x2: 1.10 (2)
     # And only if there would be so many threads for each SM.
-    repeating_threads_per_sm: int = 4096
-    # With up to so many, a block that loops has L2 fetch a later tile.
-    prefetching_threads_per_sm: int = 2048
-    # It is so many rounds ahead.
-    prefetched: int = 1
+    repeating_threads_per_sm: int = 4096  # /2: 0.97 (1), x2: 0.95 (1)
+    # With up to so many for each SM, a block that loops along rows has L2 fetch a later tile.
+    prefetching_row_threads: int = 1024  # never: 1.06 (8)
+    # The same along columns.
+    prefetching_column_threads: int = 512  # never: up to 1.57; always: up to 1.25
+    # That tile is so many rounds ahead.
+    prefetched: int = 1  # x2: 1.05 (30)
     # The words of totals that a thread loads at once.
-    carried_words: int = 16
+    carried_words: int = 16  # /2: 1.02 (3), x2: 1.06 (3)
     # Up to so many words of accumulators, a thread is light: it gets fewer registers, so that more are resident.
-    light_words: int = 16
+    light_words: int = 16  # /2: 1.00 (30), x2: 1.01 (30)
     # It gets these.
-    light_registers: int = 64
+    light_registers: int = 64  # /2: 1.11 (30), x2: 1.00 (30)
     # And any other these.
-    heavy_registers: int = 80
+    heavy_registers: int = 80  # /2: 1.21 (30), x2: 1.02 (30)
 
-    # Up to so many elements, columns have no vectors, which would leave few threads.
+    # Up to so many elements, columns have no vectors, which would leave few threads. Not swept.
     small: int = 1 << 18
-    # And their lanes take so many steps each.
+    # And their lanes take so many steps each. Not swept.
     small_run: int = 4
+    # The length of a run where several steps share a sector. Not swept.
+    narrow_run: int = 2
     # The most neighbouring columns in a thread.
-    breadth: int = 8
+    breadth: int = 8  # /2: 1.00 (7)
     # What it takes of them in a round, in the widest operand.
-    thread_bytes: int = 128
+    thread_bytes: int = 128  # /2: 0.98 (12)
     # But no more loads and stores than these, whose addresses take registers.
-    most_accesses: int = 32
-    # It takes whole columns of up to this length.
+    most_accesses: int = 32  # /2: 0.97 (19), x2: 1.07 (9)
+    # It takes whole columns of up to this length. Not swept.
     unshared_length: int = 32
     # And longer ones, if a step along all of them moves so much for each SM.
-    step_bytes_per_sm: int = 1280
+    step_bytes_per_sm: int = 1280  # /2: 1.01 (2), x2: 0.95 (3)
     # Its vectors are halved if there would be fewer threads for each SM.
-    unshared_threads_per_sm: int = 512
+    unshared_threads_per_sm: int = 256  # x2: 1.12 (1)
     # Threads in a block whose lanes share columns.
-    shared_threads: int = 256
+    shared_threads: int = 256  # /2: 1.06 (18), x2: 1.03 (17)
     # The most words of accumulators in all of them.
     table_words: int = 4096
-    # What such a tile spans across its columns. It is half as much if that saves a second pass.
-    tile_bytes: int = 256
-    # The blocks to aim for if there is one.
-    split_blocks_per_sm: int = 8
+    # What such a tile spans of the widest operand, and at least half that of the others. Less, if it saves a pass.
+    tile_bytes: int = 256  # /2: 1.03 (16), x2: 0.99 (12)
+    # The blocks to aim for in two passes.
+    split_blocks_per_sm: int = 8  # /2: 1.14 (3), x2: 0.85 (1)
 
 
 @dataclass(frozen=True)
@@ -338,38 +342,40 @@ class SelectTuning:
     """These change no result."""
 
     # Threads in a block that takes several rows.
-    threads: int = 128
+    threads: int = 128  # /2: 1.01 (30), x2: 1.04 (30) (H200)
     # A row is shared by as many threads as leave up to so many on each SM.
-    threads_per_sm: int = 768
+    threads_per_sm: int = 768  # /2: 1.05 (17), x2: 1.05 (15)
     # But by no fewer than these, where they lie along it.
-    least_lanes: int = 2
+    least_lanes: int = 2  # /2: 1.04 (4), x2: 1.07 (7)
+    # Or than hold so many keys together, since short lists cost little to merge.
+    least_keys: int = 8  # /4: 1.18 (2)
     # And by enough to finish in so many rounds.
-    most_rounds: int = 16
+    most_rounds: int = 16  # /2: 1.02 (3) (H200)
     # The fewest rows in a block, where its threads lie across them and every SM still gets a block.
-    least_across: int = 8
+    least_across: int = 8  # /2: 1.05 (1), x2: 0.99 (3)
     # The elements that a thread loads in a round.
-    loaded: int = 16
+    loaded: int = 16  # /2: 1.05 (30), x2: 1.03 (26) (H200)
     # And the most words in their keys, unless a list needs more.
-    thread_words: int = 32
+    thread_words: int = 32  # /2: 1.09 (19) (H200)
     # It loads so few in a small problem, whose time is latency.
-    shallow: int = 4
+    shallow: int = 4  # /2: 1.09 (8), x2: 1.01 (12) (H200)
     # Not in longer rows than this.
-    shallow_length: int = 4096
+    shallow_length: int = 4096  # /2: 1.34 (2) (H200)
 
     # A row is sieved if it has so many elements for each output.
-    sieved_ratio: int = 8
+    sieved_ratio: int = 8  # /2: 1.40 (3), x2: 1.18 (4)
     # Where it is not contiguous, a candidate takes a sector of its own, and counts as so many.
-    scattered_cost: int = 4
+    scattered_cost: int = 4  # /2: 1.11 (5), x2: 1.15 (4)
     # Not a shorter row than this.
-    sieved_length: int = 512
+    sieved_length: int = 1024  # /2: 1.14 (1)
     # Nor one of up to this length, if the problem is small.
-    block_length: int = 4096
+    block_length: int = 4096  # /2: 1.12 (2), x2: 1.00 (1)
     # It is up to so many elements.
-    small: int = 1 << 21
-    # The fewest elements in a group.
-    least_group: int = 4
-    # The most in all the chosen groups of a row.
-    most_candidates: int = 4096
+    small: int = 1 << 21  # x2: 1.00 (1)
+    # The most elements in all the chosen groups of a row.
+    most_candidates: int = 4096  # /2: 1.04 (5), x2: 1.04 (4)
+    # But a group may always have so many, which saves launches.
+    usual_group: int = 8  # /2: 1.10 (2)
 
 
 @dataclass(frozen=True)

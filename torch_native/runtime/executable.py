@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_native.hw_caps import HWCaps
 from torch_native.ir.plan import Config, Plan
-from torch_native.ir.problems import ReduceProblem, RowProblem
+from torch_native.ir.problems import Problem
 from torch_native.runtime import interpreted, kernel_cache, launcher, loader
 from torch_native.runtime.artifact import Artifact
 from torch_native.runtime.devices import INTERPRETER, Device
@@ -45,7 +45,7 @@ class Executable:
     allocations: Sequence[Allocation]
     scalars: Sequence[int] = ()
     warning: str = ""
-    problem: ReduceProblem | RowProblem | None = None  # which foretells the kernels of other shapes
+    problem: Problem | None = None  # which foretells the kernels of other shapes
 
     @property
     def nbytes(self) -> int:

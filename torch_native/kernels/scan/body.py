@@ -53,9 +53,10 @@ class _Thread:
         self.index = Int64 if config.index64 else Int32
         self.algebra = Algebra(config.program, [half for parameter in arguments.parameters for half in parameter])
         items = (config.program.element_bytes, *config.program.output_bytes)
+        operands = zip(arguments.addresses, arguments.steps, items, config.accesses, strict=False)
         self.input, *self.outputs = (
-            Operand(number, arguments.addresses[number], arguments.steps[number], items[number], access, tiling)
-            for number, access in enumerate(config.accesses)
+            Operand(number, address, step, arguments.length, item, access, tiling)
+            for number, (address, step, item, access) in enumerate(operands)
         )
 
         self.thread = Int32(cute.arch.thread_idx()[0])
@@ -141,7 +142,7 @@ class _Thread:
         indices = [first + number * tiling.strip * tiling.run for number in range(tiling.runs)]
         found = []
         for position in self.positions:
-            coordinates = coordinates_of(position, arguments.kept)
+            coordinates = coordinates_of(ptx.smaller(position, arguments.kept_positions - 1), arguments.kept)
             operands = zip(*[axis.strides for axis in arguments.kept], strict=True)
             offsets = [offset_of(coordinates, strides) for strides in operands]
             length = ptx.select(position < arguments.kept_positions, arguments.length, 0)
@@ -208,7 +209,7 @@ class _Thread:
 
         def fold_from(first: Register, carry: Accumulator) -> Accumulator:
             chunks = [first + number for number in range(count)]
-            totals = [memory.load("global", self.total_of(chunk), size, chunk < self.chunk) for chunk in chunks]
+            totals = [memory.load("global", self.total_of(ptx.smaller(chunk, self.chunk)), size) for chunk in chunks]
             for chunk, words in zip(chunks, totals, strict=True):
                 carry = self.algebra.combine_if(chunk < self.chunk, carry, self.algebra.unpack(words))
             return registers(carry)

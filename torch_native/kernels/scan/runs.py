@@ -1,4 +1,8 @@
-"""How a thread of `TileScan` loads and stores its runs."""
+"""How a thread of `TileScan` loads and stores its runs.
+
+In the place of an element past the end, the last one is loaded again. With a condition for each load, the assembler
+would wait for some before it issues the others.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,27 +27,22 @@ class Operand(NamedTuple):
     number: int
     address: Register
     step: Register  # its stride along the scan
+    length: Register
     item: int
     access: Access
     tiling: ScanTiling
 
     def load(self, runs: Sequence[Run], span: Register, space: str) -> list[Elements]:
-        """An element that does not exist is undefined."""
+        width = self.tiling.breadth if self.access is Access.STEPS else self.tiling.run
+        source = TileLoad(self.address, span, self.item, width, self.access is Access.UNALIGNED, space)
         if self.access is Access.STEPS:
-            return [self._load_steps(run, space) for run in runs]
-        is_unaligned = self.access is Access.UNALIGNED
-        offsets = [self._offset(run) for run in runs]
-        if is_unaligned:  # which loads them all
-            offsets = [ptx.select(run.left > 0, offset, span >> 1) for run, offset in zip(runs, offsets, strict=True)]
-            offsets = [offset & -self.item for offset in offsets]
-        source = TileLoad(self.address, span, self.item, self.tiling.run, is_unaligned, space)
-        vectors = source.vectors(offsets, [run.left > 0 for run in runs])
-        return [[[element] for element in memory.split(vector, self.item, self.tiling.run)] for vector in vectors]
+            return [source.elements(self._offsets_to_load(run)) for run in runs]
+        vectors = source.elements([offset for run in runs for offset in self._offsets_to_load(run)])
+        return [[[element] for element in vector] for vector in vectors]
 
     def prefetch(self, run: Run) -> None:
-        is_contiguous = self.access is not Access.STEPS
-        for step in range(1 if is_contiguous else self.tiling.run):
-            ptx.prefetch(self._address(run, step), run.left > step)
+        for offset in self._offsets_to_load(run):
+            ptx.prefetch(self.address + ptx.unsigned64(offset), run.left > 0)
 
     def store(self, runs: Sequence[Run], elements: Sequence[Elements], lane: Register) -> None:
         """The runs are those of one position."""
@@ -59,19 +58,19 @@ class Operand(NamedTuple):
         for run, vector in zip(runs, vectors, strict=True):
             memory.store("global", self._address(run), vector, self.item * self.tiling.run, run.left > 0)
 
-    def _load_steps(self, run: Run, space: str) -> Elements:
-        size = self.item * self.tiling.breadth
-        vectors = [memory.load(space, self._address(run, at), size, run.left > at) for at in range(self.tiling.run)]
-        return [memory.split(vector, self.item, self.tiling.breadth) for vector in vectors]
+    def _offsets_to_load(self, run: Run) -> list[Register]:
+        start = run.offsets[self.number]
+        last = self.length - 1
+        if self.access is Access.STEPS:
+            return [start + ptx.smaller(run.index + at, last) * self.step for at in range(self.tiling.run)]
+        return [start + ptx.smaller(run.index, last & -self.tiling.run) * self.item]
 
     def _store_steps(self, run: Run, vectors: Sequence[Words]) -> None:
-        left = ptx.computed_now(run.left)  # comparing again is cheaper than keeping the conditions of the loads
+        first = self._address(run)
         for at, vector in enumerate(vectors):
-            memory.store("global", self._address(run, at), vector, self.item * self.tiling.breadth, left > at)
+            address = stepped(first, at, self.step) if at else first
+            memory.store("global", address, vector, self.item * self.tiling.breadth, run.left > at)
 
-    def _offset(self, run: Run) -> Register:
-        return run.offsets[self.number] + run.index * (self.step if self.access is Access.STEPS else self.item)
-
-    def _address(self, run: Run, step: int = 0) -> Register:
-        first = self.address + ptx.unsigned64(self._offset(run))
-        return stepped(first, step, self.step) if step else first
+    def _address(self, run: Run) -> Register:
+        step = self.step if self.access is Access.STEPS else self.item
+        return self.address + ptx.unsigned64(run.offsets[self.number] + run.index * step)

@@ -39,7 +39,7 @@ class TileSelect(Kernel):
 
 class _Load(NamedTuple):
     index: Register  # of the vector's first element
-    exists: Register
+    exists: Register  # if not, the last vector is loaded in its place and masked
 
 
 class _Thread:
@@ -106,7 +106,8 @@ class _Thread:
         item = config.program.element_bytes
         row = arguments.addresses[SOURCE] + ptx.unsigned64(self.offsets_of(self.position)[SOURCE])
         step = arguments.steps[SOURCE]
-        loaded = [memory.load(space, stepped(row, index, step), config.vector_bytes, exists) for index, exists in loads]
+        indices = [ptx.smaller(load.index, arguments.length - config.width) for load in loads]
+        loaded = [memory.load(space, stepped(row, index, step), config.vector_bytes) for index in indices]
         keys = []
         for load, vector in zip(loads, loaded, strict=True):
             elements = memory.split(vector, item, config.width)
@@ -121,8 +122,8 @@ class _Thread:
             return _Load(candidate, candidate < arguments.length)
         count = arguments.count.value
         number, within = split_bits(candidate, arguments.group_log2)
-        address = arguments.chosen + ptx.unsigned64((self.position * count + number) * 8)
-        words = memory.load("global", address, self.index.width // 8, number < count)
+        entry = self.position * count + ptx.smaller(number, count - 1)
+        words = memory.load("global", arguments.chosen + ptx.unsigned64(entry * 8), self.index.width // 8)
         chosen = ptx.unsigned64(words[0]) | (ptx.unsigned64(words[1]) << 32) if self.config.index64 else words[0]
         group = ptx.select(number < count, chosen, (arguments.length >> arguments.group_log2) + number - count)
         index = (group << arguments.group_log2) + within

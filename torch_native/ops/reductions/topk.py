@@ -69,4 +69,4 @@ def _plan(layout: Layout, outs: Sequence[Layout], k: int, dim: int, largest: boo
     peak, _ = program_of(definition_of(Peak(largest)), layout.format, dtype, False, (layout.format,))
     along, kept = axes_along(layout, allocations, dim)
     problem = SelectProblem(program, peak, along, kept, layout.misalignment, k)
-    return Executable(plan_selection(problem, card), layout.device, card.caps, allocations)
+    return Executable(plan_selection(problem, card), layout.device, card.caps, allocations, problem=problem)

@@ -69,4 +69,4 @@ def _plan(
     of_outputs = [out.misalignment for out in outs] or [0] * len(allocations)
     problem = ScanProblem(program, along, kept, (layout.misalignment, *of_outputs), reverse, is_exact)
     scalars = parameter_words(parameters_of(reduction), dtype) if program.parameters else ()
-    return Executable(plan_scan(problem, card), layout.device, card.caps, allocations, scalars, warning)
+    return Executable(plan_scan(problem, card), layout.device, card.caps, allocations, scalars, warning, problem)

@@ -10,8 +10,8 @@ from torch_native.ir.plan import Draft, Plan
 from torch_native.ir.problems import ScanProblem
 from torch_native.ir.programs import reading_partials, writing_partials
 from torch_native.planning.copy.driver import Located, add_copy
-from torch_native.planning.scan.launches import Totals, kept_tiles, scan_launch
-from torch_native.planning.scan.tiling import goes_along_rows, tile_scan
+from torch_native.planning.scan.launches import Totals, scan_launch
+from torch_native.planning.scan.tiling import goes_along_rows, kept_tiles, tile_scan
 from torch_native.planning.tuning import Card
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from torch_native.ir.axes import SOURCE, Axis, last_offset, stride_bits, volume
 from torch_native.ir.configs.scan import Access, ScanConfig, ScanTiling
-from torch_native.ir.integers import ceil_div, floor_power_of_two
+from torch_native.ir.integers import floor_power_of_two
 from torch_native.ir.limits import MAX_REGISTERS, WARP
 from torch_native.ir.plan import Launch, check_grid
 from torch_native.ir.problems import ScanProblem
 from torch_native.ir.programs import Program
-from torch_native.planning.scan.tiling import Split
+from torch_native.planning.scan.tiling import Split, kept_tiles
 from torch_native.planning.tuning import Card, ScanTuning
 
 
@@ -23,10 +23,6 @@ class Totals(NamedTuple):
     scan_stride: int
     chunk_stride: int
     are_scanned: bool = False
-
-
-def kept_tiles(problem: ScanProblem, tiling: ScanTiling) -> int:
-    return ceil_div(volume(problem.kept), tiling.scans)
 
 
 def scan_launch(
@@ -51,9 +47,10 @@ def scan_launch(
 
     axes = (*problem.kept, problem.along)
     reach = max(last_offset(axes, operand) for operand in range(len(operands)))
-    totals_bytes = blocks * tiling.scans * program.partial_bytes if totals else 0
+    totals_bytes = tiles * split.chunks * tiling.scans * program.partial_bytes if totals else 0
     threads = tiling.lanes * tiling.across
-    waits_for_loads = split.rounds > 1 and blocks * threads <= tuning.prefetching_threads_per_sm * card.caps.sm_count
+    few_threads = tuning.prefetching_row_threads if tiling.along_rows else tuning.prefetching_column_threads
+    waits_for_loads = split.rounds > 1 and blocks * threads <= few_threads * card.caps.sm_count
     config = ScanConfig(
         program=program,
         tiling=tiling,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch_native.ir.axes import stride_bits, volume
 from torch_native.ir.configs.scan import ScanTiling
 from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
-from torch_native.ir.limits import VECTOR_BYTES, WARP
+from torch_native.ir.limits import MAX_SHARED_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from torch_native.ir.problems import ScanProblem
 from torch_native.ir.programs import Program
 from torch_native.ir.symbols import gcd, pinned
@@ -23,6 +23,11 @@ class Split(NamedTuple):
 
     chunks: int  # blocks or clusters
     rounds: int  # tiles that each block takes in turn
+
+
+def kept_tiles(problem: ScanProblem, tiling: ScanTiling) -> int:
+    """The groups of scans that each go to one block."""
+    return ceil_div(volume(problem.kept), tiling.scans)
 
 
 def goes_along_rows(problem: ScanProblem) -> bool:
@@ -81,23 +86,25 @@ def _tile_rows(problem: ScanProblem, card: Card) -> tuple[ScanTiling, Split]:
     repeat = _repeat(program, run * runs, rows * lanes, card) if lanes <= WARP else 1
     tiling = ScanTiling(True, run, runs, 1, repeat, lanes, across)
     tiles = ceil_div(length, tiling.length)
-    in_one_pass = _in_one_pass(tiling, rows, length, card) if tiles <= tree.carried_tiles else None
+    in_one_pass = _in_one_pass(problem, tiling, card) if tiles <= tree.carried_tiles else None
     return in_one_pass or (tiling, Split(tiles, 1))
 
 
-def _in_one_pass(tiling: ScanTiling, groups: int, length: int, card: Card) -> tuple[ScanTiling, Split] | None:
-    """A block or a cluster for each of so many groups of scans, unless more blocks that read twice would be quicker."""
+def _in_one_pass(problem: ScanProblem, tiling: ScanTiling, card: Card) -> tuple[ScanTiling, Split] | None:
+    """A block or a cluster takes whole scans, unless more blocks that read them twice would be quicker."""
     tuning = card.tuning.scans
     sm_count = card.caps.sm_count
-    tiles = ceil_div(length, tiling.length)
-    if tiles <= tuning.few_tiles:
-        return tiling, Split(1, tiles)
+    tiles = ceil_div(problem.along.extent, tiling.length)
+    if tiles == 1:
+        return tiling, Split(1, 1)
+    groups = kept_tiles(problem, tiling)
+    has_room = floor_power_of_two(MAX_SHARED_BYTES // (2 * tiling.scans * problem.program.partial_bytes))
     wanted = floor_power_of_two(int(tuning.most_blocks_per_sm * sm_count) // groups)
-    cluster = min(wanted, ceil_power_of_two(tiles), card.caps.max_cluster)
+    cluster = min(wanted, ceil_power_of_two(tiles), has_room, card.caps.max_cluster)
     if groups * tuning.even_cluster >= tuning.least_blocks_per_sm * sm_count:
         cluster = min(cluster, tuning.even_cluster)
     rounds = ceil_div(tiles, cluster)
-    if rounds > 1 and groups * cluster < tuning.least_blocks_per_sm * sm_count:
+    if rounds > tuning.few_rounds and groups * cluster < tuning.least_blocks_per_sm * sm_count:
         return None
     return tiling._replace(cluster=cluster), Split(1, rounds)
 
@@ -152,21 +159,23 @@ def _share_columns(problem: ScanProblem, breadth: int, card: Card) -> tuple[Scan
     run = _column_run(problem, breadth, card.tuning)
     if volume(problem.axes) <= tuning.small and not problem.partials:
         run = min(run, tuning.small_run)
-    threads = min(
-        tuning.shared_threads, floor_power_of_two(tuning.table_words // breadth // problem.program.field_words)
-    )
+    thread_words = breadth * problem.program.field_words
+    threads = min(tuning.shared_threads, floor_power_of_two(tuning.table_words // thread_words))
+    # Where several steps share a sector, short runs let a warp store whole ones.
+    runs = max(1, run // tuning.narrow_run) if problem.along.target < SECTOR_BYTES else 1
 
     def tiling_of(tile_bytes: int) -> ScanTiling:
-        across = min(ceil_power_of_two(positions), tile_bytes // (breadth * max(problem.items)) or 1)
+        elements = max(tile_bytes // max(problem.items), tile_bytes // 2 // min(problem.items))
+        across = min(ceil_power_of_two(positions), elements // breadth or 1)
         lanes = max(min(threads // across, ceil_power_of_two(ceil_div(length, run))), breadth, 2, 2 * WARP // across)
-        return ScanTiling(False, run, 1, breadth, 1, lanes, across=min(across, threads // lanes))
+        return ScanTiling(False, run // runs, runs, breadth, 1, lanes, across=min(across, threads // lanes))
 
     for tile_bytes in (tuning.tile_bytes, tuning.tile_bytes // 2):
         tiling = tiling_of(tile_bytes)
-        if in_one_pass := _in_one_pass(tiling, ceil_div(positions, tiling.across), length, card):
+        if in_one_pass := _in_one_pass(problem, tiling, card):
             return in_one_pass
     tiling = tiling_of(tuning.tile_bytes)
     tiles = ceil_div(length, tiling.length)
-    chunks = ceil_div(tuning.split_blocks_per_sm * card.caps.sm_count, ceil_div(positions, tiling.across))
+    chunks = ceil_div(tuning.split_blocks_per_sm * card.caps.sm_count, kept_tiles(problem, tiling))
     rounds = ceil_div(tiles, chunks)
     return tiling, Split(ceil_div(tiles, rounds), rounds)

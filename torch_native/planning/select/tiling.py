@@ -48,7 +48,8 @@ def sieve_group(problem: SelectProblem, card: Card) -> int:
     if length <= tuning.block_length and length * volume(problem.kept) <= tuning.small:
         return 1
     balanced = 1 << ((length // candidates).bit_length() >> 1)
-    return max(tuning.least_group, min(balanced, floor_power_of_two(tuning.most_candidates // problem.count)))
+    largest = max(floor_power_of_two(tuning.most_candidates // problem.count), tuning.usual_group)
+    return min(balanced, largest)
 
 
 def tile_select(problem: SelectProblem, group: int, card: Card) -> SelectTiling:
@@ -71,12 +72,13 @@ def tile_select(problem: SelectProblem, group: int, card: Card) -> SelectTiling:
     most_threads = MAX_THREADS // 2 if is_heavy else MAX_THREADS
 
     along_rows = goes_along_rows(problem)
-    least_lanes = tuning.least_lanes if along_rows else 1
+    least_lanes = max(tuning.least_lanes, tuning.least_keys // listed) if along_rows else 1
     least_across = 1 if along_rows else min(floor_power_of_two(rows // card.caps.sm_count), tuning.least_across)
-    lanes = max(
-        floor_power_of_two(fill // rows), least_lanes, ceil_power_of_two(candidates // loaded // tuning.most_rounds)
-    )
-    lanes = min(lanes, floor_power_of_two(ceil_div(candidates, loaded)), most_threads // least_across)
+    in_one_round = ceil_div(candidates, loaded)
+    lanes = max(floor_power_of_two(fill // rows), least_lanes, ceil_power_of_two(in_one_round // tuning.most_rounds))
+    # Some lanes may idle only where that takes no other row's time.
+    busy_lanes = ceil_power_of_two(in_one_round) if rows <= card.caps.sm_count else floor_power_of_two(in_one_round)
+    lanes = min(lanes, busy_lanes, most_threads // least_across)
     lanes = max(lanes, members)
     across = min(max(tuning.threads // lanes, least_across), most_threads // lanes)
     return SelectTiling(
