@@ -79,7 +79,7 @@ class Override(OpTest):
             self.assertEqual(run(), {"mean", "fill_"})
             raise KeyError
         self.assertEqual(run(), {"sum"})
-        self.assertRaisesRegex(ValueError, "not one of the ops", torch_native.enable, ["cumsum"])
+        self.assertRaisesRegex(ValueError, "not one of the ops", torch_native.enable, ["matmul"])
         torch_native.disable()
         self.assertEqual((run(), tables()), (set(), before))
 
