@@ -5,7 +5,7 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 SANITIZERS := memcheck racecheck initcheck
 KERNELS := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions \
-	scans topk
+	scans topk segments indexed windows
 SANITIZED ?= $(KERNELS:%=tests/kernels/test_%.py) tests/torch/test_fuse_everyday.py
 JOBS ?= auto
 

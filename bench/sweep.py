@@ -31,10 +31,8 @@ from bench.suites.catalogue import SUITES
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import HWCaps
 from torch_native.ir.axes import volume
+from torch_native.ir.configs.copy import CopyConfig
 from torch_native.ir.configs.reduce import ReduceConfig
-from torch_native.ir.configs.rows import RowConfig
-from torch_native.ir.configs.scan import ScanConfig
-from torch_native.ir.configs.select import SelectConfig
 from torch_native.ir.integers import ceil_div, ceil_power_of_two
 from torch_native.ir.limits import GATHER, MAX_GRID, MAX_REGISTERS, MAX_THREADS, WARP
 from torch_native.ir.plan import Launch
@@ -56,7 +54,7 @@ def is_launchable(launch: Launch) -> bool:
     config = launch.config
     fits = launch.block % WARP == 0 and 0 < launch.block <= MAX_THREADS and launch.shared_bytes < 99 << 10
     fits = fits and 0 < launch.grid <= MAX_GRID and launch.grid % launch.cluster == 0
-    if isinstance(config, RowConfig | ScanConfig | SelectConfig):
+    if not isinstance(config, ReduceConfig | CopyConfig):
         return fits
     if not isinstance(config, ReduceConfig) or config.gather == 1 or config.capacity:
         return fits and config.depth > 0 and launch.cluster == 1

@@ -40,6 +40,7 @@ NOTHING_IS_SMALL = replace(
     ),
     scans=replace(HOPPER.scans, small=0, repeating_threads_per_sm=0),
     select=replace(HOPPER.select, small=0, threads_per_sm=32, shallow_length=0),
+    windows=replace(HOPPER.windows, threads_per_sm=0),
     staged_elements=2048,
     copy=replace(
         HOPPER.copy,
@@ -68,6 +69,15 @@ def seeded(examples):
     return settings(
         max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
+
+
+@contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def bits(tensor):

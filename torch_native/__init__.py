@@ -39,14 +39,31 @@ from torch_native.ops.reductions.truth import count_nonzero
 from torch_native.ops.reductions.variance import std, std_mean, var, var_mean
 from torch_native.ops.reductions.vector_norm import foreach_norm, vector_norm
 from torch_native.ops.scans.cumulative import cummax, cummin, cumprod, cumsum, logcumsumexp
+from torch_native.ops.segments.embedding import embedding_dense_backward
+from torch_native.ops.segments.indexed import (
+    index_add,
+    index_add_,
+    index_reduce,
+    index_reduce_,
+    scatter_add,
+    scatter_add_,
+    scatter_reduce,
+    scatter_reduce_,
+)
+from torch_native.ops.segments.segment_reduce import segment_reduce
+from torch_native.ops.windows.average import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d
+from torch_native.ops.windows.maximum import max_pool1d, max_pool2d
+from torch_native.ops.windows.nearest import interpolate
 
 # `all`, `any`, `math`, `max`, `min` and `sum` are public too. A star import of them would hide Python's own.
 __all__ = [
     "HWCaps", "KernelFault", "Reduction", "ReductionError", "StrictError",
-    "amax", "amin", "aminmax", "argmax", "argmin", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_",
-    "count_nonzero", "cross_entropy", "cummax", "cummin", "cumprod", "cumsum", "disable", "enable", "enabled",
-    "explain", "fill", "fill_", "flip", "foreach_norm", "fuse", "fuse_model", "group_norm", "interpret", "layer_norm",
-    "linear_cross_entropy", "log_softmax", "logcumsumexp", "logsumexp", "mean", "nanmean", "nansum", "pad",
-    "precompiling", "prod", "reduce", "report", "rms_norm", "roll", "scan", "softmax", "stack", "std", "std_mean",
-    "to", "topk", "var", "var_mean", "vector_norm", "zero_",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "amax", "amin", "aminmax", "argmax", "argmin", "avg_pool1d",
+    "avg_pool2d", "batch_norm", "caps", "cat", "clone", "contiguous", "copy_", "count_nonzero", "cross_entropy",
+    "cummax", "cummin", "cumprod", "cumsum", "disable", "embedding_dense_backward", "enable", "enabled", "explain",
+    "fill", "fill_", "flip", "foreach_norm", "fuse", "fuse_model", "group_norm", "index_add", "index_add_",
+    "index_reduce", "index_reduce_", "interpolate", "interpret", "layer_norm", "linear_cross_entropy", "log_softmax",
+    "logcumsumexp", "logsumexp", "max_pool1d", "max_pool2d", "mean", "nanmean", "nansum", "pad", "precompiling", "prod",
+    "reduce", "report", "rms_norm", "roll", "scan", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_",
+    "segment_reduce", "softmax", "stack", "std", "std_mean", "to", "topk", "var", "var_mean", "vector_norm", "zero_",
 ]  # fmt: skip

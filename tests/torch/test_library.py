@@ -10,6 +10,12 @@ from tests.support import OpTest, also_on_gpu
 from torch_native.dispatch.declaration import OPS
 
 OVERLOADS = [(op, overload) for op in OPS.values() for overload in op.overloads]
+
+
+def places(x):
+    return torch.arange(x.size(1), device=x.device) // 2
+
+
 DIFFERENTIABLE = {
     "sum": lambda lib, x: lib.sum(x, 1),
     "sum of all": lambda lib, x: lib.sum(input=x),
@@ -28,17 +34,24 @@ DIFFERENTIABLE = {
     "logcumsumexp": lambda lib, x: lib.logcumsumexp(x, 1),
     "cummax": lambda lib, x: lib.cummax(x, 1).values * lib.cummin(x, 0).values,
     "topk": lambda lib, x: lib.topk(x, 2).values,
+    "index_add": lambda lib, x: lib.index_add(x, 1, places(x), x * x, alpha=2),
+    "scatter_add": lambda lib, x: lib.scatter_add(x, 1, places(x).expand_as(x), x * x),
+    "max_pool2d": lambda lib, x: (functional if lib is torch else lib).max_pool2d(x[None], 2, 1, 1),
+    "avg_pool2d": lambda lib, x: (functional if lib is torch else lib).avg_pool2d(x[None], 2, padding=1),
     "cat": lambda lib, x: lib.cat([x, x * x], 1),
     "stack": lambda lib, x: lib.stack((x, x * x)),
     "fill": lambda lib, x: lib.fill(x, x[0, 0]) + lib.fill(x, 2),
     "fill_": lambda lib, x: (torch.Tensor if lib is torch else lib).fill_(x * 1, x[0, 0] ** 2),
     "zero_": lambda lib, x: (torch.Tensor if lib is torch else lib).zero_(x * 1) + x,
 }
-COPIES = {  # compilers and some transforms get torch's own
+THROUGH_TORCH = {  # compilers and some transforms get torch's own
     "copy_": lambda lib, x: (torch.Tensor if lib is torch else lib).copy_(x * 1, x[0] ** 2),
     "clone": lambda lib, x: lib.clone(x),
     "contiguous": lambda lib, x: (torch.Tensor if lib is torch else lib).contiguous(x.T),
     "to": lambda lib, x: (torch.Tensor if lib is torch else lib).to(x, torch.complex128),
+    "max_pool1d": lambda lib, x: (functional if lib is torch else lib).max_pool1d(x, 2, return_indices=True)[0],
+    "adaptive": lambda lib, x: (functional if lib is torch else lib).adaptive_avg_pool1d(x, 2),
+    "interpolate": lambda lib, x: (functional if lib is torch else lib).interpolate(x[None], scale_factor=2),
     "roll": lambda lib, x: lib.roll(x, 1, 1),
     "flip": lambda lib, x: lib.flip(x, [0]),
     **{
@@ -63,7 +76,7 @@ class Library(OpTest):
 
     def test_gradients_of_both_orders_and_both_modes(self):
         x = self.random(2, 3, dtype=torch.float64).requires_grad_()
-        for name, function in (DIFFERENTIABLE | COPIES).items():
+        for name, function in (DIFFERENTIABLE | THROUGH_TORCH).items():
             with self.subTest(name):
                 self.assert_served(lambda lib, function=function: function(lib, x))
                 ours = lambda x, function=function: function(torch_native, x)  # noqa: E731
@@ -115,10 +128,16 @@ class Library(OpTest):
                 [1] if any("List" in str(each.type) and each.name == "dim" for each in schema.arguments) else 1
             )
             given |= {"ord": 2, "src": self.random(3), "shifts": [1], "dims": [1]}
+            index = places(x).expand_as(x) if "scatter" in name else places(x)
+            given |= {"index": index, "source": x.detach() * 2, "reduce": "amax", "data": x, "kernel_size": [2, 2]}
+            given |= {"grad_output": x, "indices": index[:2], "num_weights": 4, "padding_idx": -1}
+            given |= {"scale_grad_by_freq": False} | ({"src": given["source"]} if "scatter" in name else {})
+            given |= {"self": x[None]} if "pool" in name else {}
             args = [given[each.name] for each in schema.arguments if each.name in given and not each.kwarg_only]
             outs = [each.name for each in schema.arguments if each.is_out]
             results = getattr(torch.ops.aten, overload.packet)(*args) if outs else ()
             kwargs = dict(zip(outs, map(torch.empty_like, [results] if len(outs) == 1 else results), strict=True))
+            kwargs |= {"offsets": self.tensor([0, 2])} if name == "segment_reduce" else {}
             with self.subTest(overload.name):
                 ours = getattr(getattr(torch.ops.torch_native, overload.packet), schema.overload_name or "default")
                 self.assertEqual(str(ours._schema), str(schema).replace("aten::", "torch_native::"))
@@ -143,7 +162,7 @@ class Library(OpTest):
 
     def test_copies_under_vmap_and_compile(self):
         x = self.random(2, 2, 3, dtype=torch.float64)
-        for name, function in COPIES.items():
+        for name, function in THROUGH_TORCH.items():
             with self.subTest(name):
                 ours, theirs = (lambda x, f=function, lib=lib: f(lib, x) for lib in (torch_native, torch))
                 torch.testing.assert_close(torch.vmap(ours)(x), torch.vmap(theirs)(x))

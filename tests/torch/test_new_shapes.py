@@ -51,6 +51,22 @@ CALLS = {
     "cummax of columns": lambda a, b, c: ("cummax", empty(a, b, c), 1),
     "topk": lambda a, b, c: ("topk", empty(a, b * c + 8), 8),
     "topk of columns with a changing k": lambda a, b, c: ("topk", empty(a + c, b), c, 0),
+    "index_add": lambda a, b, c: ("index_add", empty(c + 1, 64), 0, empty(a * b, dtype=torch.int64), empty(a * b, 64)),
+    "scatter_reduce": lambda a, b, c: (
+        (
+            "scatter_reduce",
+            empty(c + 1, b + 1),
+            0,
+            empty(a + 1, 1).long().expand(-1, b + 1),
+            empty(a + 1, b + 1),
+            "amax",
+        )
+    ),
+    "max pool": lambda a, b, c: ("max_pool2d", strided(empty(a % 9 + 1, 32, b + 1, c + 1), 0, 2, 3, 1), 3, 2, 1),
+    "average of whole lines": lambda a, b, c: ("avg_pool2d", empty(a + 1, b + 1, c + 9), (1, c + 9)),
+    "adaptive average": lambda a, b, c: ("adaptive_avg_pool2d", empty(a + 1, b + 1, c + 1), 7),
+    "upsampling": lambda a, b, c: ("interpolate", empty(2, a + 1, b + 1, c + 1), None, 2.0),
+    "resampling": lambda a, b, c: ("interpolate", empty(2, a + 1, b + 1), c + 1),
     "softmax": lambda a, b, c: ("softmax", empty(a, b, c), 2),
     "softmax of columns": lambda a, b, c: ("log_softmax", empty(a, b, c), 1),
     "layer norm": lambda a, b, c: ("layer_norm", empty(a, b, c), [c], empty(c), empty(c)),

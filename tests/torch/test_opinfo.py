@@ -1,5 +1,6 @@
 """PyTorch's own reference and error inputs. With -s, each test prints how many of them ran on our kernels."""
 
+import random
 import warnings
 from collections import Counter
 from contextlib import nullcontext
@@ -9,14 +10,19 @@ import torch
 
 import torch_native
 from tests.row_support import ROW_OPS, with_gradients
-from tests.support import OpTest, also_on_gpu
+from tests.support import OpTest, also_on_gpu, deterministic
 from torch_native.dispatch.declaration import OPS
 
 CHANNEL_NORMS = ("group_norm", "batch_norm")
 OPINFO_NAMES = {"vector_norm": "linalg.vector_norm", "foreach_norm": "_foreach_norm", "fill_": "fill"}
+WINDOWS = (*(name for name in OPS if "pool" in name), "interpolate")
+INDEXED = tuple(name for name in OPS if name.startswith(("index_", "scatter_")))
 OPINFO_NAMES |= {
-    name: f"nn.functional.{name}" for name in ("layer_norm", "rms_norm", "cross_entropy", "pad", *CHANNEL_NORMS)
+    name: f"nn.functional.{name}"
+    for name in ("layer_norm", "rms_norm", "cross_entropy", "pad", *CHANNEL_NORMS, *WINDOWS)
 }
+OPINFO_NAMES |= {"segment_reduce": "_segment_reduce"} | {name: name.removesuffix("_") for name in INDEXED}
+MOST_SAMPLES = {"cpu": 150, "cuda": 10**6}  # of a pool, which has thousands
 
 COPIES = ("clone", "contiguous", "to", "pad")
 
@@ -40,7 +46,7 @@ def outcome(function, sample):
     try:
         if function.__name__ == "batch_norm":
             return batch_norm_outcome(function, sample)
-        if function.__name__ in (*ROW_OPS, "group_norm"):
+        if function.__name__ in (*ROW_OPS, "group_norm", *WINDOWS):
             return with_gradients(function, (x, *sample.args), sample.kwargs)
         return function(x, *sample.args, **sample.kwargs)
     except Exception as error:
@@ -52,7 +58,10 @@ class OpInfo(OpTest):
     def assert_meant_for_torch(self, name, route, sample, result):
         reason = torch_native.explain(name, sample.input, *sample.args, **sample.kwargs).reason
         if reason:
-            self.assertRegex(reason, "probabilities|nothing to|two tensors|between devices")
+            self.assertRegex(reason, "probabilities|nothing to|two tensors|between devices|not cover|nearest|scale")
+            return
+        if name.startswith("adaptive"):  # torch takes the mean of a whole plane, and that is another op
+            self.assertEqual((route, result[0].size(-1)), ("enabled", 1), sample)
             return
         self.assertEqual((route, name in COPIES), ("enabled", True), sample)
         if name == "pad":  # `enable()` takes over only the constant one
@@ -75,6 +84,8 @@ class OpInfo(OpTest):
                     [error.sample_input for error in info.error_inputs(self.device)] if info.error_inputs_func else []
                 )
         self.assertTrue(samples)
+        if name in WINDOWS:
+            samples = random.Random(0).sample(samples, min(len(samples), MOST_SAMPLES[self.device]))
         for sample in samples:
             sample.kwargs.pop("disable_fastpath", None)  # which is for torch's own test of lists
 
@@ -82,6 +93,8 @@ class OpInfo(OpTest):
         self.enterContext(warnings.catch_warnings(action="ignore"))
         reference, counts = OPS[name].reference, Counter()
         expected = [outcome(reference, sample) for sample in samples]
+        if name in INDEXED:  # of which `enable()` otherwise takes only large calls
+            self.enterContext(deterministic())
         for route, function, context in (
             ("direct", getattr(torch_native, name), nullcontext()),
             ("enabled", reference, torch_native.enabled(name)),
@@ -107,5 +120,5 @@ class OpInfo(OpTest):
         print("OpInfo", name, dict(counts))
 
 
-for _name in sorted(OPS.keys() - {"copy_"}):  # which has no samples of its own
+for _name in sorted(OPS.keys() - {"copy_", "embedding_dense_backward"}):  # which have no samples of their own
     setattr(OpInfo, f"test_{_name}", lambda self, name=_name: self.check(name))

@@ -120,6 +120,13 @@ class SampleTest(OpTest):
     def check(self, name, calls):
         for number, (function, args, kwargs) in enumerate(calls):
             has_layouts = any(torch.is_tensor(x) and x.dim() > 2 for x in tree_leaves(args))
+            # In channels_last, torch 2.11 has a wrong gradient for a padded average (pytorch/pytorch issue 188344).
+            has_layouts &= name not in (
+                "nn.functional.avg_pool1d",
+                "nn.functional.avg_pool2d",
+                "nn.AvgPool1d",
+                "nn.AvgPool2d",
+            )
             for lay_out in (as_it_is, with_second_dim_innermost)[: 1 + has_layouts]:
                 with self.subTest(name, sample=number, layout=lay_out.__name__):
                     self.compare(partial(outcome, function, args, kwargs, lay_out))

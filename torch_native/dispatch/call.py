@@ -35,8 +35,9 @@ class Call(NamedTuple):
 
     @property
     def versioned(self) -> list[Tensor]:
-        """The outputs whose versions rise. As in ATen, that of an input which is updated does not."""
-        return [each for each in self.outputs or () if each is not None and not any(each is x for x in self.inputs)]
+        """The outputs whose versions rise. As in ATen, that of an input which is updated on the side does not."""
+        given = [(number, each) for number, each in enumerate(self.outputs or ()) if each is not None]
+        return [each for number, each in given if number in self.returned or not any(each is x for x in self.inputs)]
 
     @property
     def returned(self) -> Sequence[int | None]:

@@ -16,14 +16,14 @@ from torch_native.dispatch.overloads import Overload
 
 Examples = Callable[[torch.dtype], Iterable[tuple[Args, Kwargs]]]
 
-_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
+ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 
 
 class Route(Enum):
     """Where a direct call goes if a tracer, a transform or a mode has to see it."""
 
     REGISTERED = auto()  # to one of its overloads
-    LOWERED = auto()  # to its first part, of which it returns the first result. Its function gives the arguments.
+    LOWERED = auto()  # to its first part, of which it returns some results. Its function says which, and with what.
     THROUGH_TORCH = auto()  # to torch's function, whose ops are turned back into ours. A compiler gets torch's alone.
     TORCH = auto()  # to torch's function, since it writes to inputs that no schema marks. It is not registered.
 
@@ -48,6 +48,7 @@ class Lowered(NamedTuple):
     """A call of torch's function, as the arguments of the op beneath it."""
 
     arguments: Args
+    results: tuple[int, ...] = (0,)  # those of that op which it returns
 
 
 class Backward(NamedTuple):
@@ -86,6 +87,7 @@ class Op:
     lower: Callable[..., Lowered] = field(init=False)  # if its route is LOWERED
     target: Op = field(init=False)  # the op that it is lowered to, or else itself
     function: Callable[..., object] = field(init=False)  # that calls it
+    aliases: dict[str, str] = field(init=False)  # numpy's spellings, but for those that are its own keywords
 
     @property
     def returns_list(self) -> bool:
@@ -95,7 +97,7 @@ class Op:
     def spell_out(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """The keywords with numpy's spellings replaced, and with what autocast implies."""
         if kwargs:
-            renamed = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+            renamed = {self.aliases.get(name, name): value for name, value in kwargs.items()}
             kwargs = renamed if len(renamed) == len(kwargs) else kwargs
         if not torch.is_autocast_enabled() or kwargs.get("dtype") is not None or kwargs.get("out") is not None:
             return kwargs

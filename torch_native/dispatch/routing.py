@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, ParamSpec, cast
@@ -13,7 +14,7 @@ from torch.overrides import handle_torch_function
 
 from torch_native.dispatch.arguments import PLAIN_TYPES, Args, Kwargs, tensors_of
 from torch_native.dispatch.call import Call, Prepare
-from torch_native.dispatch.declaration import DECLARED, OPS, Lowered, Op, Route
+from torch_native.dispatch.declaration import ALIASES, DECLARED, OPS, Lowered, Op, Route
 from torch_native.dispatch.gradients import decide_unwatched, expected_node, keeps_route_under_modes
 from torch_native.dispatch.registration import BackToOurs, register
 from torch_native.dispatch.replay import Entry, Way
@@ -47,6 +48,8 @@ class Decorator:
         else:
             op.target = op
             op.prepare = cast(Prepare, function)
+        keywords = inspect.signature(function).parameters
+        op.aliases = {alias: name for alias, name in ALIASES.items() if alias not in keywords}
         op.function = _public_function(op)
         register(op)
         DECLARED[op.function] = op
@@ -66,7 +69,7 @@ def _through_target(op: Op) -> Prepare:
     @wraps(op.lower)
     def prepare(*args: object, **kwargs: object) -> Call:
         lowered = op.lower(*args, **kwargs)
-        return op.target.prepare(*lowered.arguments)._replace(results=(0,))
+        return op.target.prepare(*lowered.arguments)._replace(results=lowered.results)
 
     return prepare
 
@@ -148,7 +151,10 @@ def _through_registered_op(op: Op, args: Args, kwargs: Kwargs) -> object:
             return _left_to_torch(op, args, kwargs, "its arguments match no registered overload")
     if isinstance(results, Tensor):
         return results
-    return results[0] if op.route is Route.LOWERED else op.result_type(results)
+    if op.route is Route.LOWERED:
+        results = [results[number] for number in op.lower(*args, **kwargs).results]
+        return results[0] if len(results) == 1 else tuple(results)
+    return op.result_type(results)
 
 
 def _for_schema(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

@@ -13,9 +13,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from torch_native.ir.functions import quotient
 from torch_native.ir.limits import VECTOR_BYTES
 from torch_native.ir.row_programs import QUAD
-from torch_native.ir.values import Value, constant
+from torch_native.ir.values import Value
 
 Integer = TypeVar("Integer", Value, Tensor)
 
@@ -88,8 +89,8 @@ def is_kept(
 def _divided(dividend: Integer, divisor: int) -> tuple[Integer, Integer]:
     if isinstance(dividend, Tensor):
         return dividend // divisor, dividend % divisor
-    quotient = Value("quotient", torch.int64, dividend, constant(divisor, torch.int64))
-    return quotient, dividend - quotient * divisor
+    whole = quotient(dividend.to(torch.int64), divisor)
+    return whole, dividend - whole * divisor
 
 
 def _philox(seed: Integer, call: Integer, thread: Integer) -> list[Integer]:

@@ -207,6 +207,9 @@ VALUES: dict[str, Callable[..., Array]] = {
     "max.NaN": _extreme(np.maximum, np.bitwise_and),
     "min.NaN": _extreme(np.minimum, np.bitwise_or),
     "min.NaN.xorsign.abs": _rounded(lambda a, b: np.copysign(np.minimum(np.abs(a), np.abs(b)), np.copysign(1, a) * b)),
+    "div": np.floor_divide,  # only unsigned
+    "min.relu": lambda a, b: np.maximum(np.minimum(a, b), 0),
+    "max.relu": lambda a, b: np.maximum(np.maximum(a, b), 0),
     "mul.lo": np.multiply,
     "mul.hi": _high_half,
     "mul.wide": lambda a, b: _wide(a) * _wide(b),
@@ -221,6 +224,7 @@ VALUES: dict[str, Callable[..., Array]] = {
     "shf.r.wrap": lambda low, high, count: (_pair(low, high) >> (count & 31)).astype(np.uint32),
     "shf.l.wrap": lambda low, high, count: (_pair(low, high) << (count & 31) >> 32).astype(np.uint32),
     "clz": lambda a: (32 - np.frexp(a)[1]).astype(a.dtype),
+    "popc": lambda a: np.bitwise_count(a).astype(a.dtype),
     "bfe": _extract_field,
     "bfi": _insert_field,
     "prmt": _permute,
@@ -260,6 +264,7 @@ CONTROL = {
     "bar.sync": "block_barrier",
     **dict.fromkeys(("shfl.sync.bfly", "shfl.sync.idx"), "shuffle"),
     "vote.sync.all": "vote",
+    "vote.sync.ballot": "ballot",
     "mapa.shared::cluster": "map_address",
     "assert": "fail_assertion",  # the parser's name for a call of CUDA's function
     "ret": "exit",

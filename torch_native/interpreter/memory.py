@@ -12,7 +12,7 @@ import torch
 
 from torch_native.errors import KernelFault
 from torch_native.interpreter.instructions import Array
-from torch_native.torch_private import storage_address
+from torch_native.torch_private import address_of, storage_address
 
 
 class Fault(Exception):
@@ -41,7 +41,7 @@ class Region:
         return cls(start, np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(start)), np.uint8))
 
     @classmethod
-    def to_write(cls, tensor: torch.Tensor) -> Region:
+    def to_write(cls, tensor: torch.Tensor, is_updated: bool = False) -> Region:
         """Only the tensor's elements may be written, not the gaps between them."""
         item = tensor.element_size()
         strides = [stride * item for stride in tensor.stride()]
@@ -52,6 +52,7 @@ class Region:
         axes = [(extent, stride) for extent, stride in zip(tensor.shape, strides, strict=True) if extent > 1 and stride]
         extents, steps = zip(*axes, (item, 1), strict=True)
         np.lib.stride_tricks.as_strided(region.writable, extents, steps)[...] = True
+        region.defined |= region.writable & is_updated
         return region
 
 
@@ -68,9 +69,10 @@ class GlobalMemory:
         cls, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor]
     ) -> GlobalMemory:
         storages = {(storage_address(tensor), tensor.untyped_storage().nbytes()) for tensor in inputs}
+        read = {(address_of(tensor), tensor.shape) for tensor in inputs}  # an output among them may stay as it is
         return cls(
             [Region.at(*storage) for storage in storages if storage[1]],
-            [Region.to_write(tensor) for tensor in outputs if tensor.numel()],
+            [Region.to_write(each, (address_of(each), each.shape) in read) for each in outputs if each.numel()],
             [Region.to_write(tensor) for tensor in scratch],
         )
 

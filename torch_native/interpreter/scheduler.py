@@ -264,6 +264,12 @@ class _Machine:
         )
         return self._hold(active, ready)
 
+    def ballot(self, instruction: Instruction, active: Array) -> Array | None:
+        ready = self._whole_warps(instruction, active)
+        votes = np.packbits(self.registers.read(instruction.operands[1], "pred"), bitorder="little").view(np.uint32)
+        self.registers.write(instruction.operands[0], np.repeat(votes, WARP), ready)
+        return self._hold(active, ready)
+
     def block_barrier(self, instruction: Instruction, active: Array) -> Array | None:
         ready = _everyone(active, self.grid.block)
         self.clocks.block += ready

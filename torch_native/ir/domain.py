@@ -58,7 +58,7 @@ class Domain(NamedTuple):
             return [stride * item for stride in strides]
         extents = tuple([self.shape[dim] for dim in dims])
         if shape != extents:
-            strides = _strides_of_view(shape, strides, extents)
+            strides = strides_of_view(shape, strides, extents)
         found = [0] * len(self.shape)
         for own, dim in enumerate(dims):
             found[dim] = strides[own] * item
@@ -98,7 +98,7 @@ def _kind(dims: Dims, per_column: Dims) -> Kind:
     return Kind.ROW if has_rows else Kind.SCALAR
 
 
-def _strides_of_view(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> list[int]:
+def strides_of_view(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> list[int]:
     """Those that `Tensor.view` gives: a dim can be split, and dims that continue each other can be taken as one."""
     if prod(shape) != prod(new_shape):
         raise Declined(f"a tensor of shape {list(shape)} does not fit dims of shape {list(new_shape)}")

@@ -60,6 +60,11 @@ def fraction(part: Numeric, whole: Numeric) -> Value:
     return Value("fraction", part.dtype, part, whole) if part.dtype == torch.float32 else part / whole
 
 
+def quotient(dividend: Numeric, divisor: Numeric) -> Value:
+    """Of integers that are not negative, rounded down."""
+    return arithmetic("quotient", dividend, divisor)
+
+
 def multiply_add(a: Numeric, b: Numeric, c: Numeric) -> Value:
     """`a * b + c`, rounded once."""
     a, b, c = promote(a, b, c)

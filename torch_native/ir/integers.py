@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch_native.ir.limits import SEARCH_BITS
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + (divisor - 1)) // divisor
@@ -22,3 +24,8 @@ def floor_power_of_two(value: int) -> int:
 def log2(value: int) -> int:
     """Rounded down."""
     return value.bit_length() - 1
+
+
+def search_rounds(length: int) -> int:
+    """Those of `count_leading`, in a list of this length."""
+    return ceil_div(length.bit_length(), SEARCH_BITS)

@@ -10,10 +10,13 @@ from torch_native.ir.configs.parameters import HEADER
 from torch_native.ir.configs.reduce import ReduceConfig
 from torch_native.ir.configs.rows import RowConfig
 from torch_native.ir.configs.scan import ScanConfig
+from torch_native.ir.configs.segments import SegmentConfig
 from torch_native.ir.configs.select import SelectConfig
+from torch_native.ir.configs.sort import SortConfig
+from torch_native.ir.configs.window import WindowConfig
 from torch_native.ir.limits import MAX_GRID
 
-Config = ReduceConfig | RowConfig | ScanConfig | SelectConfig | CopyConfig
+Config = ReduceConfig | RowConfig | ScanConfig | SelectConfig | SegmentConfig | SortConfig | WindowConfig | CopyConfig
 
 
 def check_grid(blocks: int) -> None:

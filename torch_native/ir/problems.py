@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch_native.ir.axes import Axis
-from torch_native.ir.programs import Cast, Program
+from torch_native.ir.programs import Cast, Function, Program
 from torch_native.ir.row_programs import RowProgram
 
 
@@ -79,7 +80,73 @@ class SelectProblem(NamedTuple):
     of_peaks: bool = False  # the input is what an earlier launch wrote
 
 
-Problem = ReduceProblem | RowProblem | ScanProblem | SelectProblem  # all but copies
+GROUPING = 1  # its position among the operands of a `SegmentProblem`
+
+
+class Grouping(Enum):
+    """What says which elements are a segment."""
+
+    OFFSETS = auto()
+    LENGTHS = auto()
+    INDEX = auto()  # the segment of each element
+
+
+class SegmentProblem(NamedTuple):
+    """Its operands are the input, the grouping, a base if it has one, the outputs and the program's parameters.
+
+    An axis has a stride for each tensor. Along a kept axis with none for the grouping, all have the same segments.
+    """
+
+    program: Program
+    grouping: Grouping
+    along: Axis  # the elements
+    segments: Axis
+    kept: tuple[Axis, ...]
+    items: tuple[int, ...]  # the bytes in an element of each tensor
+    misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
+    row: int  # the elements in the dims after the reduced one
+    in_place: bool = False  # the base is the output
+    skipped: int = -1  # an index whose elements belong to no segment
+
+    @property
+    def has_base(self) -> bool:
+        return self.program.project.reads("base")
+
+
+class WindowDim(NamedTuple):
+    """One of the two dims that windows lie in."""
+
+    along: Axis  # with the extent that it has in the output
+    length: int  # its extent in the inputs
+    dilation: int
+    taps: int  # the most in a window
+    shares_taps: bool  # the windows of an even output and the next have no more than that together
+
+
+class WindowProblem(NamedTuple):
+    """Its operands are the inputs, the outputs and the parameters. An axis has a stride for each tensor."""
+
+    program: Program
+    spans: tuple[Function, ...]  # for each dim: from an output's coordinate to the start and the end of its window
+    parameters: int  # the program's own, and then those that the spans read
+    dims: tuple[WindowDim, ...]  # the height and the width
+    planes: tuple[Axis, Axis]  # the inner and the outer
+    saved_bytes: int  # in an element of a second input, if there is one
+    misalignments: tuple[int, ...]  # of each tensor's address, from 16 bytes
+
+    @property
+    def items(self) -> tuple[int, ...]:
+        """The bytes in an element of each tensor."""
+        saved = [self.saved_bytes] if self.saved_bytes else []
+        return self.program.element_bytes, *saved, *self.program.output_bytes
+
+    @property
+    def target(self) -> int:
+        """The position of the first output."""
+        return 2 if self.saved_bytes else 1
+
+
+Problem = ReduceProblem | RowProblem | ScanProblem | SelectProblem | SegmentProblem  # those that foretell kernels
 
 
 class Copy(NamedTuple):

@@ -56,14 +56,15 @@ class Tracer:
         )
         return interned(program)
 
-    def program(self, source: Format, targets: Sequence[Format]) -> Program:
+    def program(self, source: Format, targets: Sequence[Format], **others: object) -> Program:
+        """`load` and `project` get those of the other placeholders that they take by keyword."""
         with self._blame("fields"):
             if sum(max(4, field.itemsize) for field in self.fields) > MAX_FIELD_BYTES:
                 raise TypeError(f"together they may take {MAX_FIELD_BYTES} bytes at most")
         element = formats.read(source, self.reduction.dtype)
         index = argument("index", 0, torch.int64).to(self.reduction.index_dtype)
-        load = self._accumulator_from("load", element, index=index)
-        project = self._projection(targets)
+        load = self._accumulator_from("load", element, index=index, **_taken_by(self.reduction.load, others))
+        project = self._projection(targets, **_taken_by(self.reduction.project, others))
         program = replace(
             self.merging(),
             element_bytes=source.dtype.itemsize,
@@ -103,16 +104,16 @@ class Tracer:
     def _accumulator(self, name: str) -> object:
         return as_accumulator(self._placeholders(name))
 
-    def _accumulator_from(self, method: str, *arguments: object, **optional: Value) -> Function:
+    def _accumulator_from(self, method: str, *arguments: object, **optional: object) -> Function:
         with self._blame(method):
             returned = _call(getattr(self.reduction, method), *arguments, **optional)
             results = _one_for_each("field", returned, len(self.fields))
             return record(_scalars(list(map(formats.coerce, results, self.fields))))
 
-    def _projection(self, targets: Sequence[Format]) -> Function:
+    def _projection(self, targets: Sequence[Format], **others: object) -> Function:
         with self._blame("project"):
             count = argument("count", 0, torch.int64)
-            returned = _call(self.reduction.project, self._accumulator("fields"), count=count)
+            returned = _call(self.reduction.project, self._accumulator("fields"), count=count, **others)
             outputs = zip(_one_for_each("output", returned, len(targets)), targets, strict=True)
             return record(word for output, target in outputs for word in formats.write(output, target))
 
@@ -129,7 +130,11 @@ def _packing(dtypes: Sequence[torch.dtype]) -> tuple[Function, Function]:
     return record(words), record(_scalars(unpacked))
 
 
-def _call(method: Callable[..., object], *arguments: object, **optional: Value) -> object:
+def _taken_by(method: Callable[..., object], placeholders: dict[str, object]) -> dict[str, object]:
+    return {name: each for name, each in placeholders.items() if name in inspect.signature(method).parameters}
+
+
+def _call(method: Callable[..., object], *arguments: object, **optional: object) -> object:
     """An optional value goes to the parameter of its name, or else to the next one, unless that has a default."""
     keywords = {}
     for name, value in optional.items():

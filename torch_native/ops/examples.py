@@ -33,6 +33,13 @@ def rows(dtype: torch.dtype) -> list[torch.Tensor]:
     return meta(product((1, 1 << 11, 1 << 18), lengths), dtype)
 
 
+def ragged(dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
+    """Rows, an index for each, and a number of segments."""
+    sources = meta(product((1 << 12, 1 << 16, 1 << 20), (1, 3, 16, 64, 100, 768)), dtype)
+    indices = [x.new_empty(len(x), dtype=torch.int64) for x in sources]
+    return [(x, index, len(x) // length) for x, index in zip(sources, indices, strict=True) for length in (2, 16, 512)]
+
+
 def images(dtype: torch.dtype) -> list[torch.Tensor]:
     return meta(product((1, 64), (14, 96), (14, 113), (14, 96, 112, 113, 1024)), dtype)
 

@@ -19,11 +19,16 @@ from torch_native.dispatch.replay import Entry, Way
 from torch_native.errors import Declined
 from torch_native.ir.definitions import Definition, definition_of, parameters_of
 from torch_native.ir.parameters import parameter_words
+from torch_native.ir.problems import Grouping
 from torch_native.ir.reduction import Reduction
 from torch_native.ir.tracer import Tracer
-from torch_native.ops.arguments import DimArgument, DimOutOfRange, as_dims
+from torch_native.ops.arguments import DimArgument, DimOutOfRange, as_dims, wrap_dim
+from torch_native.ops.layouts import Layout, describe
 from torch_native.ops.reductions.problem import Elements, Recipe, reduction_call
 from torch_native.ops.scans.problem import scan_call
+from torch_native.ops.segments.segment_reduce import plan_between
+from torch_native.planning.cache import planned
+from torch_native.runtime.executable import Executable
 from torch_native.torch_private import has_function_mode, is_traced, is_transformed
 
 _PROCESS = uuid.uuid4().hex[:8]
@@ -31,11 +36,16 @@ _traced: dict[str, Definition] = {}  # by the names that graphs know them by, an
 _names: dict[Hashable, str] = {}
 
 
-def reduce(x: Tensor, reduction: Reduction, dim: DimArgument = None, keepdim: bool = False) -> Any:
-    """Reduces the dims `dim` of `x`, by default all. Returns a tensor, or two if the reduction has two outputs."""
+def reduce(
+    x: Tensor, reduction: Reduction, dim: DimArgument = None, keepdim: bool = False, offsets: Tensor | None = None
+) -> Any:
+    """Reduces the dims `dim` of `x`, by default all. Returns a tensor, or two if the reduction has two outputs.
+
+    With `offsets`, it reduces the segment between each of those and the next, along one dim: by default the first.
+    """
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(reduce)(x, reduction, dim, keepdim)
-    return _REDUCE.call(x, reduction, dim, keepdim)
+        return torch.compiler.disable(reduce)(x, reduction, dim, keepdim, offsets)
+    return _REDUCE.call(x, reduction, dim, keepdim, offsets)
 
 
 def scan(x: Tensor, reduction: Reduction, dim: int, reverse: bool = False) -> Any:
@@ -52,8 +62,20 @@ def _recipe(elements: Elements, definition: Definition) -> Recipe:
     return Recipe(definition.instance(), elements.dtype)
 
 
-def _reduce_call(x: Tensor, reduction: Reduction, dim: DimArgument = None, keepdim: bool = False) -> Call:
-    return reduction_call(_recipe, x, dim, keepdim, None, definition_of(reduction))
+def _reduce_call(
+    x: Tensor, reduction: Reduction, dim: DimArgument = None, keepdim: bool = False, offsets: Tensor | None = None
+) -> Call:
+    definition = definition_of(reduction)
+    if offsets is None:
+        return reduction_call(_recipe, x, dim, keepdim, None, definition)
+    return Call(planned(_plan_segments, describe(x), definition, as_dims(dim), describe(offsets)), [x, offsets])
+
+
+def _plan_segments(x: Layout, definition: Definition, dims: tuple[int, ...], offsets: Layout) -> Executable:
+    if len(dims) > 1:
+        raise Declined("offsets lie along one dim")
+    dim = wrap_dim(dims[0] if dims else 0, len(x.shape))
+    return plan_between(definition.instance(), x, Grouping.OFFSETS, offsets, dim)
 
 
 def _scan_call(x: Tensor, reduction: Reduction, dim: DimArgument, reverse: bool = False) -> Call:
@@ -64,14 +86,14 @@ def _scan_call(x: Tensor, reduction: Reduction, dim: DimArgument, reverse: bool 
 
 
 class _OwnOp:
-    """Its `function` takes a tensor, a reduction, dims and a flag. `shape_of` takes all but the reduction."""
+    """Its `function` takes a tensor, a reduction, dims and the `options`. `shape_of` takes all but the reduction."""
 
     def __init__(
         self,
         function: Callable[..., object],
-        flag: str,
+        options: str,
         make_call: Callable[..., Call],
-        shape_of: Callable[[Tensor, Sequence[int], bool], Sequence[int]],
+        shape_of: Callable[..., Sequence[int]],
     ) -> None:
         self.function = function
         self.name = name = function.__name__
@@ -80,13 +102,13 @@ class _OwnOp:
         self.entry = Entry(name, Way.DIRECT, self.decide, function)
         UNDECLARED[name] = partial(prepare_direct, self.prepare)
         # What tracers and dispatch modes see. A graph names the reduction, which stays in this process.
-        LIBRARY.define(f"{name}(Tensor self, str reduction, str parameters, int[] dim, bool {flag}) -> Tensor[]")
+        LIBRARY.define(f"{name}(Tensor self, str reduction, str parameters, int[] dim, {options}) -> Tensor[]")
         LIBRARY.impl(name, self.kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"torch_native::{name}", self.fake, lib=LIBRARY)
 
-    def call(self, x: Tensor, reduction: Reduction, dim: DimArgument, flag: bool) -> object:
+    def call(self, x: Tensor, reduction: Reduction, dim: DimArgument, *options: object) -> object:
         if has_function_mode():
-            return handle_torch_function(self.function, (), x, reduction, dim, flag)
+            return handle_torch_function(self.function, (), x, reduction, dim, *options)
         if not isinstance(x, Tensor):
             raise TypeError(f"{self.name}() takes a tensor, not {type(x).__name__}")
         if (x.requires_grad and torch.is_grad_enabled()) or is_transformed(x):
@@ -95,22 +117,22 @@ class _OwnOp:
                 "detach the input, or wrap the call in an autograd.Function"
             )
         if not is_traced():
-            return self.run(x, reduction, dim, flag)
+            return self.run(x, reduction, dim, *options)
         try:
             dims = as_dims(dim)
         except Declined as refusal:
             self.refuse(x, refusal)
-        results = getattr(torch.ops.torch_native, self.name)(x, *_as_text(reduction), dims, flag)
+        results = getattr(torch.ops.torch_native, self.name)(x, *_as_text(reduction), dims, *options)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def run(self, x: Tensor, reduction: Reduction, dim: DimArgument, flag: bool) -> object:
+    def run(self, x: Tensor, reduction: Reduction, *others: object) -> object:
         definition = definition_of(reduction)  # held here, since `decide` finds it through a weak reference
-        return self.entry.call((x, definition.number, parameters_of(reduction), dim, flag), {})
+        return self.entry.call((x, definition.number, parameters_of(reduction), *others), {})
 
     def decide(self, args: Args, kwargs: Kwargs) -> Call:
-        x, number, parameters, dim, flag = cast("tuple[Tensor, int, Sequence[float], DimArgument, bool]", args)
+        x, number, parameters = cast("tuple[Tensor, int, Sequence[float]]", args[:3])
         try:
-            return prepare_direct(self.prepare, (x, Definition.numbered[number].instance(parameters), dim, flag), {})
+            return prepare_direct(self.prepare, (x, Definition.numbered[number].instance(parameters), *args[3:]), {})
         except Declined as refusal:
             self.refuse(x, refusal)
 
@@ -126,12 +148,12 @@ class _OwnOp:
         hint = "" if x.is_cuda else "; CPU tensors need `with torch_native.interpret():`"
         raise RuntimeError(f"{self.name}() cannot run because {refusal}{hint}") from None
 
-    def kernel(self, x: Tensor, name: str, parameters: str, dim: Sequence[int], flag: bool) -> list[Tensor]:
-        return tensors_of([self.run(x, _from_text(name, parameters), dim, flag)], {})
+    def kernel(self, x: Tensor, name: str, parameters: str, *others: object) -> list[Tensor]:
+        return tensors_of([self.run(x, _from_text(name, parameters), *others)], {})
 
-    def fake(self, x: Tensor, name: str, parameters: str, dim: Sequence[int], flag: bool) -> list[Tensor]:
+    def fake(self, x: Tensor, name: str, parameters: str, *others: object) -> list[Tensor]:
         dtypes = Tracer(_from_text(name, parameters), x.dtype).outputs
-        return [x.new_empty(self.shape_of(x, dim, flag), dtype=dtype) for dtype in dtypes]
+        return [x.new_empty(self.shape_of(x, *others), dtype=dtype) for dtype in dtypes]
 
 
 def _as_text(reduction: Reduction) -> tuple[str, str]:
@@ -149,9 +171,13 @@ def _from_text(name: str, parameters: str) -> Reduction:
     return _traced[name].instance(numbers)
 
 
-def _reduced_shape(x: Tensor, dim: Sequence[int], keepdim: bool) -> Sequence[int]:
-    return x.new_empty(x.shape, dtype=torch.float32).sum(list(dim), keepdim).shape
+def _reduced_shape(x: Tensor, dim: Sequence[int], keepdim: bool, offsets: Tensor | None) -> Sequence[int]:
+    if offsets is None:
+        return x.new_empty(x.shape, dtype=torch.float32).sum(list(dim), keepdim).shape
+    shape = list(x.shape)
+    shape[dim[0] if dim else 0] = offsets.size(-1) - 1
+    return shape
 
 
-_REDUCE = _OwnOp(reduce, "keepdim", _reduce_call, _reduced_shape)
-_SCAN = _OwnOp(scan, "reverse", _scan_call, lambda x, dim, reverse: x.shape)
+_REDUCE = _OwnOp(reduce, "bool keepdim, Tensor? offsets", _reduce_call, _reduced_shape)
+_SCAN = _OwnOp(scan, "bool reverse", _scan_call, lambda x, dim, reverse: x.shape)

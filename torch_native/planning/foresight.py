@@ -11,12 +11,13 @@ from torch_native.errors import Declined
 from torch_native.ir.axes import Axis, volume
 from torch_native.ir.integers import round_up
 from torch_native.ir.plan import Config, Plan
-from torch_native.ir.problems import Problem, ReduceProblem, RowProblem, ScanProblem, SelectProblem
+from torch_native.ir.problems import Problem, ReduceProblem, RowProblem, ScanProblem, SegmentProblem, SelectProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.planning.host_tuning import HOST
 from torch_native.planning.reduce.driver import plan_reduction
 from torch_native.planning.rows.driver import plan_rows
 from torch_native.planning.scan.driver import plan_scan
+from torch_native.planning.segments.driver import plan_segments
 from torch_native.planning.select.driver import plan_selection
 from torch_native.planning.tuning import Card
 
@@ -42,6 +43,8 @@ def nearby_kernels(problem: Problem, card: Card) -> dict[Config, float]:
 
 
 def _axes(problem: Problem) -> tuple[Axes, Axes]:
+    if isinstance(problem, SegmentProblem):
+        return (problem.segments,), (problem.along,)
     if isinstance(problem, ScanProblem | SelectProblem):
         return problem.kept, (problem.along,)
     return (problem.rows, problem.columns) if isinstance(problem, RowProblem) else (problem.kept, problem.reduced)
@@ -57,7 +60,7 @@ def _length_varies(problem: Problem) -> bool:
     """A row with weights or targets has a width of the model's, unless we have seen otherwise."""
     if isinstance(problem, ReduceProblem):
         return not problem.partials and problem.reduced[0].extent > 1
-    if isinstance(problem, ScanProblem | SelectProblem):
+    if isinstance(problem, ScanProblem | SelectProblem | SegmentProblem):
         return True
     length = problem.columns[0].extent
     before = _last_lengths.get(problem.program, length)
@@ -100,6 +103,8 @@ def _plan(problem: Problem, count: int, length: int, card: Card) -> Plan:
         return plan_rows(problem._replace(rows=kept, columns=reduced, joined=joined), card)
     if isinstance(problem, ScanProblem):
         return plan_scan(problem._replace(kept=kept, along=reduced[0]), card)
+    if isinstance(problem, SegmentProblem):
+        return plan_segments(problem._replace(segments=kept[0], along=reduced[0]), card)
     if isinstance(problem, SelectProblem):
         return plan_selection(problem._replace(kept=kept, along=reduced[0], count=min(problem.count, length)), card)
     return plan_reduction(problem._replace(kept=kept, reduced=reduced, count=volume(reduced)), card)

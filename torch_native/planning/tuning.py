@@ -379,6 +379,68 @@ class SelectTuning:
 
 
 @dataclass(frozen=True)
+class SegmentTree:
+    """These fix the bits of a segment, so they are the same on every card. Not swept."""
+
+    # A segment with short rows has as many strands as take so much of it in one step.
+    strand_bytes: int = 64
+    # But no more than these.
+    most_strands: int = 16
+    # What each strand has of a chunk.
+    strand_elements: int = 16
+    # The shortest chunk. Shorter ones leave more partials, and longer ones share a long segment among fewer threads.
+    least_chunk: int = 64
+
+
+@dataclass(frozen=True)
+class SegmentTuning:
+    """These change no bit. Not swept."""
+
+    # Threads in a block.
+    threads: int = 128
+    # The vectors that a thread loads at once.
+    depth: int = 8
+    # The same for the heads of segments that are on average no longer than this.
+    shallow: int = 4
+    # A segment of average length gets a lane for each so many elements.
+    lane_elements: int = 6
+    # The most words in the loads of a thread, and in its accumulators.
+    thread_words: int = 32
+    # The keys that a thread sorts.
+    sorted_keys: int = 8
+    # Under `enable()`, ATen's atomics keep an indexed sum of fewer elements than these, which pay for our launches,
+    atomic_elements: int = 6 << 20
+    # and so many more for each index, which pay for its sort.
+    atomic_row: int = 12
+    # ATen has one kernel for the gradient of an embedding with up to so many indices, and keeps that too.
+    few_embedded: int = 3072
+
+
+@dataclass(frozen=True)
+class WindowTuning:
+    """Not swept."""
+
+    # Threads in a block.
+    threads: int = 128
+    # The most that a thread accesses of one tensor at one position, where planes are side by side.
+    vector_bytes: int = 32
+    # The most planes that it takes one by one.
+    breadth: int = 8
+    # It takes one vector of planes alone if that moves so many bytes.
+    busy_bytes: int = 64
+    # It takes several only if that leaves so many threads for each SM.
+    threads_per_sm: int = 512
+    # The most taps that it loads at once.
+    taps: int = 9
+    # And of a line that has more.
+    wide_taps: int = 8
+    # The most words in those loads.
+    loaded_words: int = 40
+    # And in its accumulators.
+    accumulator_words: int = 32
+
+
+@dataclass(frozen=True)
 class CopyTuning:
     """These change no bit."""
 
@@ -499,6 +561,9 @@ class Tuning:
     scan_tree: ScanTree = ScanTree()
     scans: ScanTuning = ScanTuning()
     select: SelectTuning = SelectTuning()
+    segment_tree: SegmentTree = SegmentTree()
+    segments: SegmentTuning = SegmentTuning()
+    windows: WindowTuning = WindowTuning()
     copy: CopyTuning = CopyTuning()
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.
     accumulator_words: int = 32  # /2: 1.03 (9)

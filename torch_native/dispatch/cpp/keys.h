@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/ivalue.h>
 #include <c10/core/DefaultDtype.h>
@@ -44,6 +45,7 @@ class Call {
         .has_function_mode = at::impl::torch_function_mode_enabled(),
         .records_gradients = c10::GradMode::is_enabled(),
         .is_inference = c10::InferenceMode::is_enabled(),
+        .is_deterministic = at::globalContext().deterministicAlgorithms(),
     };
     int64_t included = local.included_.raw_repr();
     int64_t excluded = local.excluded_.raw_repr();
@@ -137,7 +139,7 @@ class Call {
     bool has_function_mode;
     bool records_gradients;
     bool is_inference;
-    uint8_t unused = 0;
+    bool is_deterministic;
   };
 
   struct TensorTraits {

@@ -168,7 +168,12 @@ struct Record {
     return at::detail::empty_strided_generic(shape, strides, allocator, keys, dtype);
   }
 
-  // As in ATen, the version of an input that is updated does not rise.
+  // As in ATen, the version of an input that is updated on the side does not rise.
+  bool is_versioned(const Output& output) const {
+    auto has = [](const auto& list, size_t item) { return std::find(list.begin(), list.end(), item) != list.end(); };
+    return has(decision->results, &output - decision->outputs.data()) || !has(decision->inputs, *output.given);
+  }
+
   const at::Tensor& made_ready(const Output& output, const Call& call, bool bumps_versions) const {
     const auto& tensor = *call.tensors[*output.given];
     if (tensor.sizes() != shape_of(output)) {
@@ -176,10 +181,7 @@ struct Record {
       tensor.resize_(shape_of(output)).as_strided_(shape_of(output), strides_of(output));
     }
     tensor.storage().mutable_data();  // a copy-on-write tensor gets memory of its own
-    const auto& inputs = decision->inputs;
-    if (bumps_versions && std::find(inputs.begin(), inputs.end(), *output.given) == inputs.end()) {
-      tensor.unsafeGetTensorImpl()->bump_version();
-    }
+    if (bumps_versions && is_versioned(output)) tensor.unsafeGetTensorImpl()->bump_version();
     return tensor;
   }
 

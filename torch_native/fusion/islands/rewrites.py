@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from torch_native.fusion.dynamo_private import bernoulli_at_any_rate
 from torch_native.fusion.islands.steps import Step
+from torch_native.ops.windows.maximum import max_pool2d
 
 _OUT_OF_PLACE: dict[object, str] = {operator.iadd: "add", "add_": "add", "mul_": "mul", "div_": "div"}
 
@@ -31,6 +32,13 @@ def rewrite(step: Step) -> None:
         step.target = _unbind_as_laid_out
         step.args = x, dims[0] if dims else 0, step.operands[0].likeness.order[::-1]
         step.kwargs = {}
+
+
+def rewrite_surveyed(step: Step, device_type: str) -> None:
+    """For a call that runs between the islands. Our max pooling saves a byte for each index, and torch's eight."""
+    is_pooling = step.target in (functional.max_pool2d, torch.max_pool2d) and step.is_tensor
+    if is_pooling and step.likeness.requires_grad and step.likeness.device.type == device_type:
+        step.target = max_pool2d
 
 
 def out_of_place(step: Step) -> Step:

@@ -16,7 +16,7 @@ from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.sources import Line
 from torch_native.torch_private import OpOverload
 
-_TORCHS = re.compile("mm$|mv$|convolution|attention|embedding|rnn|lift_fresh")
+_TORCHS = re.compile("mm$|mv$|convolution|attention|embedding|pool|rnn|lift_fresh")
 _WITHOUT_KERNEL = re.compile("empty|_unsafe_view|scalar_tensor")
 
 
@@ -78,7 +78,7 @@ class Step:
 
     @property
     def is_torchs(self) -> bool:
-        """By design, as a matrix product is."""
+        """By design, as a matrix product or a pool is."""
         return any(_TORCHS.search(op.overloadpacket.__name__) for op in self.ops)
 
     @property

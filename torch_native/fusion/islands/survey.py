@@ -21,7 +21,7 @@ from torch_native.fusion.dynamo_private import (
 )
 from torch_native.fusion.islands.likeness import Likeness
 from torch_native.fusion.islands.recorder import Recorder
-from torch_native.fusion.islands.rewrites import rewrite
+from torch_native.fusion.islands.rewrites import rewrite, rewrite_surveyed
 from torch_native.fusion.islands.steps import Modes, Step
 from torch_native.fusion.sources import line_of, name_of_call, value_of
 from torch_native.ir.domain import CHANNELS_LAST
@@ -164,6 +164,7 @@ class _Surveyor:
         if viewed := holders_of(results):
             is_item = not viewed[0].is_tensor and not viewed[0].memory
             step.memory = None if is_item else viewed[0].allocation
+        rewrite_surveyed(step, self.device_type)
         self.steps.append(step)
         self.arguments[node] = same if same and step.writes else step
         self.fakes[step] = value

@@ -29,8 +29,8 @@ class Algebra:
         self.parameters = parameters
         self.identity = evaluate(program.identity, parameters=parameters)
 
-    def load(self, element: Words, index: Ramp) -> Accumulator:
-        return evaluate(self.program.load, element=element, index=[index], parameters=self.parameters)
+    def load(self, element: Words, index: Ramp | None = None, **others: Words) -> Accumulator:
+        return evaluate(self.program.load, element=element, index=[index], parameters=self.parameters, **others)
 
     def combine(self, left: Accumulator, right: Accumulator) -> Accumulator:
         return evaluate(self.program.combine, left=left, right=right, parameters=self.parameters)
@@ -38,8 +38,9 @@ class Algebra:
     def combine_if(self, condition: Register, left: Accumulator, right: Accumulator) -> Accumulator:
         return [choose(condition, *fields) for fields in zip(self.combine(left, right), left, strict=True)]
 
-    def project(self, accumulator: Accumulator, count: Register) -> list[Words]:
-        words = evaluate(self.program.project, fields=accumulator, count=[Int64(count)], parameters=self.parameters)
+    def project(self, accumulator: Accumulator, count: Register, **others: Words) -> list[Words]:
+        inputs = {"fields": accumulator, "count": [Int64(count)], "parameters": self.parameters}
+        words = evaluate(self.program.project, **inputs, **others)
         rest = iter(registers(words))  # a partial is padded
         return [[next(rest, Int32(0)) for _ in range(0, size, 4)] for size in self.program.output_bytes]
 

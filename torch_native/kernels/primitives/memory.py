@@ -42,6 +42,12 @@ def load(space: str, address: Register, size: int, only_if: Register | None = No
     return words
 
 
+def load_integer(space: str, address: Register, size: int) -> Register:
+    """An int32 or an int64."""
+    low, *high = load(space, address, size)
+    return ptx.unsigned64(low) | (ptx.unsigned64(high[0]) << 32) if high else low
+
+
 def store(space: str, address: Register, words: Words, size: int, only_if: Register | None = None) -> None:
     for offset, count, kind in _accesses(size):
         guard, condition = _guard(only_if, position=count + 1)

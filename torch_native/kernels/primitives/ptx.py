@@ -91,6 +91,15 @@ def whole_warp(condition: Register) -> Register:
     return emit("vote.sync.all.pred $0, $1, -1;", [Boolean], condition)[0]
 
 
+def ballot(condition: Register) -> Register:
+    """A bit for each thread of the warp, all of which must ask."""
+    return emit("vote.sync.ballot.b32 $0, $1, -1;", [Int32], condition)[0]
+
+
+def count_ones(word: Register) -> Register:
+    return instruction("popc.b32", Int32, word)
+
+
 def block_barrier() -> None:
     emit("bar.sync 0;", [])
 

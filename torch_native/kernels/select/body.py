@@ -123,8 +123,7 @@ class _Thread:
         count = arguments.count.value
         number, within = split_bits(candidate, arguments.group_log2)
         entry = self.position * count + ptx.smaller(number, count - 1)
-        words = memory.load("global", arguments.chosen + ptx.unsigned64(entry * 8), self.index.width // 8)
-        chosen = ptx.unsigned64(words[0]) | (ptx.unsigned64(words[1]) << 32) if self.config.index64 else words[0]
+        chosen = memory.load_integer("global", arguments.chosen + ptx.unsigned64(entry * 8), self.index.width // 8)
         group = ptx.select(number < count, chosen, (arguments.length >> arguments.group_log2) + number - count)
         index = (group << arguments.group_log2) + within
         return _Load(index, index < arguments.length)

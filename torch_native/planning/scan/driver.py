@@ -20,7 +20,7 @@ def plan_scan(problem: ScanProblem, card: Card) -> Plan:
     parameters = range(operands.stop, operands.stop + problem.program.parameters)
     draft = Draft(parameters.stop)
     if not _transposes(problem) or volume(problem.axes) < card.tuning.staged_elements:
-        _add_scan(draft, problem, card, operands, parameters)
+        add_scan(draft, problem, card, operands, parameters)
     elif _stages_input(problem):
         _add_after_copy(draft, problem, card, parameters)
     else:
@@ -60,7 +60,7 @@ def _add_on(
     along, *kept = axes_of([axis.extent for axis in problem.axes], *[each.strides for each in operands])
     misalignments = tuple([each.misalignment for each in operands])
     moved = problem._replace(along=along, kept=merge(kept) or tuple(kept), misalignments=misalignments)
-    _add_scan(draft, moved, card, [each.operand for each in operands], parameters)
+    add_scan(draft, moved, card, [each.operand for each in operands], parameters)
 
 
 def _add_after_copy(draft: Draft, problem: ScanProblem, card: Card, parameters: Sequence[int]) -> None:
@@ -80,8 +80,8 @@ def _add_before_copies(draft: Draft, problem: ScanProblem, card: Card, parameter
         add_copy(draft, card, scratch, output, [axis.extent for axis in problem.axes], item)
 
 
-def _add_scan(
-    draft: Draft, problem: ScanProblem, card: Card, operands: Sequence[int], parameters: Sequence[int]
+def add_scan(
+    draft: Draft, problem: ScanProblem, card: Card, operands: Sequence[int], parameters: Sequence[int] = ()
 ) -> None:
     """One launch, or one for the totals of the chunks before it. If those are many, they are scanned in between."""
     tiling, split = tile_scan(problem, card)
@@ -104,6 +104,6 @@ def _add_scan(
             in_scratch=True,
             partials=True,
         )
-        _add_scan(draft, of_totals, card, [totals.operand, scanned.operand], parameters)
+        add_scan(draft, of_totals, card, [totals.operand, scanned.operand], parameters)
         totals = scanned
     draft.add(scan_launch(problem, tiling, split, card, operands, parameters, totals))

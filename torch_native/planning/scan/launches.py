@@ -85,7 +85,7 @@ def scan_launch(
         scan_stride=totals.scan_stride,
         chunk_stride=totals.chunk_stride,
     )
-    dependent = problem.partials or carried > 0
+    dependent = problem.in_scratch or carried > 0
     return Launch(config, blocks, threads, tiling.cluster, config.shared_bytes, dependent, integers)
 
 

@@ -1,0 +1,1 @@
+"""Ops that reduce windows: pooling and upsampling."""
