@@ -21,7 +21,7 @@ def check(case: Case, function: Function, argument: Any, expected: Any) -> None:
 def _test_for(case: Case) -> Callable[[Case, Function, Any, Any], bool]:
     if case.op in COPIES:
         return _is_the_copy
-    if case.op in ROUNDED_SCANS:
+    if case.op in ROUNDED_SCANS or case.suite in ("segments", "indexed", "pools"):
         return _is_near_float64
     if case.op == "topk":
         return _is_a_top_k
@@ -47,11 +47,9 @@ def _is_near_aten(case: Case, function: Function, argument: Any, expected: Any) 
 
 
 def _is_near_float64(case: Case, function: Function, argument: Any, expected: Any) -> bool:
-    """Or as near as ATen, whose scans round each step to the dtype of the result."""
+    """Or as near as ATen, whose scans and atomics round each step to the dtype of the result."""
     exact = case.in_float64(argument)
-    (error,) = errors(function(argument), exact)
-    (error_of_aten,) = errors(expected, exact)
-    return error <= max(_tolerance(case), 2 * error_of_aten)
+    return max(errors(function(argument), exact)) <= max(_tolerance(case), 2 * max(errors(expected, exact)))
 
 
 def _is_a_top_k(case: Case, function: Function, argument: Any, expected: Any) -> bool:

@@ -40,6 +40,21 @@ def aten(case: Case) -> Function:
     return _bind(case.reference, case)
 
 
+def deterministic(case: Case) -> Function:
+    """ATen in torch's deterministic mode, without the filling of new tensors that comes with that."""
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    function = aten(case)
+
+    def call(argument: object) -> object:
+        torch.use_deterministic_algorithms(True)
+        try:
+            return function(argument)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return call
+
+
 def compiled(case: Case) -> Function | None:
     """Static shapes and the default mode: a kernel for this case alone."""
     torch.compiler.reset()
@@ -70,6 +85,7 @@ CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {
     "ours": ours,
     "aten": aten,
     "compile": compiled,
+    "deterministic": deterministic,
     "cudnn": cudnn,
     "quack": row_peers.quack,
     "liger": row_peers.liger,
@@ -82,7 +98,9 @@ def plan_of(case: Case, argument: Any = None) -> Plan:
     if isinstance(case, AtenCall):
         plans = [
             torch_native.explain(
-                "to" if case.op == "_to_copy" else case.op.partition(".")[0], *case.arguments(argument), **case.kwargs
+                "to" if case.op == "_to_copy" else case.op.partition(".")[0],
+                *case.arguments(argument),
+                **case.keywords(argument),
             ).plan
         ]
         if case.op == "cross_entropy":

@@ -108,7 +108,7 @@ def _cases(results: Sequence[Result]) -> str:
 
 
 def page(sections: Sections) -> str:
-    results = _results(sections, *SUITES)
+    results = _results(sections, *[suite for suite in SUITES if suite in sections])
     return Template(Path(__file__).with_name("page.md").read_text()).substitute(
         versions=_versions(sections),
         suites=suite_table(results, "github"),
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="?", default=Path("docs/results.json"))
     path = parser.parse_args().results
     sections = json.loads(path.read_text())
-    if missing := {*SUITES, *TABLES.values(), *TRAINING.values()} - set(sections):
+    if missing := {*CASE_FILES, *TABLES.values(), *TRAINING.values()} - set(sections):
         parser.error(f"{path} has no results for: {', '.join(sorted(missing))}")
     rates = Rates(*sections["models"]["rates"])
     plot_by_size(_results(sections, *CASE_FILES), rates, path.with_name("bandwidth.png"))

@@ -15,6 +15,7 @@ NAMES = {
     "ours": "torch_native",
     "aten": "ATen",
     "compile": "torch.compile",
+    "deterministic": "ATen, deterministic",
     "cudnn": "cuDNN",
     "quack": "quack",
     "liger": "Liger",

@@ -33,6 +33,7 @@ FUSED_MODEL_TARGET = (
 CHANGING_TARGET = (
     "Speeds are to reach 0.98, and 1 if fused. DeBERTa is to stop for at most 8 s, and at most twice after step 20."
 )
+GRAPH_TARGET = "Our speed is to reach 1.3, with the same gradients in every run."
 STARTUP_TARGET = (
     "The import is to take under 0.5 s. A first step is to add at most 6 s, or 0.5 s on a full cache."
     " If fused, it is to take 20 s or 10 s, and with 32 layers at most 1.5 times that of 8."
@@ -149,7 +150,14 @@ def targets(results: Sequence[Result]) -> Iterator[Target]:
     yield Target("topk", cases("topk"), OVER_ATEN, 4)
     of_few = [result for result in cases("topk", above=MEDIUM_BYTES) if result["k"] <= 64]
     yield Target("topk, above 8 MB, with k up to 64", of_few, OVER_LIMIT, 2)
-    for suite in ("scans", "topk"):
+
+    segments = cases("segments", above=MEDIUM_BYTES)
+    yield Target("segments, above 8 MB", segments, OVER_LIMIT, 1.4)
+    yield Target("segments, above 8 MB", segments, OVER_LIMIT, 2.2, each=True)
+    yield Target("indexed", cases("indexed"), OVER_BEST, 1.8)
+    yield Target("pools", cases("pools"), OVER_LIMIT, 1.35)
+    yield Target("pools", cases("pools"), OVER_COMPILE, 1.15)
+    for suite in ("scans", "topk", "segments", "indexed", "pools"):
         yield Target(suite, cases(suite), OVER_ATEN, 0.97, each=True)
 
 

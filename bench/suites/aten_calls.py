@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bench.suites.case import Case, Input
+from bench.suites.case import Case, Input, short_name
 
 ROW_SWEEP_BYTES = 64 << 20
 CLUSTER_BYTES = 1 << 20
@@ -50,13 +50,17 @@ class AtenCall(Case):
             return list(map(with_slots, argument)) if isinstance(argument, list) else argument
 
         args = with_slots(list(args))
-        return cls(suite, name, op, tuple(inputs), {}, group, args, kwargs or {})
+        kwargs = {keyword: with_slots(value) for keyword, value in (kwargs or {}).items()}
+        return cls(suite, name, op, tuple(inputs), {}, group, args, kwargs)
 
     def make(self, device: str = "cuda") -> list[Tensor]:
         return [each.make(device) for each in self.inputs]
 
     def arguments(self, tensors: Sequence[Tensor]) -> Any:
         return tree_map_only(Slot, lambda slot: tensors[slot.number], self.args)
+
+    def keywords(self, tensors: Sequence[Tensor]) -> Any:
+        return tree_map_only(Slot, lambda slot: tensors[slot.number], self.kwargs)
 
     @property
     def function(self) -> Any:
@@ -69,7 +73,7 @@ class AtenCall(Case):
     def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """From the case's tensors to its results, by a function that takes ATen's arguments."""
         function = partial(_with_gradient, function) if self.op == "cross_entropy" else function
-        return lambda tensors: function(*self.arguments(tensors), **self.kwargs)
+        return lambda tensors: function(*self.arguments(tensors), **self.keywords(tensors))
 
     @property
     def read_bytes(self) -> int:
@@ -78,7 +82,7 @@ class AtenCall(Case):
         return super().read_bytes + (self.inputs[0].distinct_bytes if self.op == "cross_entropy" else 0)
 
     def in_float64(self, argument: Sequence[Tensor]) -> Any:
-        wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in argument]
+        wide = [tensor.double().contiguous() if tensor.is_floating_point() else tensor for tensor in argument]
         args = tree_map_only(torch.dtype, lambda dtype: torch.float64, self.args)
         return AtenCall(**vars(self) | {"args": args}).reference(wide)
 
@@ -145,7 +149,7 @@ def row_lengths() -> Iterator[AtenCall]:
         for odd, dtype in zip((0, 1), (torch.bfloat16, torch.float32)[:: 1 if power % 2 else -1], strict=True):
             length = (1 << power) + odd * (1 if power % 4 < 2 else -1) if power > 1 else (1, 1, 2, 3)[2 * power + odd]
             x = Input.dense(ROW_SWEEP_BYTES // dtype.itemsize // length, length, dtype=dtype)
-            yield from _row_calls("row_lengths", f"{length}_{str(dtype).removeprefix('torch.')}", x, 1)
+            yield from _row_calls("row_lengths", f"{length}_{short_name(dtype)}", x, 1)
 
 
 def row_layouts() -> Iterator[AtenCall]:
@@ -190,7 +194,7 @@ def permutations(count: int = 200, seed: int = 0) -> Iterator[AtenCall]:
         while order == sorted(order):
             generator.shuffle(order)
         x = dense._replace(shape=tuple(shape[dim] for dim in order), stride=tuple(dense.stride[dim] for dim in order))
-        name = f"{number}_{''.join(map(str, order))}_{'x'.join(map(str, shape))}_{str(dtype).removeprefix('torch.')}"
+        name = f"{number}_{''.join(map(str, order))}_{'x'.join(map(str, shape))}_{short_name(dtype)}"
         yield AtenCall.of(
             "permutations", name, "clone", [x], {"memory_format": torch.contiguous_format}, name.split("_")[-1]
         )
@@ -211,7 +215,7 @@ def rearrangements() -> Iterator[AtenCall]:
             "transpose": ("clone", [x._replace(stride=(*x.stride[:2], 1, side))], contiguous),
         }
         for label, (op, args, *kwargs) in calls.items():
-            name = f"{label}_{'x'.join(map(str, x.shape))}_{str(dtype).removeprefix('torch.')}"
+            name = f"{label}_{'x'.join(map(str, x.shape))}_{short_name(dtype)}"
             yield AtenCall.of("rearrangements", name, op, args, dict(*kwargs), label)
 
 

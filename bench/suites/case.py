@@ -20,6 +20,8 @@ class Input(NamedTuple):
     dtype: torch.dtype
     positive: bool = False
     below: int | None = None  # for integers
+    draw: Callable[[int, str], torch.Tensor] | None = None  # makes its storage, given the size and the device
+    is_read: bool = True  # and not passed for its shape alone
 
     @classmethod
     def dense(cls, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Input:
@@ -33,6 +35,8 @@ class Input(NamedTuple):
 
     def make(self, device: str) -> torch.Tensor:
         size = self.offset + 1 + sum(max(0, n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+        if self.draw and device != "meta":
+            return self.draw(size, device).as_strided(self.shape, self.stride, self.offset)
         storage = torch.empty(size, dtype=self.dtype, device=device)
         if device != "meta" and self.dtype.is_floating_point:
             storage.uniform_(0.5, 1.5) if self.positive else storage.normal_()
@@ -62,7 +66,7 @@ class Case:
 
     @property
     def read_bytes(self) -> int:
-        return 0 if self.op == "fill_" else sum(each.distinct_bytes for each in self.inputs)
+        return 0 if self.op == "fill_" else sum(each.distinct_bytes for each in self.inputs if each.is_read)
 
     def in_float64(self, argument: Any) -> Any:
         """Torch's results, on a float64 copy of the op's first argument."""
@@ -72,6 +76,10 @@ class Case:
         """The same shapes with another reduction, or another dtype."""
         inputs = tuple(each._replace(dtype=dtype or each.dtype) for each in self.inputs)
         return replace(self, inputs=inputs, op=op if op and self.op in ("sum", "mean") else self.op)
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def tensors_of(result: Any) -> list[torch.Tensor]:

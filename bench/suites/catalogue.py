@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench.suites import aten_calls
+from bench.suites import aten_calls, pools, segments
 from bench.suites.case import ROUNDED_SCANS, Case, Input
 
 BUILT_INS = ("amax", "amin", "aminmax", "argmax", "argmin", "var", "var_mean", "vector_norm")
@@ -135,4 +135,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "rearrangements": aten_calls.rearrangements,
     "scans": _scans,
     "topk": _topk,
+    "segments": segments.segments,
+    "indexed": segments.indexed,
+    "pools": pools.pools,
 }
