@@ -37,7 +37,7 @@ DIFFERENTIABLE = {
     "index_add": lambda lib, x: lib.index_add(x, 1, places(x), x * x, alpha=2),
     "scatter_add": lambda lib, x: lib.scatter_add(x, 1, places(x).expand_as(x), x * x),
     "max_pool2d": lambda lib, x: (functional if lib is torch else lib).max_pool2d(x[None], 2, 1, 1),
-    "avg_pool2d": lambda lib, x: (functional if lib is torch else lib).avg_pool2d(x[None], 2, padding=1),
+    "avg_pool2d": lambda lib, x: (functional if lib is torch else lib).avg_pool2d(x[None], 2, 1, padding=1),
     "cat": lambda lib, x: lib.cat([x, x * x], 1),
     "stack": lambda lib, x: lib.stack((x, x * x)),
     "fill": lambda lib, x: lib.fill(x, x[0, 0]) + lib.fill(x, 2),

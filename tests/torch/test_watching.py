@@ -87,7 +87,15 @@ class Watching(OpTest):
 
     def test_a_reduction_from_another_process_is_named(self):
         self.assertRaisesRegex(
-            RuntimeError, "Mine_0_0 was traced", torch.ops.torch_native.reduce, self.ones, "Mine_0_0", "", [], False
+            RuntimeError,
+            "Mine_0_0 was traced",
+            torch.ops.torch_native.reduce,
+            self.ones,
+            "Mine_0_0",
+            "",
+            [],
+            False,
+            None,
         )
 
     def test_threads_that_record_gradients_leave_no_mode_behind(self):
