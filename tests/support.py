@@ -73,7 +73,7 @@ def seeded(examples):
 
 @contextmanager
 def deterministic():
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # for the calls that go to ATen's atomics
     try:
         yield
     finally:

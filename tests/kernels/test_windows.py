@@ -48,7 +48,8 @@ class WindowTest(OpTest):
             self.assert_close(our_gradient, gradient_like, exact_gradient)
             if isinstance(like, tuple):
                 self.assert_close(ours[1], like[1], exact[1])
-        self.assertTrue(torch_native.report().served)
+        served = torch_native.report().served
+        self.assertTrue({"max_pool2d", "mean"} & set(served) or any("backward" in each for each in served), served)
         self.assert_close(first(getattr(torch_native, name)(x.detach(), *args, **kwargs)), first(like), first(exact))
 
     def assert_close(self, ours, like, exact):
@@ -129,6 +130,14 @@ class Semantics(WindowTest):
             self.check("adaptive_avg_pool1d", x, 4)
         self.check("interpolate", self.random(2, 11, 4).mT, scale_factor=3)
 
+    def test_an_average_has_our_gradient_without_enable_since_atens_can_be_wrong(self):
+        x, runs = self.random(2, 11, 4).mT.requires_grad_(), self.watch_runs()
+        for y in (torch_native.avg_pool1d(x, 3, 2, 1), torch_native.avg_pool2d(x[:, :, None], (1, 3), (1, 2), (0, 1))):
+            self.forget_runs(runs)
+            (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y))
+            self.assertTrue(runs.called)
+            torch.testing.assert_close(gradient, self.tensor([1, 2] * 5 + [1]).expand_as(x) / 3)
+
     def test_every_float_type(self):
         for dtype in FLOATS:
             x = last(self.random(1, 4, 6, 6, dtype=dtype))
@@ -189,6 +198,7 @@ class Semantics(WindowTest):
         x = self.random(2, 3, 4, 4)
         for out in (self.random(0), self.random(2, 3, 2, 4)[..., ::2]):
             torch.testing.assert_close(torch_native.avg_pool2d(x, 2, out=out), functional.avg_pool2d(x, 2))
+        self.assert_refused_like_torch("avg_pool2d", x.requires_grad_(), 2, out=self.random(0))
 
     def test_offsets_of_64_bits(self):
         with planning_with(H100, replace(HOPPER, index32_limit=0)):

@@ -50,6 +50,7 @@ THROUGH_TORCH = {  # compilers and some transforms get torch's own
     "contiguous": lambda lib, x: (torch.Tensor if lib is torch else lib).contiguous(x.T),
     "to": lambda lib, x: (torch.Tensor if lib is torch else lib).to(x, torch.complex128),
     "max_pool1d": lambda lib, x: (functional if lib is torch else lib).max_pool1d(x, 2, return_indices=True)[0],
+    "avg_pool1d": lambda lib, x: (functional if lib is torch else lib).avg_pool1d(x, 2, None, 1),
     "adaptive": lambda lib, x: (functional if lib is torch else lib).adaptive_avg_pool1d(x, 2),
     "interpolate": lambda lib, x: (functional if lib is torch else lib).interpolate(x[None], scale_factor=2),
     "roll": lambda lib, x: lib.roll(x, 1, 1),

@@ -126,7 +126,7 @@ def decide_unwatched(op: Op, args: Args, kwargs: Kwargs) -> Call | Detour:
     call = op.prepare_direct(args, kwargs)
     if not needs_gradients(args, kwargs):
         return call
-    if not op.target.derivative:
+    if not op.target.derivative or kwargs.get("out") is not None:  # autograd refuses an `out`
         return DETOUR
     arguments = _arguments_of_target(op, args, op.spell_out(args, kwargs))
     return call._replace(node=_node_of(op.target, arguments, len(call.executable.allocations)))

@@ -80,11 +80,13 @@ def _plan(
     return plan_gather(Gather(Average(divisor), _spans(x, windows), dim_order_for(x)), [x], outs, rank)
 
 
-def _plan_backward(gradient: Layout, x: Layout, windows: Pooling | tuple[int, ...], divisor: int | None) -> Executable:
+def _plan_backward(
+    gradient: Layout, x: Layout, windows: Pooling | tuple[int, ...], divisor: int | None, rank: int = 2
+) -> Executable:
     if (gradient.format.dtype, gradient.device, gradient.shape[:-2]) != (x.format.dtype, x.device, x.shape[:-2]):
         raise Declined("the gradient does not fit the input")
     gather = Gather(AverageGradient(divisor), _spans(x, windows), dim_order_for(x), is_backward=True)
-    return plan_gather(gather, [gradient])
+    return plan_gather(gather, [gradient], rank=rank)
 
 
 def _divisor(given: object) -> int | None:
@@ -152,7 +154,34 @@ def avg_pool2d(
     return window_call(executable, [input], outs)
 
 
-@declare(functional.avg_pool1d, parts=[avg_pool2d], route=Route.THROUGH_TORCH)
+def _lines_backward_in_torch(
+    gradient: Tensor, x: Tensor, kernel: Sizes, stride: Sizes | None, padding: Sizes, *flags: bool
+) -> Tensor:
+    pooling = Pooling.of(1, kernel, stride, padding, 1, *flags)
+    sizes = pooling.kernel, pooling.stride, pooling.padding
+    planes: Tensor = aten.avg_pool2d_backward(gradient.unsqueeze(-2), x.unsqueeze(-2), *sizes, *flags, None)
+    return planes.squeeze(-2)
+
+
+@declare(_lines_backward_in_torch, route=Route.THROUGH_TORCH)
+def _avg_pool1d_backward(
+    gradient: Tensor, x: Tensor, kernel: Sizes, stride: Sizes | None, padding: Sizes, *flags: bool
+) -> Call:
+    """In torch 2.11, ATen's gradient is wrong for a padded pool whose channels are innermost."""
+    pooling = Pooling.of(1, kernel, stride, padding, 1, *flags)
+    return Call(planned(_plan_backward, planes_of(gradient, 1), planes_of(x, 1), pooling, None, 1), [gradient])
+
+
+def _lines_backward_of(y: Tensor, *args: object) -> Backward:
+    return Backward(_avg_pool1d_backward, args)
+
+
+@declare(
+    functional.avg_pool1d,
+    parts=[avg_pool2d, _avg_pool2d_backward],
+    route=Route.THROUGH_TORCH,
+    derivative=Derivative(_lines_backward_of),
+)
 def avg_pool1d(
     input: Tensor,
     kernel_size: Sizes,
