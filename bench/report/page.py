@@ -32,7 +32,7 @@ from bench.suites.catalogue import SUITES
 TABLES = {"host": "host time"}  # the section behind each name in the page
 TABLES |= {"decoding": "decoding", "convergence": "convergence", "logprobs": "log-probabilities"}
 TABLES |= {"everyday": "everyday functions", "skips": "ResNet-50's skips"}
-TABLES |= {"fused_host": "fused host time", "fused_model": "fused model"}
+TABLES |= {"fused_host": "fused host time", "fused_model": "fused model", "graph": "graph"}
 TABLES |= {"new_shapes": "new shapes", "changing": "changing shapes", "changing_fused": "changing shapes, fused"}
 TABLES |= {"import": "import", "first_steps": "first steps", "first_steps_fused": "first steps, fused"}
 TRAINING = {"training": "training steps, without peers", "training_peers": "training steps"}
@@ -48,6 +48,10 @@ def _table(rows: Sequence[Sequence[Any]], headers: Sequence[str], digits: int = 
 
 def _results(sections: Sections, *suites: str) -> list[Result]:
     return [result for suite in suites for result in sections[suite]["results"]]
+
+
+def _common(sections: Sections, suite: str) -> list[Result]:
+    return [result for result in _results(sections, suite) if result["group"] == "common"]
 
 
 def _versions(sections: Sections) -> str:
@@ -113,6 +117,7 @@ def page(sections: Sections) -> str:
         versions=_versions(sections),
         suites=suite_table(results, "github"),
         **{suite: _cases(_results(sections, suite)) for suite in ("fused_rows", "channel_norms", "more_reductions")},
+        **{suite: _cases(_common(sections, suite)) for suite in ("scans", "topk", "segments", "pools")},
         variants=_variants(sections),
         **{key: training_table(sections[name]["models"], "github") for key, name in TRAINING.items()},
         **{

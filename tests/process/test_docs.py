@@ -54,7 +54,8 @@ class Docs(unittest.TestCase):
             compiled = (speed(peer, "compile"), f"{peer['first s']['compile']:.0f} s") if peer else ("", "")
             self.assertIn(f"| {' | '.join([model, *ours, *compiled])} |", README)
         self.assertIn(f"GPT-2 reaches {speed(models['GPT-2'], 'ours, no logits')}", README)
-        for suite in ("models", "cliffs", "fused_rows", "channel_norms", "copies", "transposes", "more_reductions"):
+        suites = ("models", "cliffs", "fused_rows", "channel_norms", "copies", "transposes", "more_reductions")
+        for suite in (*suites, "scans", "topk"):
             results = SECTIONS[suite]["results"]
             best = Standing.against("best", contested(results))
             best = f"{best} of {len(contested(results))}" if best else "not run"
