@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise, product
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_native
 from examples.logsumexp import LogSumExp
@@ -63,6 +64,10 @@ class Shapes(SegmentTest):
         for x in (self.random(3, 2, 130), self.random(3, 2, 130, 4), self.random(4, 130, 2, 3).permute(3, 2, 1, 0)):
             self.check(x, "mean", lengths=lengths, axis=2)
 
+    def test_the_stride_of_an_axis_of_one_element_does_not_matter(self):
+        x = self.tensor([[1.0, 2.0, 3.0]]).T
+        self.assert_same_bits(torch_native.segment_reduce(x, "sum", lengths=self.tensor([[1]] * 3), axis=1), x)
+
     def test_slices_and_strided_bounds(self):
         x, lengths = self.random(90, 20, dtype=half), self.tensor([10, 7, 80, 7], torch.int32)[::2]
         for view in (x[:, 1:17], x[:, 4:12], x[:, ::2], x[:, 3], x[:1].expand(90, 20)):
@@ -100,7 +105,7 @@ class Semantics(SegmentTest):
 
     def test_errors_are_torchs_and_rest_on_the_lengths_of_each_call(self):
         x, lengths = self.random(5, 2), self.tensor([2, 3])
-        for wrong in ([2, 2], [6, -1]):
+        for wrong in ([6, -1], [2, 2]):
             self.assert_refused_like_torch("segment_reduce", x, "sum", lengths=self.tensor(wrong))
             self.check(x, "sum", lengths=lengths)
         for name, options in (("median", {}), ("sum", {"axis": 1}), ("sum", {"indices": lengths})):
@@ -131,6 +136,16 @@ class OwnReductions(SegmentTest):
         values, indices = torch_native.reduce(x, ExtremeElement(True), offsets=offsets)
         for number, part in enumerate(x.split([100, 800])):
             torch.testing.assert_close((values[number], indices[number]), tuple(part.max(0)))
+
+    def test_a_tracer_sees_one_op(self):
+        x, offsets = self.random(9, 2), self.offsets([4, 5])
+
+        def function(x, offsets):
+            return torch_native.reduce(x, LogSumExp(), offsets=offsets)
+
+        traced = make_fx(function, tracing_mode="fake")(x, offsets)
+        self.assertEqual(traced.graph.output_node().args[0].meta["val"].shape, (2, 2))
+        self.assert_same_bits(traced(x, 9 - offsets.flip(0)), function(x, self.offsets([5, 4])))
 
     def test_no_elements_and_bad_arguments(self):
         nothing = torch_native.reduce(self.random(0, 2), LogSumExp(), offsets=self.offsets([0]))

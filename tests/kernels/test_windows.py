@@ -123,6 +123,12 @@ class Semantics(WindowTest):
 
         check()
 
+    def test_neighbours_share_their_taps_only_where_the_same_windows_cover_both(self):
+        x = self.random(1, 9, 9)
+        for kernel, stride in product((2, 3, 4), (2, 4)):
+            for padding in range(kernel // 2 + 1):
+                self.check("avg_pool2d", x, kernel, stride, padding)
+
     def test_lines(self):
         for x in (self.random(2, 3, 11), self.random(3, 11), self.random(2, 11, 4).mT):
             self.check("max_pool1d", x, 3, 2, 1, 2, True, True)

@@ -175,6 +175,15 @@ class Launches(Counting):
             for arguments in calls[600:]:
                 function(*arguments)
 
+    def test_new_numbers_of_elements_and_of_segments_stay_in_cpp(self):
+        with self.deciding_at_most(8):
+            for count in range(1000, 1100):
+                bounds = empty(count, dtype=torch.int64)
+                torch_native.segment_reduce(empty(20 * count, 64), "mean", offsets=bounds)
+                torch_native.segment_reduce(empty(20 * count, 64), "max", lengths=bounds, unsafe=True, initial=-1.5)
+                torch_native.reduce(empty(20 * count, 64), ScaledSum(2.0), offsets=bounds)
+                torch_native.embedding_dense_backward(empty(count, 64), bounds, 5000, 0, False)
+
     def test_a_new_float_stays_in_cpp(self):
         x = empty(8, 64)
         with self.deciding_at_most(1):

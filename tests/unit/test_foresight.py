@@ -45,6 +45,12 @@ class Foresight(unittest.TestCase):
         self.assertEqual(self.missed("cumsum", lambda n: (meta(4, n), 1), 101, range(64, 512)), set())
         self.assertEqual(self.missed("topk", lambda n: (meta(n, 64), 8), 1000, range(100, 30000, 100)), set())
 
+    def test_an_embedding_of_other_numbers_of_tokens(self):
+        def arguments(tokens):
+            return meta(tokens, 768), meta(tokens, dtype=torch.int64), 30522, 0, False
+
+        self.assertEqual(self.missed("embedding_dense_backward", arguments, 3500, range(3100, 14000, 100)), set())
+
     def test_larger_groups(self):
         self.assertEqual(self.missed("group_norm", lambda n: (meta(128, 64 << n, 56, 56), 32), 0, range(4)), set())
 
