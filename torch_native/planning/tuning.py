@@ -394,7 +394,7 @@ class SegmentTree:
 
 @dataclass(frozen=True)
 class SegmentTuning:
-    """These change no bit. Not swept."""
+    """These change no bit of our results. The last three say which calls stay ATen's. Not swept."""
 
     # Threads in a block.
     threads: int = 128
