@@ -204,6 +204,7 @@ class Semantics(WindowTest):
         x = self.random(2, 3, 4, 4)
         for out in (self.random(0), self.random(2, 3, 2, 4)[..., ::2]):
             torch.testing.assert_close(torch_native.avg_pool2d(x, 2, out=out), functional.avg_pool2d(x, 2))
+        self.assert_refused_like_torch("avg_pool2d", x, 2, out=[self.random(0)])
         self.assert_refused_like_torch("avg_pool2d", x.requires_grad_(), 2, out=self.random(0))
 
     def test_offsets_of_64_bits(self):

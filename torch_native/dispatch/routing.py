@@ -135,7 +135,8 @@ def _left_to_torch(op: Op, args: Args, kwargs: Kwargs, reason: str) -> object:
 def _through_registered_op(op: Op, args: Args, kwargs: Kwargs) -> object:
     registered = getattr(torch.ops.torch_native, op.target.overloads[0].packet)
     try:
-        positional, keywords = _for_schema(op, args, kwargs)
+        lowered = op.lower(*args, **kwargs) if op.route is Route.LOWERED else None
+        positional, keywords = _for_schema(op, args, kwargs) if lowered is None else (lowered.arguments, {})
     except Declined as refusal:
         return _left_to_torch(op, args, kwargs, "" if is_dynamo_compiling() else refusal.reported)
     if is_dynamo_compiling():
@@ -151,16 +152,14 @@ def _through_registered_op(op: Op, args: Args, kwargs: Kwargs) -> object:
             return _left_to_torch(op, args, kwargs, "its arguments match no registered overload")
     if isinstance(results, Tensor):
         return results
-    if op.route is Route.LOWERED:
-        results = [results[number] for number in op.lower(*args, **kwargs).results]
+    if lowered is not None:
+        results = [results[number] for number in lowered.results]
         return results[0] if len(results) == 1 else tuple(results)
     return op.result_type(results)
 
 
 def _for_schema(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments of torch's function as a registered overload takes them."""
-    if op.route is Route.LOWERED:
-        return op.lower(*args, **kwargs).arguments, {}
     keywords = dict(op.spell_out(args, kwargs))
     out = keywords.pop("out", None)
     if not args and "input" in keywords:

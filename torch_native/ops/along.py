@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch_native.ir.axes import Axis
 from torch_native.ir.domain import Domain
-from torch_native.ops.layouts import Layout
+from torch_native.ops.layouts import Layout, byte_strides
 from torch_native.runtime.executable import Allocation
 
 
@@ -19,7 +19,6 @@ def axes_along(layout: Layout, outputs: Sequence[Allocation], dim: int) -> tuple
     """The axis of this dim, and those of the others. Each has a stride for the input, and then for each output."""
     domain = Domain.of(layout.shape, [dim] if layout.shape else [])
     added = [0] * (len(domain.shape) - len(layout.shape))
-    tensors = [Allocation(layout.shape, layout.strides, layout.format.dtype), *outputs]
-    operands = [[stride * dtype.itemsize for stride in strides] + added for _, strides, dtype in tensors]
+    operands = [strides + added for strides in byte_strides([layout], outputs)]
     (along,) = domain.axes(domain.per_column, operands)
     return along, domain.axes(domain.kept, operands)

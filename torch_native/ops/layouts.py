@@ -22,6 +22,7 @@ from torch_native.ir.symbols import pinned
 from torch_native.planning.tuning import Card
 from torch_native.runtime import devices
 from torch_native.runtime.devices import INTERPRETER, Device
+from torch_native.runtime.executable import Allocation
 from torch_native.torch_private import has_storage, is_functional, storage_address, suggest_memory_format
 
 _HAS_NAMED_TENSORS = hasattr(Tensor, "has_names")
@@ -75,6 +76,12 @@ def card_for(first: Layout, *others: Layout | None) -> Card:
         if other and other.device != first.device:
             raise Declined("the tensors are on different devices")
     return card_of(first.device, first.context)
+
+
+def byte_strides(inputs: Sequence[Layout], outputs: Sequence[Allocation]) -> list[list[int]]:
+    """Those of each input, and then of each output."""
+    tensors = [Allocation(each.shape, each.strides, each.format.dtype) for each in inputs]
+    return [[stride * dtype.itemsize for stride in strides] for _, strides, dtype in (*tensors, *outputs)]
 
 
 def has_shared_elements(layout: Layout) -> bool:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from torch_native.dispatch.stand_ins import StandIn
-from torch_native.errors import Declined
+from torch_native.errors import Declined, Overlapping
 from torch_native.ops.layouts import Layout, has_shared_elements
 from torch_native.runtime.executable import Allocation
 from torch_native.torch_private import address_of, shares_storage
+
+Out = Tensor | Sequence[Tensor] | None
+
+
+def outs_of(out: Out) -> Sequence[Tensor]:
+    if out is None:
+        return ()
+    has_several = isinstance(out, list | tuple) and len(out) > 1
+    return cast("Sequence[Tensor]", out if has_several else [out])  # `describe` declines anything else
 
 
 def allocation_for(
@@ -47,6 +57,11 @@ def overlaps(out: Tensor, resized: Allocation, other: Tensor, other_resized: All
     end = start + span(resized)
     other_end = other_start + span(other_resized or as_it_is(other))
     return max(start, other_start) < min(end, other_end)
+
+
+def require_apart(outs: Sequence[Tensor], resized: Sequence[Allocation]) -> None:
+    if len(outs) > 1 and overlaps(outs[0], resized[0], outs[1], resized[1]):
+        raise Overlapping("the outputs overlap")
 
 
 def overlaps_any(outs: Sequence[Tensor], resized: Sequence[Allocation], inputs: Sequence[Tensor]) -> bool:

@@ -19,7 +19,8 @@ from torch_native.ir.monoids import Max, Min, Pair, range_of
 from torch_native.ir.reduction import Reduction
 from torch_native.ir.values import Value, where
 from torch_native.ops.arguments import DimArgument, as_index, as_one_dim
-from torch_native.ops.reductions.problem import Elements, Out, Recipe, reduction_call, reduction_examples
+from torch_native.ops.outputs import Out
+from torch_native.ops.reductions.problem import Elements, Recipe, reduction_call, reduction_examples
 
 ORDERED = FLOATS | SIGNED | {torch.uint8, torch.bool}
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import product, zip_longest
 from math import prod
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
-from torch_native.errors import Declined, Overlapping, Unfused
+from torch_native.errors import Declined, Unfused
 from torch_native.ir.axes import Axis, merge, volume
 from torch_native.ir.definitions import Definition, definition_of, parameters_of
 from torch_native.ir.domain import Dims, Domain, dense_strides
@@ -27,13 +27,11 @@ from torch_native.ir.tracer import Tracer
 from torch_native.ops.arguments import DimArgument, as_dims, wrap_dim
 from torch_native.ops.examples import batches, matrices
 from torch_native.ops.layouts import Layout, card_for, describe
-from torch_native.ops.outputs import allocation_for, overlaps, overlaps_any
+from torch_native.ops.outputs import Out, allocation_for, outs_of, overlaps_any, require_apart
 from torch_native.planning.cache import planned
 from torch_native.planning.reduce.driver import plan_reduction
 from torch_native.planning.reduce.lists import Member, plan_list
 from torch_native.runtime.executable import Allocation, Executable
-
-Out = Tensor | Sequence[Tensor] | None
 
 MAX_DIMS = 64  # torch's own bound for reductions
 
@@ -72,12 +70,10 @@ def planned_call(plan: Callable[..., Executable], input: Tensor, out: Out, *opti
     if out is None:
         return Call(planned(plan, describe(input), (), *options), (input,))
 
-    has_several = isinstance(out, list | tuple) and len(out) > 1
-    outs = cast("Sequence[Tensor]", out if has_several else [out])  # `describe` declines anything else
+    outs = outs_of(out)
     executable = planned(plan, describe(input), tuple(map(describe, outs)), *options)
     resized = executable.allocations
-    if has_several and overlaps(outs[0], resized[0], outs[1], resized[1]):
-        raise Overlapping("the outputs overlap")
+    require_apart(outs, resized)
     if overlaps_any(outs, resized, (input,)):  # torch allows it; this is the one case in which an input is copied
         return planned_call(plan, input.clone(), out, *options)
     return Call(executable, (input,), outs)

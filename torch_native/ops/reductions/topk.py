@@ -22,9 +22,9 @@ from torch_native.ops.along import axes_along, extent_along
 from torch_native.ops.arguments import as_index, wrap_dim
 from torch_native.ops.examples import rows
 from torch_native.ops.layouts import Layout, card_for
-from torch_native.ops.outputs import allocation_for
+from torch_native.ops.outputs import Out, allocation_for
 from torch_native.ops.reductions.extremes import ORDERED
-from torch_native.ops.reductions.problem import Out, planned_call, program_of
+from torch_native.ops.reductions.problem import planned_call, program_of
 from torch_native.ops.reductions.ranking import Peak, key_for
 from torch_native.planning.select.driver import plan_selection
 from torch_native.runtime.executable import Executable

@@ -18,8 +18,9 @@ from torch_native.ir.monoids import LogSumExp, Pair, Sum, range_of
 from torch_native.ir.reduction import Reduction
 from torch_native.ir.values import Value, where
 from torch_native.ops.arguments import as_dtype
+from torch_native.ops.outputs import Out
 from torch_native.ops.reductions.extremes import ORDERED
-from torch_native.ops.reductions.problem import Elements, Out, Recipe
+from torch_native.ops.reductions.problem import Elements, Recipe
 from torch_native.ops.reductions.prod import Product
 from torch_native.ops.reductions.sum_mean import like_a_sum
 from torch_native.ops.scans.problem import scan_call, scan_examples

@@ -20,8 +20,8 @@ from torch_native.ops.along import axes_along, extent_along
 from torch_native.ops.arguments import as_index, wrap_dim
 from torch_native.ops.examples import batches, matrices
 from torch_native.ops.layouts import Layout, card_for
-from torch_native.ops.outputs import allocation_for
-from torch_native.ops.reductions.problem import Elements, Out, RecipeFor, planned_call, program_of
+from torch_native.ops.outputs import Out, allocation_for
+from torch_native.ops.reductions.problem import Elements, RecipeFor, planned_call, program_of
 from torch_native.planning.scan.driver import plan_scan
 from torch_native.runtime.executable import Executable
 

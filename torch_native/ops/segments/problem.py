@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from torch_native.ir.problems import Grouping, SegmentProblem
 from torch_native.ir.programs import Program
 from torch_native.ir.reduction import Reduction
 from torch_native.ir.tracer import Tracer
-from torch_native.ops.layouts import Layout, card_for
+from torch_native.ops.layouts import Layout, byte_strides, card_for
 from torch_native.ops.outputs import allocation_for
 from torch_native.planning.segments.driver import plan_segments
 from torch_native.runtime.executable import Executable
@@ -68,8 +67,7 @@ def plan_reduced(
 
     inputs = [source, grouping, base] if base else [source, grouping]
     items = [each.format.dtype.itemsize for each in inputs] + [dtype.itemsize for dtype in dtypes]
-    strides = [each.strides for each in inputs] + [each.strides for each in allocations]
-    axes = list(axes_of(shape, *[_in_bytes(*each) for each in zip(strides, items, strict=True)]))
+    axes = list(axes_of(shape, *byte_strides(inputs, allocations)))
     counted = axes.pop(dim)
     of_outputs = [out.misalignment] if out else [0] * len(dtypes)
     problem = SegmentProblem(
@@ -86,10 +84,6 @@ def plan_reduced(
     )
     scalars = parameter_words(parameters_of(reduction), source.format.dtype)
     return Executable(plan_segments(problem, card), source.device, card.caps, allocations, scalars, problem=problem)
-
-
-def _in_bytes(strides: Sequence[int], item: int) -> list[int]:
-    return [stride * item for stride in strides]
 
 
 @lru_cache(maxsize=256)

@@ -21,13 +21,13 @@ from torch_native.ir.values import Value
 from torch_native.ops.arguments import as_index
 from torch_native.ops.examples import feature_maps
 from torch_native.ops.layouts import Layout, describe, dim_order_for
+from torch_native.ops.outputs import outs_of
 from torch_native.ops.reductions.sum_mean import mean
 from torch_native.ops.windows.pooling import Pooling, pooled_examples, pooling_examples
 from torch_native.ops.windows.problem import (
     Coordinates,
     Gather,
     Sizes,
-    outs_of,
     plan_gather,
     planes_of,
     require_floats,

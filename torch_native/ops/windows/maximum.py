@@ -27,19 +27,18 @@ from torch_native.ir.reduction import Reduction
 from torch_native.ir.values import Value, where
 from torch_native.ops.arguments import as_indices
 from torch_native.ops.layouts import Layout, describe, dim_order_for
-from torch_native.ops.reductions.problem import Out
+from torch_native.ops.outputs import Out, outs_of
 from torch_native.ops.windows.pooling import Pooling, pooled_examples, pooling_examples
 from torch_native.ops.windows.problem import (
     Coordinates,
     Gather,
     Sizes,
-    outs_of,
     plan_gather,
     planes_of,
     require_floats,
     window_call,
 )
-from torch_native.ops.windows.spans import Pool
+from torch_native.ops.windows.spans import Pool, window_size
 from torch_native.planning.cache import planned
 from torch_native.runtime.executable import Executable
 from torch_native.torch_private import suggest_memory_format
@@ -91,7 +90,8 @@ class MaximumGradient(Sum):
 
 
 def _window_area(pooling: Pooling) -> int:
-    return math.prod([(kernel - 1) * step + 1 for kernel, step in zip(pooling.kernel, pooling.dilation, strict=True)])
+    by_dim = zip(pooling.kernel, pooling.dilation, strict=True)
+    return math.prod([window_size(*each) for each in by_dim])  # Dynamo needs a list
 
 
 def _require_room(pooling: Pooling, index_dtype: torch.dtype | None) -> None:
@@ -169,10 +169,6 @@ def _max_pool2d_with_indices(
 # Our own two, which save neither the input nor more than a byte for each index.
 
 
-def _pitch(kernel: Sequence[int], dilation: Sequence[int]) -> int:
-    return (kernel[1] - 1) * dilation[1] + 1
-
-
 def _backward_in_torch(
     gradient: Tensor,
     indices: Tensor,
@@ -185,7 +181,7 @@ def _backward_in_torch(
 ) -> Tensor:
     x = torch.empty(shape, dtype=gradient.dtype, device=gradient.device, memory_format=suggest_memory_format(indices))
     if indices.dtype == COMPACT:
-        pitch = _pitch(kernel, dilation)
+        pitch = window_size(kernel[1], dilation[1])
         top = torch.arange(indices.size(-2), device=indices.device).unsqueeze(1) * stride[0] - padding[0]
         left = torch.arange(indices.size(-1), device=indices.device) * stride[1] - padding[1]
         inside = (indices - (top * pitch + left)) % COMPACT_VALUES
@@ -238,7 +234,7 @@ def _forward_in_torch(
     y, indices = aten.max_pool2d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)
     if index_dtype == COMPACT:
         lines = indices // x.size(-1)
-        compact = lines * _pitch(kernel, dilation) + indices % x.size(-1)
+        compact = lines * window_size(kernel[1], dilation[1]) + indices % x.size(-1)
         return y, torch.empty_like(indices, dtype=COMPACT).copy_(compact % COMPACT_VALUES)
     return y, indices if index_dtype else None
 

@@ -26,8 +26,8 @@ from torch_native.ir.reduction import Reduction
 from torch_native.ir.tracer import Tracer
 from torch_native.ir.values import Value, argument, record
 from torch_native.ops.arguments import as_indices
-from torch_native.ops.layouts import Layout, card_for, describe
-from torch_native.ops.outputs import allocation_for, overlaps, overlaps_any
+from torch_native.ops.layouts import Layout, byte_strides, card_for, describe
+from torch_native.ops.outputs import allocation_for, overlaps_any, require_apart
 from torch_native.ops.windows.spans import Spans
 from torch_native.planning.window.driver import plan_windows
 from torch_native.runtime.executable import Allocation, Executable
@@ -77,16 +77,10 @@ def require_floats(layout: Layout) -> None:
         raise Declined(f"there is no pooling of {layout.format.dtype}")
 
 
-def outs_of(out: Tensor | Sequence[Tensor] | None) -> Sequence[Tensor]:
-    if out is None:
-        return ()
-    return out if isinstance(out, list | tuple) else [cast(Tensor, out)]
-
-
 def window_call(executable: Executable, inputs: Sequence[Tensor], outs: Sequence[Tensor] = ()) -> Call:
     resized = executable.allocations
-    overlap_each_other = len(outs) > 1 and overlaps(outs[0], resized[0], outs[1], resized[1])
-    if outs and (overlap_each_other or overlaps_any(outs, resized, inputs)):
+    require_apart(outs, resized)
+    if outs and overlaps_any(outs, resized, inputs):
         raise Overlapping("`out` overlaps another tensor")
     return Call(executable, inputs, outs or None)
 
@@ -123,8 +117,7 @@ def plan_gather(gather: Gather, inputs: Sequence[Layout], outs: Sequence[Layout]
         return Executable(Plan(()), source.device, card.caps, allocations)
 
     numbers = [*parameters_of(gather.reduction), *[number for each in gather.spans for number in each]]
-    tensors = [*[Allocation(each.shape, each.strides, each.format.dtype) for each in inputs], *outputs]
-    *of_planes, height, width = axes_of(shape, *[[each * dtype.itemsize for each in own] for _, own, dtype in tensors])
+    *of_planes, height, width = axes_of(shape, *byte_strides(inputs, outputs))
     dims = []
     for along, length, spans in zip((height, width), read, gather.spans, strict=True):
         taps = spans.covering_taps() if gather.is_backward else spans.window_taps()

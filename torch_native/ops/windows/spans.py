@@ -23,6 +23,11 @@ _MOST_RESAMPLED = 1 << 22  # up to here, float32 misplaces a coordinate by less 
 _EXACT_FACTORS = (1, 2, 4, 8)
 
 
+def window_size(kernel: int, dilation: int) -> int:
+    """From its first tap to its last."""
+    return (kernel - 1) * dilation + 1
+
+
 class Taps(NamedTuple):
     most: int  # in one window
     are_shared: bool = False  # the windows of an even coordinate and the next have no more than that together
@@ -46,7 +51,7 @@ class Pool(NamedTuple):
     ) -> Pool:
         if min(kernel, stride, dilation) < 1 or not 0 <= 2 * padding <= kernel:
             raise Declined("the kernel, the stride, the padding or the dilation is out of range")
-        size = (kernel - 1) * dilation + 1
+        size = window_size(kernel, dilation)
         spare = length + 2 * padding - size
         outputs = (ceil_div(spare, stride) if ceil_mode else spare // stride) + 1
         if ceil_mode and (outputs - 1) * stride >= length + padding:
