@@ -40,6 +40,8 @@ NOTHING_IS_SMALL = replace(
     ),
     scans=replace(HOPPER.scans, small=0, repeating_threads_per_sm=0),
     select=replace(HOPPER.select, small=0, threads_per_sm=32, shallow_length=0),
+    segments=replace(HOPPER.segments, few_threads_per_sm=0, threads_per_sm=0),
+    sorts=replace(HOPPER.sorts, few_keys_per_sm=0),
     windows=replace(HOPPER.windows, threads_per_sm=0),
     staged_elements=2048,
     copy=replace(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import torch_native
-from tests.support import FLOATS, INTEGERS, GpuTest, OpTest, also_on_gpu, deterministic, meta, seeded
+from tests.support import FLOATS, INTEGERS, GpuTest, OpTest, also_as_if_large, also_on_gpu, deterministic, meta, seeded
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
 from torch_native.planning.tuning import HOPPER
@@ -42,6 +42,7 @@ class IndexedTest(OpTest):
         self.assert_same_bits(updated, ours)
 
 
+@also_as_if_large
 @also_on_gpu
 class Shapes(IndexedTest):
     def test_one_two_and_three_digits_and_several_tiles(self):
@@ -166,7 +167,9 @@ class UnderEnable(IndexedTest):
                 self.assertIn("index_add_", self.served(select))
 
     def test_a_large_call_is_ours(self):
-        self.enterContext(planning_with(H100, replace(HOPPER, segments=replace(HOPPER.segments, atomic_elements=0))))
+        self.enterContext(
+            planning_with(H100, replace(HOPPER, sorts=replace(HOPPER.sorts, launch_time=0, key_time=20_000)))
+        )
         base, source, index = self.random(5, 16), self.random(30, 16), self.index(5, 30, 1)
         self.assertIn("scatter_add", self.served(lambda: base.scatter_add(0, index.expand(30, 16), source)))
         self.assertNotIn("scatter_add", self.served(lambda: base.scatter_add(0, index.repeat(1, 16), source)))

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_native
 from examples.logsumexp import LogSumExp
-from tests.support import FLOATS, GpuTest, OpTest, also_on_gpu, configs, meta, seeded
+from tests.support import FLOATS, GpuTest, OpTest, also_as_if_large, also_on_gpu, configs, meta, seeded
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
 from torch_native.ops.reductions.extremes import ExtremeElement
@@ -35,6 +35,7 @@ class SegmentTest(OpTest):
         torch.testing.assert_close(ours.double(), exact, rtol=epsilon + slack, atol=slack, equal_nan=True)
 
 
+@also_as_if_large
 @also_on_gpu
 class Shapes(SegmentTest):
     def test_rows_of_any_size_in_even_and_skewed_segments(self):
@@ -102,6 +103,24 @@ class Semantics(SegmentTest):
                 x = torch.cat([self.random(sum(before), *row), own, self.random(sum(after), *row)])
                 sums = torch_native.segment_reduce(x, "sum", offsets=self.offsets([*before, 700, *after]))
                 self.assert_same_bits(sums[len(before)], alone)
+
+    def test_no_tiling_changes_a_bit_though_a_warp_has_many_long_segments_among_short_ones(self):
+        lengths = [1, 70, 0, 300, 2, 65, 129, 90, 3, 64, 100] + [1] * 100
+        offsets = self.offsets(lengths)
+        choices = [
+            {"threads_per_sm": 0, "few_threads_per_sm": 0},
+            {"threads_per_sm": 0, "most_lane_elements": 2, "depth": 4},
+            {"threads_per_sm": 0, "lane_elements": 2, "tail_threads": 1},
+        ]
+        for row, dtype in (((), torch.float32), ((3,), half), ((2,), torch.float32)):
+            x = self.random(sum(lengths), *row, dtype=dtype)
+            self.check(x, "sum", offsets=offsets)
+            usual = torch_native.segment_reduce(x, "sum", offsets=offsets)
+            for choice in choices:
+                with planning_with(H100, replace(HOPPER, segments=replace(HOPPER.segments, **choice))):
+                    self.assert_same_bits(torch_native.segment_reduce(x, "sum", offsets=offsets), usual)
+                    heads = configs("segment_reduce", x, "sum", offsets=offsets)[-1]
+                    self.assertTrue(heads.long_tiling or "lane_elements" in choice)
 
     def test_errors_are_torchs_and_rest_on_the_lengths_of_each_call(self):
         x, lengths = self.random(5, 2), self.tensor([2, 3])

@@ -1,6 +1,7 @@
 """Pooling and nearest upsampling, both ways."""
 
 import math
+import unittest
 from dataclasses import replace
 from itertools import product
 
@@ -13,6 +14,7 @@ import torch_native
 from tests.support import FLOATS, GpuTest, OpTest, also_as_if_large, also_on_gpu, configs, meta, seeded
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
+from torch_native.ops.windows.spans import Nearest
 from torch_native.planning.tuning import HOPPER
 
 half = torch.bfloat16
@@ -129,6 +131,22 @@ class Semantics(WindowTest):
             for padding in range(kernel // 2 + 1):
                 self.check("avg_pool2d", x, kernel, stride, padding)
 
+    def test_a_plane_has_the_same_bits_in_any_patch_and_both_formats(self):
+        x = self.random(1, 4, 33, 12)
+        for sizes in ((3, 1, 1), (5, 1, 2), (3, 2, 1), (4, 4), (8, 1)):
+            results = []
+            for image, lines in product((x, last(x)), (4, 1)):
+                with planning_with(H100, replace(HOPPER, windows=replace(HOPPER.windows, lines=lines))):
+                    y = torch_native.avg_pool2d(image.requires_grad_(), *sizes)
+                    results.append((y.detach(), *torch.autograd.grad(y, image, y.detach())))
+            for result in results[1:]:
+                self.assertTrue(all(map(torch.equal, result, results[0])), sizes)
+
+    def test_tall_planes_of_odd_width(self):
+        for sizes in ((3, 1, 1), (4, 4)):
+            self.check("max_pool2d", self.random(1, 2, 35, 7), *sizes)
+            self.check("avg_pool2d", self.random(1, 2, 35, 7, dtype=half), *sizes)
+
     def test_lines(self):
         for x in (self.random(2, 3, 11), self.random(3, 11), self.random(2, 11, 4).mT):
             self.check("max_pool1d", x, 3, 2, 1, 2, True, True)
@@ -244,6 +262,16 @@ class Saving(WindowTest):
         for kernel, dtype in ((16, torch.uint8), ((16, 17), torch.int64)):
             self.assertEqual(self.saved_by(lambda x, k=kernel: torch_native.max_pool2d(x, k, 3), x)[0], [dtype])
             self.check("max_pool2d", x, kernel, 3)
+
+
+class WholeFactors(unittest.TestCase):
+    def test_float32_misplaces_no_output_where_the_windows_are_taken_to_slide(self):
+        outputs = torch.arange(2**22)
+        sliding = [factor for factor in range(1, 50) if Nearest.of(9, 9 * factor, None, 0.0).window_taps().slide]
+        self.assertIn(3, sliding)
+        for factor, centre in product(sliding, (0.0, 0.5)):
+            taken = (outputs.float() + centre) * torch.tensor(1 / factor)
+            self.assertTrue(torch.equal(taken.long(), outputs // factor), factor)
 
 
 class Large(GpuTest, WindowTest):

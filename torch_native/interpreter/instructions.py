@@ -153,6 +153,14 @@ def _convert_all(*operands: Array) -> Array:
     return high << 4 * high.itemsize | low
 
 
+def _find_set_bit(word: Array, start: Array, count: Array) -> Array:
+    """Only upwards."""
+    places = np.arange(32, dtype=np.uint32)[:, None]
+    ones = (word >> places & 1) * (places >= start)
+    is_found = (ones == 1) & (ones.cumsum(0) == count)
+    return np.where(is_found.any(0), is_found.argmax(0), -1).astype(np.uint32)
+
+
 def on_pairs(function: Callable[..., Array], kind: str) -> Callable[..., Array]:
     """For words of two 16-bit floats. Float32 has so many more bits that rounding twice changes none."""
 
@@ -225,6 +233,7 @@ VALUES: dict[str, Callable[..., Array]] = {
     "shf.l.wrap": lambda low, high, count: (_pair(low, high) << (count & 31) >> 32).astype(np.uint32),
     "clz": lambda a: (32 - np.frexp(a)[1]).astype(a.dtype),
     "popc": lambda a: np.bitwise_count(a).astype(a.dtype),
+    "fns": _find_set_bit,
     "bfe": _extract_field,
     "bfi": _insert_field,
     "prmt": _permute,

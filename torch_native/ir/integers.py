@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from torch_native.ir.limits import SEARCH_BITS
-
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + (divisor - 1)) // divisor
@@ -26,6 +24,6 @@ def log2(value: int) -> int:
     return value.bit_length() - 1
 
 
-def search_rounds(length: int) -> int:
+def search_rounds(length: int, bits: int) -> int:
     """Those of `count_leading`, in a list of this length."""
-    return ceil_div(length.bit_length(), SEARCH_BITS)
+    return ceil_div(length.bit_length(), bits)

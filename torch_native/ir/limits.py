@@ -16,5 +16,4 @@ MAX_PARAMETER_BYTES = 32764
 MAX_SHARED_BYTES = 48 << 10  # which needs no opting in, and keeps a place in a packed tile within 16 bits
 
 GATHER = 8  # accumulators that a thread folds out of shared memory, unless a block has more warps than this
-SEARCH_BITS = 2  # of a position, that one round of a search finds
 MAX_SELECTED = 32 * WARP  # keys in a sorted list, which has to fit the registers of one warp

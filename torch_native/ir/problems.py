@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from torch_native.ir.axes import Axis
+from torch_native.ir.configs.window import Slide
 from torch_native.ir.programs import Cast, Function, Program
 from torch_native.ir.row_programs import RowProgram
 
@@ -120,7 +121,7 @@ class WindowDim(NamedTuple):
     length: int  # its extent in the inputs
     dilation: int
     taps: int  # the most in a window
-    shares_taps: bool  # the windows of an even output and the next have no more than that together
+    slide: Slide | None  # if the windows are small, and repeat after a few outputs
 
 
 class WindowProblem(NamedTuple):

@@ -380,9 +380,10 @@ class SelectTuning:
 
 @dataclass(frozen=True)
 class SegmentTree:
-    """These fix the bits of a segment, so they are the same on every card. Not swept."""
+    """These fix the bits of a segment, so they are the same on every card."""
 
-    # A segment with short rows has as many strands as take so much of it in one step.
+    # A segment with short rows has as many strands as take so much of it in one step. More suit long segments, and
+    # fewer short ones.
     strand_bytes: int = 64
     # But no more than these.
     most_strands: int = 16
@@ -394,50 +395,80 @@ class SegmentTree:
 
 @dataclass(frozen=True)
 class SegmentTuning:
-    """These change no bit of our results. The last three say which calls stay ATen's. Not swept."""
+    """These change no bit. They are fitted to tilings that were timed one by one, and not swept as constants."""
 
     # Threads in a block.
     threads: int = 128
-    # The vectors that a thread loads at once.
-    depth: int = 8
-    # The same for the heads of segments that are on average no longer than this.
-    shallow: int = 4
-    # A segment of average length gets a lane for each so many elements.
-    lane_elements: int = 6
-    # The most words in the loads of a thread, and in its accumulators.
-    thread_words: int = 32
-    # The keys that a thread sorts.
-    sorted_keys: int = 8
-    # Under `enable()`, ATen's atomics keep an indexed sum of fewer elements than these, which pay for our launches,
-    atomic_elements: int = 6 << 20
-    # and so many more for each index, which pay for its sort.
-    atomic_row: int = 12
-    # ATen has one kernel for the gradient of an embedding with up to so many indices, and keeps that too.
+    # The most words in the loads of a thread, so that deeper loads are narrower.
+    loaded_words: int = 32
+    # And in its accumulators.
+    accumulator_words: int = 16
+    # The vectors that it loads at once. Half as many serve short segments, and twice as many few threads.
+    depth: int = 16
+    # Segments are short up to this mean length.
+    short_length: int = 6
+    # Threads are few under so many for each SM.
+    few_threads_per_sm: int = 128
+    # A segment of the mean length gets a lane for each so many elements.
+    lane_elements: int = 12
+    # It gets more until each SM has so many threads. So does a tail.
+    threads_per_sm: int = 1024
+    # A head with over so many elements for each lane is taken by a team with all lanes.
+    most_lane_elements: int = 64
+    # The partials that a thread loads at once, where segments are too short for two lanes. More cost registers.
+    rare_partial_depth: int = 8
+    # The threads that take one tail's columns, if they are fewer. More repeat its search.
+    tail_threads: int = 8
+    # Rows up to so many bytes apart get a kernel for that distance.
+    short_step: int = 32
+
+
+@dataclass(frozen=True)
+class SortTuning:
+    """These change no bit of our results. The times, in femtoseconds, say which calls `enable()` leaves to ATen."""
+
+    # The keys that a thread sorts. Twice as many took 1.1 times as long.
+    depth: int = 4
+    # It takes half as many of up to so many keys for each SM.
+    few_keys_per_sm: int = 1024
+    # What an indexed sum takes here: for its launches, for each key, and for each byte of the source.
+    launch_time: int = 30_000_000_000
+    key_time: int = 100_000
+    byte_time: int = 400
+    # What ATen's atomics take for each element on an even index: in a scattered sum, and in the other ops.
+    scattered_sum_time: int = 3400
+    atomic_time: int = 8000
+    # ATen has one kernel for the gradient of an embedding with up to so many indices.
     few_embedded: int = 3072
 
 
 @dataclass(frozen=True)
 class WindowTuning:
-    """Not swept."""
+    """These change no bit. They are fitted to tilings that were timed one by one, and not swept as constants."""
 
     # Threads in a block.
     threads: int = 128
-    # The most that a thread accesses of one tensor at one position, where planes are side by side.
-    vector_bytes: int = 32
-    # The most planes that it takes one by one.
+    # What a thread loads at one position, where planes are side by side. More leave no registers for a patch.
+    vector_bytes: int = 8
+    # Its patch doubles in height until it moves so many bytes.
+    busy_bytes: int = 16
+    # And while that leaves no more than this share of the loads for each output.
+    shared_loads: float = 0.85
+    # The most lines in a patch. Single elements get twice as many in a plane of `tall_lines` or more.
+    lines: int = 4
+    tall_lines: int = 32
+    # The most outputs in a patch of several lines, and the most values in all of a thread's planes.
+    outputs: int = 8
+    values: int = 16
+    # The most words in its loads.
+    loaded_words: int = 104
+    # The most taps that it loads at once of a window that it finds by its span.
+    span_taps: int = 25
+    # If its patch cannot grow, it takes up to so many planes one by one, with up to so many words of loads.
     breadth: int = 8
-    # It takes one vector of planes alone if that moves so many bytes.
-    busy_bytes: int = 64
-    # It takes several only if that leaves so many threads for each SM.
+    broad_words: int = 32
+    # But only if that leaves so many threads for each SM.
     threads_per_sm: int = 512
-    # The most taps that it loads at once.
-    taps: int = 9
-    # And of a line that has more.
-    wide_taps: int = 8
-    # The most words in those loads.
-    loaded_words: int = 40
-    # And in its accumulators.
-    accumulator_words: int = 32
 
 
 @dataclass(frozen=True)
@@ -563,6 +594,7 @@ class Tuning:
     select: SelectTuning = SelectTuning()
     segment_tree: SegmentTree = SegmentTree()
     segments: SegmentTuning = SegmentTuning()
+    sorts: SortTuning = SortTuning()
     windows: WindowTuning = WindowTuning()
     copy: CopyTuning = CopyTuning()
     # The words of accumulators in one thread. More would spill registers and crowd shared memory.

@@ -25,7 +25,7 @@ OUTPUTS = 5  # and on
 
 
 class SegmentTiling(NamedTuple):
-    """All counts are powers of two. The first two fix the bits."""
+    """The counts are powers of two. The first two fix the bits."""
 
     chunk: int  # elements
     strands: int  # accumulators that take a segment's elements in turn
@@ -33,6 +33,7 @@ class SegmentTiling(NamedTuple):
     width: int  # neighbouring columns in a thread's vectors
     depth: int  # vectors that a thread loads at once
     partial_depth: int  # the same of partials
+    search_bits: int = 0  # that one round of a tail's search finds of its segment's number
 
 
 class SegmentConfig(NamedTuple):
@@ -40,11 +41,13 @@ class SegmentConfig(NamedTuple):
 
     program: Program
     tiling: SegmentTiling
+    long_tiling: SegmentTiling | None  # with more lanes, for the heads of segments that are longer than `longest`
     takes_tails: bool  # of one level. Otherwise it takes the heads of all levels, and stores the results.
     reads_partials: bool
     bound_bytes: int
     has_offsets: bool  # the caller's. Otherwise an earlier launch wrote the end of each segment, and the first is at 0.
     is_sorted: bool
+    short_step: int  # `step`, if it is so short that a load is little else than its address. Otherwise 0.
     base_bytes: int  # 0 if there is no base
     in_place: bool  # the base is the output, so an empty segment leaves it alone
     segment_axis: int  # the axis that counts segments, or slots
@@ -89,4 +92,5 @@ def _schema(config: SegmentConfig) -> Schema:
         slot_step=index,
         level=index,  # whose tails it takes; or the last that has heads
         search_rounds=index,
+        longest=index,  # at most a chunk
     )

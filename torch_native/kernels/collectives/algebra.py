@@ -39,9 +39,12 @@ class Algebra:
         return [choose(condition, *fields) for fields in zip(self.combine(left, right), left, strict=True)]
 
     def project(self, accumulator: Accumulator, count: Register, **others: Words) -> list[Words]:
+        return list(map(registers, self.project_for_vectors(accumulator, count, **others)))
+
+    def project_for_vectors(self, accumulator: Accumulator, count: Register, **others: Words) -> list[list[Scalar]]:
+        """The words of each output, in forms that `vector_of` packs with fewer instructions."""
         inputs = {"fields": accumulator, "count": [Int64(count)], "parameters": self.parameters}
-        words = evaluate(self.program.project, **inputs, **others)
-        rest = iter(registers(words))  # a partial is padded
+        rest = iter(evaluate(self.program.project, **inputs, **others))  # a partial is padded
         return [[next(rest, Int32(0)) for _ in range(0, size, 4)] for size in self.program.output_bytes]
 
     def pack(self, accumulator: Accumulator, size: int = 0) -> Words:

@@ -63,6 +63,11 @@ class ParameterBlock:
         return ptx.emit(f"ld.param.b{8 * size} $0, [$1+{offset}];", [_INTEGERS[size]], address, pure=True)[0]
 
 
+def parameters_of(arguments: Fields) -> list[Register]:
+    """The words of a program's run-time scalars."""
+    return [half for parameter in arguments.parameters for half in parameter]
+
+
 class Kernel:
     """A subclass supplies `run`, the device code. The host function never runs: the DSL needs one to compile."""
 

@@ -86,6 +86,19 @@ def shuffle_from(word: Register, lane: Register) -> Register:
     return emit("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [Int32], word, lane)[0]
 
 
+def shuffled_integer(value: Register, lane: Register) -> Register:
+    """`shuffle_from`, for one word or two."""
+    low = shuffle_from(Int32(value), lane)
+    if isinstance(value, Int32):
+        return low
+    return unsigned64(low) | (unsigned64(shuffle_from(Int32(value >> 32), lane)) << 32)
+
+
+def lane() -> Register:
+    """This thread's number in its warp."""
+    return emit("mov.u32 $0, %tid.x;", [Int32], pure=True)[0] & 31
+
+
 def whole_warp(condition: Register) -> Register:
     """Whether the condition holds in every thread of the warp, all of which must ask."""
     return emit("vote.sync.all.pred $0, $1, -1;", [Boolean], condition)[0]
@@ -98,6 +111,11 @@ def ballot(condition: Register) -> Register:
 
 def count_ones(word: Register) -> Register:
     return instruction("popc.b32", Int32, word)
+
+
+def place_of_one(word: Register, earlier: Register) -> Register:
+    """Of the set bit that has so many below it, or -1 if there is none."""
+    return instruction("fns.b32", Int32, word, Int32(0), earlier + 1)
 
 
 def block_barrier() -> None:

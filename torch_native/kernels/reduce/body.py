@@ -30,7 +30,7 @@ from torch_native.kernels.collectives.shared import open_cluster
 from torch_native.kernels.collectives.stores import store_elements
 from torch_native.kernels.primitives import control, memory, ptx
 from torch_native.kernels.primitives.arithmetic import Ramp, registers
-from torch_native.kernels.primitives.entry import Kernel, ParameterBlock
+from torch_native.kernels.primitives.entry import Kernel, ParameterBlock, parameters_of
 from torch_native.kernels.primitives.indexing import coordinates_of, divide, offset_of, split_bits
 from torch_native.kernels.primitives.ptx import Register, Words
 from torch_native.kernels.reduce.lists import share_of_list
@@ -73,7 +73,7 @@ class _Thread:
         self.reduced = arguments.reduced
         self.kept_width = 1 if config.along_rows else config.width
         self.reduced_width = config.width if config.along_rows else 1
-        self.algebra = Algebra(config.program, [half for parameter in arguments.parameters for half in parameter])
+        self.algebra = Algebra(config.program, parameters_of(arguments))
         space = "global" if config.reads_partials else memory.READ_ONLY
         item = config.program.element_bytes
         self.input = TileLoad(arguments.source, arguments.span, item, config.width, config.unaligned, space)

@@ -8,6 +8,7 @@ from torch_native.ir.row_programs import Kind, Stage
 from torch_native.kernels.collectives.algebra import Accumulator, Algebra
 from torch_native.kernels.primitives import control, memory, ptx
 from torch_native.kernels.primitives.arithmetic import Scalar, register, registers
+from torch_native.kernels.primitives.entry import parameters_of
 from torch_native.kernels.primitives.ptx import Register, Words
 from torch_native.kernels.rows.elements import Elements
 from torch_native.kernels.rows.threads import RowThread
@@ -61,7 +62,7 @@ class HeldRows:
             ptx.fail_assertion(~condition & reports, message)
 
         inputs: Inputs = {"length": [Int64(arguments.count)]}
-        inputs["parameters"] = [half for parameter in arguments.parameters for half in parameter]
+        inputs["parameters"] = parameters_of(arguments)
         for number in self.thread.loaded(Kind.ROW, Kind.SCALAR):
             inputs[number] = memory.load("global", tiles[number].address(row), tiles[number].item)
         for number in self.program.indices:

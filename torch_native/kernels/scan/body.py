@@ -27,7 +27,7 @@ from torch_native.kernels.collectives.scans import BlockScan, ClusterScan, WarpS
 from torch_native.kernels.collectives.shared import Mbarrier, SharedTable, open_cluster
 from torch_native.kernels.primitives import control, memory, ptx
 from torch_native.kernels.primitives.arithmetic import Ramp, registers
-from torch_native.kernels.primitives.entry import Kernel, ParameterBlock
+from torch_native.kernels.primitives.entry import Kernel, ParameterBlock, parameters_of
 from torch_native.kernels.primitives.indexing import coordinates_of, divide, offset_of, split_bits
 from torch_native.kernels.primitives.ptx import Register, Words
 from torch_native.kernels.scan.runs import Elements, Operand, Run
@@ -51,7 +51,7 @@ class _Thread:
         self.tiling = tiling = config.tiling
         self.arguments = arguments
         self.index = Int64 if config.index64 else Int32
-        self.algebra = Algebra(config.program, [half for parameter in arguments.parameters for half in parameter])
+        self.algebra = Algebra(config.program, parameters_of(arguments))
         items = (config.program.element_bytes, *config.program.output_bytes)
         operands = zip(arguments.addresses, arguments.steps, items, config.accesses, strict=False)
         self.input, *self.outputs = (

@@ -1,6 +1,6 @@
 """`TileSegments`: the reduction of columns whose lengths are known only on the device.
 
-    load     a few lanes take one chunk of a vector of columns, some rows in each round
+    load     a team of lanes takes one chunk of a vector of columns, some rows in each round
     fold     element i of a chunk goes to strand i modulo their number
     merge    the strands merge as a row's vectors do: strand i with strand i + n/2, then n/4, and so on
     store    a tail's partial, or a segment's results
@@ -9,27 +9,20 @@
 registers and shuffles are consecutive levels of the merge. So only a segment's own values decide its bits.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
 from cutlass import Int32, Int64, cute
 
-from torch_native.ir.axes import SOURCE
-from torch_native.ir.configs.segments import BASE, BOUNDS, ORDER, OUTPUTS, PARTIALS, SegmentConfig
-from torch_native.ir.configs.sort import PAIR_BYTES
-from torch_native.ir.integers import log2
-from torch_native.ir.programs import reading_partials
+from torch_native.ir.configs.segments import BASE, BOUNDS, OUTPUTS, SegmentConfig, SegmentTiling
+from torch_native.ir.integers import ceil_div, log2
+from torch_native.ir.limits import WARP
 from torch_native.ir.schema import Fields
-from torch_native.kernels.collectives.algebra import Accumulator, Algebra
-from torch_native.kernels.collectives.merges import warp_merge
+from torch_native.kernels.collectives.algebra import Accumulator
 from torch_native.kernels.collectives.search import count_leading
 from torch_native.kernels.primitives import control, memory, ptx
-from torch_native.kernels.primitives.arithmetic import Ramp, registers
+from torch_native.kernels.primitives.arithmetic import registers, vector_of
 from torch_native.kernels.primitives.entry import Kernel, ParameterBlock
-from torch_native.kernels.primitives.indexing import coordinates_of, offset_of, split_bits, stepped
+from torch_native.kernels.primitives.indexing import coordinates_of, offset_of, stepped
 from torch_native.kernels.primitives.ptx import Register, Words
-
-Strands = list[list[Accumulator]]  # those of one thread, each with an accumulator for every column
+from torch_native.kernels.segments.folds import Segment, Team
 
 
 class TileSegments(Kernel):
@@ -45,73 +38,63 @@ class TileSegments(Kernel):
             thread.take_heads()
 
 
-class _Segment(NamedTuple):
-    """Where a segment is at one level."""
-
-    start: Register
-    length: Register
-    first_slot: Register  # of that level, among the slots of all levels
-    end_slot: Register  # where the next level starts
-    slots_above: Register  # in the next level
-
-
-class _Source(NamedTuple):
-    """The input, or the partials."""
-
-    algebra: Algebra
-    addresses_of: Callable[[list[Register]], list[Register]]
-    space: str
-    depth: int
-    first_index: Register  # for a reduction that takes one
-
-
 class _Thread:
     def __init__(self, config: SegmentConfig, arguments: Fields) -> None:
         self.config = config
         self.tiling = tiling = config.tiling
         self.arguments = arguments
         self.index = Int64 if config.index64 else Int32
-        self.chunk_log2 = log2(tiling.chunk)
-        parameters = [half for parameter in arguments.parameters for half in parameter]
-        self.algebra = Algebra(config.program, parameters)
-        self.of_partials = Algebra(reading_partials(config.program), parameters)
 
         thread = self.index(Int32(cute.arch.block_idx()[0])) * arguments.threads + Int32(cute.arch.thread_idx()[0])
-        position, self.lane = split_bits(thread, log2(tiling.lanes))
-        self.stores = (position < arguments.positions) & (self.lane == 0)
+        position = thread >> log2(tiling.lanes)
         coordinates = coordinates_of(ptx.smaller(position, arguments.positions - 1), arguments.axes)
         self.number = coordinates[config.segment_axis]  # of its segment, or of its slot
         strides = zip(*[axis.strides for axis in arguments.axes], strict=True)
         offsets = [ptx.unsigned64(offset_of(coordinates, own)) for own in strides]
         self.addresses = [address + offset for address, offset in zip(arguments.addresses, offsets, strict=True)]
+        self.team = Team(config, tiling, arguments, self.addresses)
+        self.algebra = self.team.algebra
+        self.stores = (position < arguments.positions) & (self.team.lane == 0)
 
     def take_tail(self) -> None:
         """The one in this thread's slot, if there is one."""
         config = self.config
-        arguments = self.arguments
+        team = self.team
+        chunk = self.tiling.chunk
         ptx.allow_next_launch()
         if not config.has_offsets:
             ptx.wait_for_previous_launch()
-        covered = (self.number + 1) << (self.chunk_log2 * (arguments.level + 1))  # by the segment, up to here
-        earlier = count_leading(arguments.segments, arguments.search_rounds, lambda at: self.end_of(at) < covered)
-        number = ptx.smaller(earlier, arguments.segments - 1)
-        segment = self.segment_between(self.start_of(number), self.end_of(number))
+        segment = self.segment_of_slot()
         if config.reads_partials:
             ptx.wait_for_previous_launch()
-            risen = control.loop(Int32(arguments.level), list(segment), lambda _, own: list(self.above(own)))
-            segment = _Segment(*risen)
+            levels = Int32(self.arguments.level)
+            segment = Segment(*control.loop(levels, list(segment), lambda _, own: list(Segment(*own).above(chunk))))
 
-        skipped = (self.number + 1 - (segment.start >> self.chunk_log2)) << self.chunk_log2
+        skipped = (self.number + 1 - (segment.start >> log2(chunk))) << log2(chunk)
         length = ptx.select(skipped > 0, segment.length - skipped, 0)
         tail = segment._replace(start=segment.start + skipped, length=length)
         if config.reads_partials:
-            strands = self.fold_partials(tail, self.nothing())
+            strands = team.fold_partials(tail, team.nothing())
         else:
-            strands = self.fold_elements(tail, first_index=skipped)
+            strands = team.fold_elements(tail, first_index=skipped)
         size = config.program.partial_bytes
-        vector = memory.join(list(map(self.algebra.pack_partial, self.merge(strands))), size)
-        address = self.slot_address(segment.end_slot + self.number)
+        vector = memory.join(list(map(self.algebra.pack_partial, team.merge(strands))), size)
+        address = team.slot_address(segment.end_slot + self.number)
         memory.store("global", address, vector, size * self.tiling.width, self.stores & (length > 0))
+
+    def segment_of_slot(self) -> Segment:
+        """The only one that can have a tail there."""
+        arguments = self.arguments
+        tiling = self.tiling
+        covered = (self.number + 1) << (log2(tiling.chunk) * (arguments.level + 1))  # by the segment, up to here
+
+        def ends_earlier(number: Register) -> Register:
+            return self.end_of(number) < covered
+
+        rounds = arguments.search_rounds
+        earlier = count_leading(arguments.segments, rounds, ends_earlier, tiling.search_bits, tiling.lanes)
+        number = ptx.smaller(earlier, arguments.segments - 1)
+        return self.segment_between(self.start_of(number), self.end_of(number))
 
     def take_heads(self) -> None:
         config = self.config
@@ -125,17 +108,54 @@ class _Thread:
         stores = self.stores & (segment.length > 0) if config.in_place else self.stores
         bases = self.load_bases(stores)
 
-        strands = self.fold_elements(segment, first_index=self.index(0))
-        if config.reads_partials:
+        if config.long_tiling:
+            is_long = segment.length > self.arguments.longest
+            short = segment._replace(length=ptx.select(is_long, self.index(0), segment.length))
+            merged = self.team.merge(self.team.fold_elements(short))
             ptx.wait_for_previous_launch()
-            is_long = segment.length > self.tiling.chunk
-            strands = control.update_if(is_long, strands, lambda own: self.fold_higher_heads(segment, own))
+            merged = self.share_out(config.long_tiling, segment, is_long & stores, merged)
+        else:
+            merged = self.fold_heads(self.team, segment)
 
-        merged = zip(self.merge(strands), bases, strict=True)
-        projected = [self.algebra.project(accumulator, segment.length, base=base) for accumulator, base in merged]
+        projected = [
+            self.algebra.project_for_vectors(accumulator, segment.length, base=base)
+            for accumulator, base in zip(merged, bases, strict=True)
+        ]
         for number, size in enumerate(config.program.output_bytes):
-            vector = memory.join([words[number] for words in projected], size)
+            vector = vector_of([words[number] for words in projected], size)
             memory.store("global", self.addresses[OUTPUTS + number], vector, size * self.tiling.width, stores)
+
+    def fold_heads(self, team: Team, segment: Segment) -> list[Accumulator]:
+        strands = team.fold_elements(segment)
+        if self.config.reads_partials:
+            ptx.wait_for_previous_launch()
+            strands = team.fold_higher_heads(segment, strands)
+        return team.merge(strands)
+
+    def share_out(
+        self, tiling: SegmentTiling, segment: Segment, asks: Register, merged: list[Accumulator]
+    ) -> list[Accumulator]:
+        """The warp forms larger teams, which take in turn the segments of the threads that ask."""
+        teams = WARP // tiling.lanes
+        lane = ptx.lane()
+        askers = ptx.ballot(asks)
+        rank = ptx.count_ones(askers & ((Int32(1) << lane) - 1))
+
+        def one_turn(turn: Register, merged: list[Accumulator]) -> list[Accumulator]:
+            asker = ptx.place_of_one(askers, turn * teams + (lane >> log2(tiling.lanes)))
+            addresses = [ptx.shuffled_integer(address, asker) for address in self.addresses]
+            start, length = (ptx.shuffled_integer(each, asker) for each in (segment.start, segment.length))
+            taken = segment._replace(start=start, length=ptx.select(asker >= 0, length, 0))
+            results = self.fold_heads(Team(self.config, tiling, self.arguments, addresses), taken)
+
+            answers = [self.algebra.shuffled(each, (rank & (teams - 1)) * tiling.lanes) for each in results]
+            is_answered = asks & (rank >> log2(teams) == turn)
+            return [
+                [ptx.select(is_answered, *fields) for fields in zip(registers(answer), own, strict=True)]
+                for answer, own in zip(answers, merged, strict=True)
+            ]
+
+        return control.loop(ceil_div(ptx.count_ones(askers), teams), merged, one_turn)
 
     def load_bases(self, only_if: Register) -> list[Words]:
         size = self.config.base_bytes
@@ -156,80 +176,9 @@ class _Thread:
             return self.bound(number)
         return ptx.select(number > 0, self.bound(ptx.larger(number - 1, 0)), 0)
 
-    def segment_between(self, start: Register, end: Register) -> _Segment:
+    def segment_between(self, start: Register, end: Register) -> Segment:
         """It stays inside the data, whatever the bounds are."""
         length = self.arguments.length
         start = ptx.smaller(ptx.larger(self.index(start), 0), length)
         end = ptx.smaller(ptx.larger(self.index(end), start), length)
-        return _Segment(start, end - start, self.index(0), self.index(0), (length - 1) >> self.chunk_log2)
-
-    def above(self, fields: Sequence[Register]) -> _Segment:
-        """The partials of a segment's tails."""
-        segment = _Segment(*fields)
-        return _Segment(
-            start=segment.start >> self.chunk_log2,
-            length=ptx.larger(segment.length - 1, 0) >> self.chunk_log2,
-            first_slot=segment.end_slot,
-            end_slot=segment.end_slot + segment.slots_above,
-            slots_above=segment.slots_above >> self.chunk_log2,
-        )
-
-    def slot_address(self, slot: Register) -> Register:
-        return stepped(self.addresses[PARTIALS], slot, self.arguments.slot_step)
-
-    def nothing(self) -> Strands:
-        own = self.tiling.strands // self.tiling.lanes
-        return [[registers(self.algebra.identity) for _ in range(self.tiling.width)] for _ in range(own)]
-
-    def fold_elements(self, segment: _Segment, first_index: Register) -> Strands:
-        def addresses_of(rows: list[Register]) -> list[Register]:
-            if self.config.is_sorted:
-                pairs = [stepped(self.addresses[ORDER], row, Int32(PAIR_BYTES)) for row in rows]
-                rows = [memory.load("global", pair + 4, 4)[0] for pair in pairs]
-            return [stepped(self.addresses[SOURCE], row, self.arguments.step) for row in rows]
-
-        source = _Source(self.algebra, addresses_of, memory.READ_ONLY, self.tiling.depth, first_index)
-        return self.fold_head(segment, source, self.nothing())
-
-    def fold_partials(self, segment: _Segment, strands: Strands) -> Strands:
-        def addresses_of(slots: list[Register]) -> list[Register]:
-            return [self.slot_address(segment.first_slot + slot) for slot in slots]
-
-        source = _Source(self.of_partials, addresses_of, "global", self.tiling.partial_depth, self.index(0))
-        return self.fold_head(segment, source, strands)
-
-    def fold_higher_heads(self, segment: _Segment, strands: Strands) -> Strands:
-        def one_level(trip: Register, state: list[Register]) -> list[Register]:
-            below, strands = state
-            segment = self.above(below)
-            return [list(segment), self.fold_partials(segment, strands)]
-
-        _, strands = control.loop(Int32(self.arguments.level), [list(segment), strands], one_level)
-        return strands
-
-    def fold_head(self, segment: _Segment, source: _Source, strands: Strands) -> Strands:
-        """Past its end, the last element is loaded again."""
-        algebra = source.algebra
-        lanes = self.tiling.lanes
-        width = self.tiling.width
-        item = algebra.program.element_bytes
-        length = ptx.smaller(segment.length, self.tiling.chunk)
-
-        def one_round(trip: Register, strands: Strands) -> Strands:
-            places = [(self.index(trip) * source.depth + load) * lanes + self.lane for load in range(source.depth)]
-            addresses = source.addresses_of([segment.start + ptx.smaller(place, length - 1) for place in places])
-            vectors = [memory.load(source.space, address, item * width) for address in addresses]
-            for load, (place, vector) in enumerate(zip(places, vectors, strict=True)):
-                (index,) = Ramp.steps(source.first_index + place, 1, 1)
-                strand = strands[load % len(strands)]
-                for column, element in enumerate(memory.split(vector, item, width)):
-                    loaded = algebra.load(element, index)
-                    strand[column] = registers(algebra.combine_if(place < length, strand[column], loaded))
-            return strands
-
-        per_round = source.depth * lanes
-        return control.loop(Int32(length + per_round - 1) >> log2(per_round), strands, one_round)
-
-    def merge(self, strands: Strands) -> list[Accumulator]:
-        folded = list(map(self.algebra.fold, zip(*strands, strict=True)))
-        return warp_merge(self.algebra, folded, log2(self.tiling.lanes))
+        return Segment(start, end - start, self.index(0), self.index(0), (length - 1) >> log2(self.tiling.chunk))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
 
-from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, SortConfig, Stage
+from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, SEARCH_BITS, SortConfig, Stage
 from torch_native.ir.integers import log2
 from torch_native.ir.limits import MAX_THREADS, MAX_WARPS, WARP
 from torch_native.ir.schema import Fields
@@ -48,7 +48,7 @@ def _find_end(arguments: Fields) -> None:
         return memory.load("global", stepped(pairs, position, Int32(PAIR_BYTES)), 4)[0] <= key
 
     ptx.wait_for_previous_launch()
-    end = count_leading(arguments.length, arguments.search_rounds, is_no_later)
+    end = count_leading(arguments.length, arguments.search_rounds, is_no_later, SEARCH_BITS)
     address = stepped(arguments.ends, key, Int32(COUNT_BYTES))
     memory.store("global", address, [end], COUNT_BYTES, number < arguments.keys)
 

@@ -1,11 +1,12 @@
 """`TileWindow`: the reduction of a window of each plane, for every output.
 
     load     a thread takes a patch of outputs in a few planes, and loads the taps that their windows cover
-    fold     each output folds the taps inside its own window, line after line
+    fold     each line of a window folds from left to right, and then the lines from top to bottom
     store    its results
 
-A backward pass is the same gather, over the windows that cover an element. Neighbouring windows share their loads
-through L1, and no thread merges with another.
+A backward pass is the same gather, over the windows that cover an element. Outputs above one another have lines in
+common, whose folds the compiler shares. Neighbouring patches share their loads through L1, and no thread merges with
+another.
 """
 
 from itertools import product
@@ -17,8 +18,8 @@ from torch_native.ir.configs.window import WindowConfig
 from torch_native.ir.schema import Fields
 from torch_native.kernels.collectives.algebra import Accumulator, Algebra
 from torch_native.kernels.primitives import control, memory, ptx
-from torch_native.kernels.primitives.arithmetic import evaluate, registers
-from torch_native.kernels.primitives.entry import Kernel, ParameterBlock
+from torch_native.kernels.primitives.arithmetic import evaluate, registers, vector_of
+from torch_native.kernels.primitives.entry import Kernel, ParameterBlock, parameters_of
 from torch_native.kernels.primitives.indexing import divide, stepped
 from torch_native.kernels.primitives.ptx import Register, Words
 
@@ -37,12 +38,12 @@ class TileWindow(Kernel):
         control.when(position < arguments.positions, lambda: _Thread(self.config, arguments, position).run())
 
 
-class _Output(NamedTuple):
-    """Along one dim."""
+class _Side(NamedTuple):
+    """A patch along one dim."""
 
-    coordinate: Register
-    start: Register  # of its window, which may reach into the padding
-    end: Register
+    outputs: list[Register]  # their coordinates
+    origin: Register  # the coordinate that their windows are counted from
+    end: Register  # no tap counts from here on
 
 
 class _Tap(NamedTuple):
@@ -50,7 +51,7 @@ class _Tap(NamedTuple):
 
     coordinate: Register
     offsets: list[Register]  # in each tensor. A tap in the padding has those of the nearest element.
-    is_inside: list[Register]  # the window of each output
+    counts: Register
 
 
 class _Thread:
@@ -59,7 +60,7 @@ class _Thread:
         self.tiling = tiling = config.tiling
         self.arguments = arguments
         self.index = type(position)
-        self.parameters = [half for parameter in arguments.parameters for half in parameter]
+        self.parameters = parameters_of(arguments)
         self.algebra = Algebra(config.program, self.parameters)
 
         height, width = arguments.dims
@@ -69,17 +70,21 @@ class _Thread:
         position, line = divide(position, height.patches)
         if not tiling.planes_first:
             position, inner = divide(position, arguments.inner.extent)
-        self.outputs = [self.outputs_along(0, Int32(line)), self.outputs_along(1, Int32(column))]
+        self.sides = [self.side_of(0, Int32(line)), self.side_of(1, Int32(column))]
+        self.outputs = list(map(list, product(*[side.outputs for side in self.sides])))
 
         outers = [position * tiling.breadth + number for number in range(tiling.breadth)]
         self.has_plane = [outer < arguments.outer.extent for outer in outers]
         self.planes = [self.addresses_of(inner, ptx.smaller(outer, arguments.outer.extent - 1)) for outer in outers]
 
-    def outputs_along(self, dim: int, patch: Register) -> list[_Output]:
-        count = self.tiling.patch[dim]
-        coordinates = [patch * count + number for number in range(count)]
-        spans = [evaluate(self.config.spans[dim], output=[each], parameters=self.parameters) for each in coordinates]
-        return [_Output(coordinate, *registers(span)) for coordinate, span in zip(coordinates, spans, strict=True)]
+    def side_of(self, dim: int, patch: Register) -> _Side:
+        slide = self.tiling.slides[dim]
+        length = Int32(self.arguments.dims[dim].length)
+        outputs = [patch * len(slide.windows) + number for number in range(len(slide.windows))]
+        if slide.advance:
+            return _Side(outputs, patch * slide.advance, length)
+        start, end = registers(evaluate(self.config.spans[dim], output=outputs, parameters=self.parameters))
+        return _Side(outputs, start, ptx.smaller(end, length))
 
     def addresses_of(self, inner: Register, outer: Register) -> list[Register]:
         """Of one plane, in each tensor."""
@@ -89,7 +94,7 @@ class _Thread:
 
     def run(self) -> None:
         planes = self.tiling.width * self.tiling.breadth
-        patch = [[registers(self.algebra.identity) for _ in range(planes)] for _ in product(*self.outputs)]
+        patch = [[registers(self.algebra.identity) for _ in range(planes)] for _ in self.outputs]
         height, width = self.arguments.dims
 
         def fold_lines(down: Register, patch: Patch) -> Patch:
@@ -100,54 +105,63 @@ class _Thread:
         else:
             self.store(self.fold(0, 0, patch))
 
-    def taps_along(self, dim: int, trip: Register | int) -> list[_Tap]:
+    def taps_along(self, dim: int, trip: Register | int) -> dict[int, _Tap]:
         along = self.arguments.dims[dim]
-        outputs = self.outputs[dim]
-        count = self.tiling.taps[dim]
-        taps = []
-        for number in range(count):
-            coordinate = outputs[0].start + (trip * count + number) * Int32(along.dilation)
+        slide = self.tiling.slides[dim]
+        _, origin, end = self.sides[dim]
+        taps = {}
+        for number in slide.taps:
+            distance = number if slide.advance else (trip * len(slide.taps) + number) * Int32(along.dilation)
+            coordinate = origin + distance
             nearest = ptx.larger(ptx.smaller(coordinate, Int32(along.length) - 1), 0)
-            is_inside = [
-                (coordinate == nearest) & (start <= coordinate) & (coordinate < end) for _, start, end in outputs
-            ]
-            taps.append(_Tap(coordinate, [self.index(nearest) * stride for stride in along.strides], is_inside))
+            offsets = [self.index(nearest) * stride for stride in along.strides]
+            taps[number] = _Tap(coordinate, offsets, (coordinate >= 0) & (coordinate < end))
         return taps
 
-    def load(self, tensor: int, item: int, line: _Tap, column: _Tap) -> list[Words]:
-        """Its element in each of this thread's planes."""
+    def load(self, line: _Tap, column: _Tap) -> list[tuple[Words, ...]]:
+        """In each of this thread's planes, the element of each input."""
         width = self.tiling.width
-        offset = line.offsets[tensor] + column.offsets[tensor]
-        vectors = [
-            memory.load(memory.READ_ONLY, stepped(each[tensor], 1, offset), item * width) for each in self.planes
-        ]
-        return [element for vector in vectors for element in memory.split(vector, item, width)]
+        by_tensor = []
+        for tensor, item in enumerate(self.config.input_bytes):
+            lines = [stepped(plane[tensor], 1, line.offsets[tensor]) for plane in self.planes]
+            addresses = [stepped(address, 1, column.offsets[tensor]) for address in lines]
+            vectors = [memory.load(memory.READ_ONLY, address, item * width) for address in addresses]
+            by_tensor.append([element for vector in vectors for element in memory.split(vector, item, width)])
+        return list(zip(*by_tensor, strict=True))
 
     def fold(self, down: Register | int, across: Register | int, patch: Patch) -> Patch:
         """One round of loads."""
-        taps = list(product(self.taps_along(0, down), self.taps_along(1, across)))
-        loaded = [[self.load(*each, *tap) for each in enumerate(self.config.input_bytes)] for tap in taps]
-        places = product(*map(range, self.tiling.patch))
-        for (in_line, in_column), accumulators in zip(places, patch, strict=True):
-            output = [self.outputs[0][in_line].coordinate, self.outputs[1][in_column].coordinate]
-            for (line, column), by_tensor in zip(taps, loaded, strict=True):
-                is_inside = line.is_inside[in_line] & column.is_inside[in_column]
-                tap = [line.coordinate, column.coordinate]
-                for plane, (element, saved) in enumerate(zip(by_tensor[0], by_tensor[-1], strict=True)):
-                    added = self.algebra.load(element, tap=tap, output=output, saved=saved)
-                    accumulators[plane] = registers(self.algebra.combine_if(is_inside, accumulators[plane], added))
+        algebra = self.algebra
+        lines = self.taps_along(0, down)
+        columns = self.taps_along(1, across)
+        loaded = {(line, column): self.load(lines[line], columns[column]) for line, column in product(lines, columns)}
+
+        def fold_line(line: int, window: range, plane: int, output: list[Register]) -> Accumulator:
+            folded: Accumulator = []
+            for column in window:
+                elements = loaded[line, column][plane]
+                tap = [lines[line].coordinate, columns[column].coordinate]
+                added = algebra.load(elements[0], tap=tap, output=output, saved=elements[-1])
+                counts = columns[column].counts
+                folded = algebra.combine_if(counts, folded, added) if folded else algebra.mask(counts, added)
+            return folded
+
+        windows = product(*[[range(*window) for window in slide.windows] for slide in self.tiling.slides])
+        for (own_lines, own_columns), output, accumulators in zip(windows, self.outputs, patch, strict=True):
+            for line, plane in product(own_lines if own_columns else (), range(len(accumulators))):
+                folded = fold_line(line, own_columns, plane, output)
+                accumulators[plane] = registers(algebra.combine_if(lines[line].counts, accumulators[plane], folded))
         return patch
 
     def store(self, patch: Patch) -> None:
         height, width = self.arguments.dims
-        outputs = [[line.coordinate, column.coordinate] for line, column in product(*self.outputs)]
         results = [
-            [self.algebra.project(accumulator, 0, output=output) for accumulator in accumulators]
-            for output, accumulators in zip(outputs, patch, strict=True)
+            [self.algebra.project_for_vectors(accumulator, 0, output=output) for accumulator in accumulators]
+            for output, accumulators in zip(self.outputs, patch, strict=True)
         ]
-        together = 2 if self.config.stores_pairs else 1
-        for first in range(0, len(outputs), together):
-            line, column = map(self.index, outputs[first])
+        together = self.config.stored_together
+        for first in range(0, len(self.outputs), together):
+            line, column = map(self.index, self.outputs[first])
             offsets = [
                 line * down + column * across for down, across in zip(height.strides, width.strides, strict=True)
             ]
@@ -163,5 +177,5 @@ class _Thread:
             for outer, addresses in enumerate(self.planes):
                 elements = [words[number] for planes in results for words in planes[outer * width :][:width]]
                 address = stepped(addresses[tensor], 1, offsets[tensor])
-                vector = memory.join(elements, item)
+                vector = vector_of(elements, item)
                 memory.store("global", address, vector, item * len(elements), exists & self.has_plane[outer])

@@ -47,7 +47,7 @@ def _plan(gradient: Layout, indices: Layout, weights: int, padding: int, is_mean
 
 
 def _under_enable(gradient: Tensor, indices: Tensor, weights: int, padding: int, is_mean: bool) -> Call:
-    if indices.numel() <= card_for(describe(indices)).tuning.segments.few_embedded and not is_mean:
+    if indices.numel() <= card_for(describe(indices)).tuning.sorts.few_embedded and not is_mean:
         raise Unfused("ATen needs no sort for so few, and no atomics")
     return _call(gradient, indices, weights, padding, is_mean)
 

@@ -27,7 +27,7 @@ from torch_native.ops.reductions.extremes import ORDERED
 from torch_native.ops.segments.named import OntoBase, ScaledOntoBase, checked_name
 from torch_native.ops.segments.problem import Segments, plan_reduced
 from torch_native.planning.cache import planned
-from torch_native.planning.segments.tiling import is_worth_a_sort
+from torch_native.planning.sort.driver import is_worth_a_sort
 from torch_native.runtime.executable import Executable
 
 
@@ -153,7 +153,9 @@ def _under_enable(
     layout = describe(index)
     keys = prod([extent for extent, stride in zip(layout.shape, layout.strides, strict=True) if stride])
     elements = (index if name.startswith("scatter") else source).numel()
-    if not torch.are_deterministic_algorithms_enabled() and not is_worth_a_sort(keys, elements, card_for(layout)):
+    is_scattered_sum = name.startswith("scatter") and args in ((), ("sum",), ("mean",))
+    pays = is_worth_a_sort(keys, elements, source.itemsize, is_scattered_sum, card_for(layout))
+    if not pays and not torch.are_deterministic_algorithms_enabled():
         raise Unfused("ATen's atomics are faster")
     return OPS[name].prepare(input, dim, index, source, *args, **kwargs)
 

@@ -74,10 +74,20 @@ def _spans(x: Layout, windows: Pooling | tuple[int, ...]) -> Counted:
     return list(map(Adaptive, x.shape[-2:], windows))
 
 
+def _fixed_divisor(windows: Pooling | tuple[int, ...], given: int | None) -> int | None:
+    """Where all windows count the same, a thread divides once."""
+    if given is not None or not isinstance(windows, Pooling) or windows.ceil_mode:
+        return given
+    height, width = windows.kernel
+    return height * width if windows.counts_padding or not any(windows.padding) else None
+
+
 def _plan(
     x: Layout, outs: Sequence[Layout], windows: Pooling | tuple[int, ...], divisor: int | None, rank: int
 ) -> Executable:
-    return plan_gather(Gather(Average(divisor), _spans(x, windows), dim_order_for(x)), [x], outs, rank)
+    return plan_gather(
+        Gather(Average(_fixed_divisor(windows, divisor)), _spans(x, windows), dim_order_for(x)), [x], outs, rank
+    )
 
 
 def _plan_backward(
@@ -85,7 +95,8 @@ def _plan_backward(
 ) -> Executable:
     if (gradient.format.dtype, gradient.device, gradient.shape[:-2]) != (x.format.dtype, x.device, x.shape[:-2]):
         raise Declined("the gradient does not fit the input")
-    gather = Gather(AverageGradient(divisor), _spans(x, windows), dim_order_for(x), is_backward=True)
+    reduction = AverageGradient(_fixed_divisor(windows, divisor))
+    gather = Gather(reduction, _spans(x, windows), dim_order_for(x), is_backward=True)
     return plan_gather(gather, [gradient], rank=rank)
 
 

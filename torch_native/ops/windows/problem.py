@@ -121,7 +121,7 @@ def plan_gather(gather: Gather, inputs: Sequence[Layout], outs: Sequence[Layout]
     dims = []
     for along, length, spans in zip((height, width), read, gather.spans, strict=True):
         taps = spans.covering_taps() if gather.is_backward else spans.window_taps()
-        dims.append(WindowDim(along, length, taps.dilation, taps.most, taps.are_shared))
+        dims.append(WindowDim(along, length, taps.dilation, taps.most, taps.slide))
     problem = WindowProblem(
         program=traced.program,
         spans=traced.spans,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from torch_native.errors import Declined, Unfused
+from torch_native.ir.configs.window import LINE_TAPS, Slide
 from torch_native.ir.functions import maximum, minimum, quotient
 from torch_native.ir.integers import ceil_div
 from torch_native.ir.symbols import pinned
@@ -20,7 +21,7 @@ from torch_native.ir.values import Value, where
 Span = tuple[Value, Value]  # the first coordinate, and the one after the last
 
 _MOST_RESAMPLED = 1 << 22  # up to here, float32 misplaces a coordinate by less than one
-_EXACT_FACTORS = (1, 2, 4, 8)
+_MOST_EXACT_FACTOR = 8  # and by a whole factor of up to this, it misplaces none
 
 
 def window_size(kernel: int, dilation: int) -> int:
@@ -30,8 +31,25 @@ def window_size(kernel: int, dilation: int) -> int:
 
 class Taps(NamedTuple):
     most: int  # in one window
-    are_shared: bool = False  # the windows of an even coordinate and the next have no more than that together
+    slide: Slide | None = None
     dilation: int = 1
+
+    @classmethod
+    def of_windows(cls, size: int, stride: int, padding: int = 0) -> Taps:
+        if size > LINE_TAPS:
+            return cls(size)
+        size, stride, padding = map(pinned, (size, stride, padding))
+        return cls(size, Slide(((-padding, size - padding),), stride))
+
+    @classmethod
+    def covering(cls, size: int, stride: int, padding: int = 0) -> Taps:
+        """Each such window is a tap of the elements in it."""
+        most = ceil_div(size, stride)
+        if max(most, stride) > LINE_TAPS:
+            return cls(most)
+        size, stride, padding = map(pinned, (size, stride, padding))
+        windows = [((padded - size) // stride + 1, padded // stride + 1) for padded in range(padding, padding + stride)]
+        return cls(most, Slide(tuple(windows), 1))
 
 
 class Pool(NamedTuple):
@@ -76,13 +94,12 @@ class Pool(NamedTuple):
         return minimum(end, self.length + self.counted_padding) - maximum(start, -self.counted_padding)
 
     def window_taps(self) -> Taps:
-        return Taps(ceil_div(self.size, self.dilation), dilation=self.dilation)
+        if self.dilation > 1:
+            return Taps(ceil_div(self.size, self.dilation), dilation=self.dilation)
+        return Taps.of_windows(self.size, self.stride, self.padding)
 
     def covering_taps(self) -> Taps:
-        most = ceil_div(self.size, self.stride)
-        # The windows that cover a pair start within `size + 1` places. At an even stride, the odd ones are none.
-        odd_ends = (self.padding + 1) % 2 + (self.padding + 1 + self.size) % 2
-        return Taps(most, self.stride % 2 == 0 and (self.size - odd_ends) // self.stride < most)
+        return Taps.covering(self.size, self.stride, self.padding)
 
 
 class Adaptive(NamedTuple):
@@ -104,9 +121,10 @@ class Adaptive(NamedTuple):
 
     def window_taps(self) -> Taps:
         if self.outputs % self.length == 0:
-            return Taps(1, self.outputs // self.length % 2 == 0)
+            factor = self.outputs // self.length
+            return Taps.covering(factor, factor)
         whole, rest = divmod(self.length, self.outputs)
-        return Taps(whole + 2 if rest else whole)
+        return Taps(whole + 2) if rest else Taps.of_windows(whole, whole)
 
     def covering_taps(self) -> Taps:
         return Adaptive(self.outputs, self.length).window_taps()
@@ -155,13 +173,13 @@ class Nearest(NamedTuple):
         return self._first_output(element), where(is_last, self.outputs, self._first_output(element + 1))
 
     def _is_exact(self) -> bool:
-        return self.factor in _EXACT_FACTORS and self.scale * self.factor == 1
+        return self.factor <= _MOST_EXACT_FACTOR and self.scale * self.factor == 1
 
     def window_taps(self) -> Taps:
-        return Taps(1, self._is_exact() and self.factor > 1)
+        return Taps.covering(self.factor, self.factor) if self._is_exact() else Taps(1)
 
     def covering_taps(self) -> Taps:
-        return Taps(self.factor if self._is_exact() else self.factor + 1)
+        return Taps.of_windows(self.factor, self.factor) if self._is_exact() else Taps(self.factor + 1)
 
 
 Spans = Pool | Adaptive | Nearest

@@ -2,47 +2,107 @@
 
 from __future__ import annotations
 
-from torch_native.ir.axes import Axis, stride_bits
+from typing import NamedTuple
+
+from torch_native.ir.axes import Axis, stride_bits, volume
 from torch_native.ir.configs.segments import SegmentTiling
-from torch_native.ir.integers import ceil_power_of_two, floor_power_of_two
+from torch_native.ir.configs.sort import SEARCH_BITS
+from torch_native.ir.integers import ceil_div, floor_power_of_two, log2
 from torch_native.ir.limits import VECTOR_BYTES
-from torch_native.ir.problems import GROUPING, SegmentProblem
+from torch_native.ir.problems import GROUPING, Grouping, SegmentProblem
 from torch_native.ir.symbols import gcd, pinned
 from torch_native.planning.tuning import Card
 
 
-def is_worth_a_sort(keys: int, elements: int, card: Card) -> bool:
-    """Whether an indexed reduction is as fast here as with ATen's atomics."""
+class Heads(NamedTuple):
+    tiling: SegmentTiling
+    long_tiling: SegmentTiling | None
+    longest: int  # of the segments that do without it
+
+
+def short_step(problem: SegmentProblem, card: Card) -> int:
+    step = problem.along.source
+    is_short = problem.grouping is not Grouping.INDEX and step <= card.tuning.segments.short_step
+    return pinned(step) if is_short else 0
+
+
+def tile_heads(problem: SegmentProblem, card: Card) -> Heads:
     tuning = card.tuning.segments
-    return elements >= tuning.atomic_elements + tuning.atomic_row * keys
+    chunk, strands = _tree(problem, card)
+    mean = problem.along.extent // problem.segments.extent
+    depth = tuning.depth
+    vectors = problem.segments.extent * volume(problem.kept) // _width_for(problem, card, depth)
+    if vectors * strands < tuning.few_threads_per_sm * card.caps.sm_count:
+        depth *= 2
+    elif mean <= tuning.short_length:
+        depth //= 2
+
+    lanes = floor_power_of_two(min(max(mean // tuning.lane_elements, _lanes_to_fill(vectors, card)), strands))
+    if 2 * lanes == strands:  # which spares the kernel its second tiling
+        lanes = strands
+    has_few_partials = mean < 2 * tuning.lane_elements
+    partial_depth = tuning.rare_partial_depth if has_few_partials else chunk
+    width = _width_for(problem, card, depth)
+    tiling = _tiling(problem, card, lanes, width, depth, partial_depth)
+    if tiling.lanes == strands:
+        return Heads(tiling, None, chunk)
+    long_tiling = _tiling(problem, card, strands, width, tuning.depth, partial_depth)
+    return Heads(tiling, long_tiling, min(tuning.most_lane_elements * tiling.lanes, chunk))
 
 
-def tile_segments(problem: SegmentProblem, card: Card) -> SegmentTiling:
+def tile_tails(problem: SegmentProblem, level: int, card: Card) -> SegmentTiling:
+    tuning = card.tuning.segments
+    chunk, strands = _tree(problem, card)
+    if level:  # they are few, and wait for their loads
+        return _tiling(problem, card, strands, 1, 1, chunk)._replace(search_bits=2 * SEARCH_BITS)
+    width = _width_for(problem, card, tuning.depth // 2)
+    columns = volume(problem.kept) // width
+    vectors = problem.along.extent // chunk * columns
+    lanes = floor_power_of_two(min(max(tuning.tail_threads // columns, _lanes_to_fill(vectors, card), 2), strands))
+    tiling = _tiling(problem, card, lanes, width, tuning.depth, 1)
+    return tiling._replace(search_bits=max(SEARCH_BITS, log2(tiling.lanes)))
+
+
+def _tree(problem: SegmentProblem, card: Card) -> tuple[int, int]:
+    """The chunk and the strands."""
     tree = card.tuning.segment_tree
+    strands = floor_power_of_two(tree.strand_bytes // (problem.row * problem.program.element_bytes))
+    strands = pinned(min(strands, tree.most_strands))
+    return max(strands * tree.strand_elements, tree.least_chunk), strands
+
+
+def _lanes_to_fill(vectors: int, card: Card) -> int:
+    return card.tuning.segments.threads_per_sm * card.caps.sm_count // max(vectors, 1)
+
+
+def _tiling(
+    problem: SegmentProblem, card: Card, lanes: int, width: int, depth: int, partial_depth: int
+) -> SegmentTiling:
+    """As near to these lanes and depths as a thread's registers allow. It loads at least a vector for each strand."""
     tuning = card.tuning.segments
-    program = problem.program
-    strands = min(floor_power_of_two(tree.strand_bytes // (problem.row * program.element_bytes)), tree.most_strands)
-    strands = pinned(strands)
-    chunk = max(strands * tree.strand_elements, tree.least_chunk)
+    chunk, strands = _tree(problem, card)
+    vector_words = ceil_div(width * problem.program.element_bytes, 4)
+    partial_words = width * problem.program.partial_bytes // 4
+    most_strands = floor_power_of_two(tuning.accumulator_words // partial_words)
+    lanes = pinned(max(lanes, strands // most_strands))
 
-    partial_words = program.partial_bytes // 4
-    width = pinned(min(_width(problem), floor_power_of_two(tuning.thread_words // 2 // partial_words)))
-    partial_depth = min(tuning.depth, floor_power_of_two(tuning.thread_words // (width * partial_words)))
-    lanes = 1
-    if strands > 1:
-        wanted = ceil_power_of_two(problem.along.extent // (problem.segments.extent * tuning.lane_elements))
-        lanes = pinned(min(max(wanted, strands // partial_depth), strands))
-    return SegmentTiling(chunk, strands, lanes, width, tuning.depth, partial_depth)
+    def fitted(depth: int, words: int) -> int:
+        return max(min(depth, floor_power_of_two(tuning.loaded_words // words), chunk // lanes), strands // lanes)
 
-
-def tile_heads(problem: SegmentProblem, tiling: SegmentTiling, card: Card) -> SegmentTiling:
-    """Short segments would mostly load their last element again."""
-    depth = max(card.tuning.segments.shallow, tiling.strands // tiling.lanes)
-    are_short = problem.along.extent <= problem.segments.extent * depth * tiling.lanes
-    return tiling._replace(depth=depth) if are_short else tiling
+    return SegmentTiling(
+        chunk, strands, lanes, width, fitted(depth, vector_words), fitted(partial_depth, partial_words)
+    )
 
 
-def _width(problem: SegmentProblem) -> int:
+def _width_for(problem: SegmentProblem, card: Card, depth: int) -> int:
+    """The most columns that leave registers for so many loads."""
+    tuning = card.tuning.segments
+    loaded = 4 * tuning.loaded_words // (depth * problem.program.element_bytes)
+    accumulated = 4 * tuning.accumulator_words // problem.program.partial_bytes
+    return pinned(min(_aligned_columns(problem), floor_power_of_two(min(loaded, accumulated))))
+
+
+def _aligned_columns(problem: SegmentProblem) -> int:
     """The most neighbouring columns whose vectors are aligned in every tensor, and which have the same segments."""
     if not problem.kept:
         return 1

@@ -12,7 +12,7 @@ import torch
 
 from torch_native.errors import Unfused
 from torch_native.ir.axes import Axis, last_offset, packed_strides, volume
-from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, TABLE_BYTES, SortConfig, Stage
+from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, SEARCH_BITS, TABLE_BYTES, SortConfig, Stage
 from torch_native.ir.integers import ceil_div, log2, search_rounds
 from torch_native.ir.limits import MAX_THREADS
 from torch_native.ir.plan import Draft, Launch
@@ -51,6 +51,13 @@ class _KeyAxis(NamedTuple):
     keys: int  # from one position's first key to the next's
 
 
+def is_worth_a_sort(keys: int, elements: int, item: int, is_scattered_sum: bool, card: Card) -> bool:
+    """Whether an indexed reduction is as fast here as with ATen's atomics."""
+    tuning = card.tuning.sorts
+    atomic_time = tuning.scattered_sum_time if is_scattered_sum else tuning.atomic_time
+    return (atomic_time - item * tuning.byte_time) * elements >= tuning.launch_time + tuning.key_time * keys
+
+
 def add_sort(draft: Draft, index: Index, card: Card) -> Sorted:
     size = index.along.extent * volume(index.batches)
     keys = index.batch_keys * volume(index.batches)
@@ -66,7 +73,7 @@ def add_sort(draft: Draft, index: Index, card: Card) -> Sorted:
         keys=keys,
         batch_keys=index.batch_keys,
         length=length,
-        search_rounds=search_rounds(length),
+        search_rounds=search_rounds(length, SEARCH_BITS),
     )
     draft.add(Launch(config, ceil_div(keys, MAX_THREADS), MAX_THREADS, 1, 0, True, integers))
     return Sorted(pairs, ends)
@@ -77,7 +84,8 @@ def _add_digits(draft: Draft, index: Index, size: int, keys: int, card: Card) ->
     bits = max(1, (keys - 1).bit_length())
     digits = pinned(ceil_div(bits, log2(BINS)))
     digit_bits = ceil_div(bits, digits)
-    depth = card.tuning.segments.sorted_keys
+    tuning = card.tuning.sorts
+    depth = tuning.depth // 2 if size <= tuning.few_keys_per_sm * card.caps.sm_count else tuning.depth
     tiles = ceil_div(size, depth * MAX_THREADS)
     all_counts = Axis(tiles << digit_bits, (COUNT_BYTES, COUNT_BYTES))
     counts, running = (draft.add_scratch(all_counts.extent * COUNT_BYTES) for _ in range(2))

@@ -6,14 +6,14 @@ from math import prod
 from typing import NamedTuple
 
 from torch_native.ir.axes import Axis, last_offset, packed_strides, volume
-from torch_native.ir.configs.window import WindowConfig
+from torch_native.ir.configs.window import Slide, WindowConfig
 from torch_native.ir.integers import ceil_div
 from torch_native.ir.limits import MAX_REGISTERS
 from torch_native.ir.plan import Draft, Launch, Plan, check_grid
 from torch_native.ir.problems import WindowDim, WindowProblem
 from torch_native.planning.copy.driver import Located, add_copy
 from torch_native.planning.tuning import Card
-from torch_native.planning.window.tiling import has_planes_first, stores_pairs, tile_windows
+from torch_native.planning.window.tiling import has_planes_first, stored_together, tile_windows
 
 
 class _Dim(NamedTuple):
@@ -27,9 +27,10 @@ class _Dim(NamedTuple):
     rounds: int
 
     @classmethod
-    def of(cls, dim: WindowDim, patch: int, taps: int) -> _Dim:
+    def of(cls, dim: WindowDim, slide: Slide) -> _Dim:
         extent, strides = dim.along
-        return cls(strides, ceil_div(extent, patch), extent, dim.length, dim.dilation, ceil_div(dim.taps, taps))
+        rounds = 1 if slide.advance else ceil_div(dim.taps, len(slide.taps))
+        return cls(strides, ceil_div(extent, len(slide.windows)), extent, dim.length, dim.dilation, rounds)
 
 
 def plan_windows(problem: WindowProblem, card: Card) -> Plan:
@@ -43,7 +44,7 @@ def plan_windows(problem: WindowProblem, card: Card) -> Plan:
     tiling = tile_windows(problem, card)
     inner, outer = problem.planes
     vectors = Axis(inner.extent // tiling.width, tuple([stride * tiling.width for stride in inner.strides]))
-    dims = list(map(_Dim.of, problem.dims, tiling.patch, tiling.taps))
+    dims = list(map(_Dim.of, problem.dims, tiling.slides))
     positions = vectors.extent * ceil_div(outer.extent, tiling.breadth) * prod([dim.patches for dim in dims])
     threads = card.tuning.windows.threads
     blocks = ceil_div(positions, threads)
@@ -56,7 +57,7 @@ def plan_windows(problem: WindowProblem, card: Card) -> Plan:
         saved_bytes=problem.saved_bytes,
         tiling=tiling,
         loops=any(dim.rounds > 1 for dim in dims),
-        stores_pairs=stores_pairs(problem, tiling),
+        stored_together=stored_together(problem, tiling),
         index64=reach >= card.tuning.index32_limit,
         registers=MAX_REGISTERS,
     )
