@@ -1,8 +1,10 @@
-# Each target sets up .venv by itself. To use an environment of your own instead: make test PYTHON=python3
-PYTHON ?= .venv/bin/python
-SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
-# A machine with no GPU gets the release that CI tests with.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+# Each target sets up an environment by itself. To use one of your own instead: make test PYTHON=python3
+# To choose a release of torch, which gets an environment of its own: make test TORCH=2.11.0
+VENV := .venv$(if $(TORCH),-$(TORCH))
+PYTHON ?= $(VENV)/bin/python
+SETUP := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
+# Otherwise a machine with a GPU gets the newest, and one with none the release that CI tests with.
+RELEASE := $(or $(TORCH),$(if $(shell command -v nvidia-smi),,2.13.0))
 SANITIZERS := memcheck racecheck initcheck
 KERNELS := sums statistics joining filling row_programs softmax norms copying padding channel_norms more_reductions \
 	scans topk segments indexed windows
@@ -18,7 +20,7 @@ quick: $(SETUP)
 	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 tests/unit
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 8
+	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 8 $(TESTS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -40,8 +42,8 @@ $(SANITIZERS): $(SETUP)
 		$(if $(filter initcheck,$@),,--kernel-name kns=torch_native) $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 4 \
 		-k OnGpu $(SANITIZED)
 
-.venv/ready: pyproject.toml
-	python3 -m venv .venv
-	.venv/bin/pip install -q $(TORCH)
-	.venv/bin/pip install -q -e ".[test,lint,cu13]"
+$(VENV)/ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install -q torch$(if $(RELEASE),==$(RELEASE))
+	$(VENV)/bin/pip install -q -e ".[test,lint,cu13]"
 	touch $@

@@ -9,6 +9,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -117,6 +118,7 @@ def measure_all(names: list[str], peers: tuple[str, ...]) -> Iterator[tuple[str,
         def ask(name: str, method: Callable[[Trial], Any]) -> Future[Any]:
             return processes[name].submit(_call, method, name, peers, folders[name])
 
+        workers = {name: process.submit(os.getpid) for name, process in processes.items()}
         modules = {name: ask(name, Trial.count_modules) for name in names}
         room = CARD_SHARE * torch.cuda.get_device_properties().total_memory / 2**30
         taken: dict[Future[None], int] = {}
@@ -130,6 +132,8 @@ def measure_all(names: list[str], peers: tuple[str, ...]) -> Iterator[tuple[str,
             each.result()
         for name in names:
             yield name, ask(name, Trial.measure).result()
+            os.kill(workers[name].result(), signal.SIGKILL)  # an orderly exit is slow, and holds the card meanwhile
+            processes[name].shutdown()
 
 
 def main() -> None:

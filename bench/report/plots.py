@@ -1,4 +1,4 @@
-"""Plots of bandwidth, for us, the peers and the limit."""
+"""Plots of whole models and of bandwidth, for us, the peers and the limit."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bench.harness.clocks import Rates
-from bench.report.summary import NAMES, Result
+from bench.report import models
+from bench.report.summary import NAMES, TRAINERS, Result, Sections
 from bench.suites.case import JOINS
 
 # Colour and marker. Ours is drawn last, on top.
@@ -68,4 +69,22 @@ def plot_by_length(results: Sequence[Result], path: Path) -> None:
         _draw(panel, own, lengths)
         limits = [result["bytes"] / result["limit"] / 1e6 for result in own]
         panel.plot(lengths, limits, "k--", linewidth=1, label="the limit")
+    _save(figure, path)
+
+
+def plot_models(sections: Sections, path: Path) -> None:
+    figure = Figure((11, 3.4), dpi=100, layout="constrained")
+    panel = figure.subplots()
+    names = models.models_of(sections)
+    colours = "#8fb8e8", STYLES["ours"][0], STYLES["compile"][0]
+    width = 0.28
+    for number, (contestant, colour) in enumerate(zip(models.HEADLINE, colours, strict=True)):
+        speeds = [models.speed(sections, name, contestant) or np.nan for name in names]
+        places = np.arange(len(names)) + (number - 1) * width
+        bars = panel.bar(places, speeds, width, color=colour, label=TRAINERS[contestant])
+        panel.bar_label(bars, fmt="%.2f", fontsize=7)
+    panel.axhline(1, color="black", linewidth=1, linestyle="--", label="stock")
+    panel.set_xticks(range(len(names)), [name.replace(", ", ",\n") for name in names], fontsize=8)
+    panel.set_ylabel("speed of a training step")
+    panel.spines[["top", "right"]].set_visible(False)
     _save(figure, path)

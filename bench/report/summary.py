@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 Result = dict[str, Any]
+Sections = dict[str, dict[str, Any]]  # the results file
 LOSS = 1 / 1.03  # a peer is more than 3% faster
 SPECIALISTS = {"quack", "liger", "cudnn"}  # they have kernels for some ops only, and count where they do
 NAMES = {
@@ -69,7 +70,7 @@ class Standing(NamedTuple):
         return f"{self.mean:.2f}x, {self.median:.2f}x, {self.losses}"
 
 
-def case_table(results: Sequence[Result], style: str = "simple") -> str:
+def case_table(results: Sequence[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result["graph"]))
     rows = [
         [
@@ -82,10 +83,10 @@ def case_table(results: Sequence[Result], style: str = "simple") -> str:
         for result in results
     ]
     headers = ["case", "limit µs", *(f"{name} µs" for name in names), "over limit", "vs ATen", "single", "host"]
-    return tabulate(rows, headers, style, floatfmt=".2f")
+    return tabulate(rows, headers, floatfmt=".2f")
 
 
-def suite_table(results: Sequence[Result], style: str = "simple") -> str:
+def suite_table(results: Sequence[Result]) -> str:
     """Each suite and each of its groups. A peer's column has the mean, the median and the losses."""
     groups: dict[str, list[Result]] = {}
     for result in results:
@@ -116,10 +117,10 @@ def suite_table(results: Sequence[Result], style: str = "simple") -> str:
         "vs ATen, single",
         "worst vs ATen",
     ]
-    return tabulate(rows, headers, style, floatfmt=".3f")
+    return tabulate(rows, headers, floatfmt=".3f")
 
 
-def training_table(models: dict[str, Result], style: str = "simple") -> str:
+def training_table(models: dict[str, Result]) -> str:
     """A row for each contestant on each model."""
     rows = [
         [
@@ -136,4 +137,4 @@ def training_table(models: dict[str, Result], style: str = "simple") -> str:
     ]
     headers = ["model", "with", "ms", "speed", "at a small batch", "GiB", "first step, s", "ATen reductions left"]
     columns = {header: cells for header, *cells in zip(headers, *rows, strict=True) if set(cells) != {None}}
-    return tabulate(columns, "keys", style, floatfmt=".2f")
+    return tabulate(columns, "keys", floatfmt=".2f")

@@ -4,17 +4,14 @@ import json
 import re
 import unittest
 
+from bench.report import models, tables
 from bench.report.page import page
-from bench.report.summary import Standing, contested, mean_of, over_limit
+from bench.report.summary import Standing, mean_of, over_limit
 from tests.support import HAS_GPU, ROOT, run_python
 
 README = (ROOT / "README.md").read_text()
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SECTIONS = json.loads((ROOT / "docs/results.json").read_text())
-
-
-def speed(result, contestant):
-    return f"{result['ms']['stock'] / result['ms'][contestant]:.2f}x"
 
 
 class Docs(unittest.TestCase):
@@ -46,18 +43,15 @@ class Docs(unittest.TestCase):
         self.assertEqual(PAGES[ROOT / "docs/benchmarks.md"], page(SECTIONS), "run python -m bench.report")
 
     def test_the_readme_repeats_the_results(self):
-        firsts = {model: f"{stock + more:.0f} s" for model, stock, more, *_ in SECTIONS["first steps, fused"]["rows"]}
-        models = SECTIONS["training steps, without peers"]["models"]
-        for model, result in models.items():
-            peer = SECTIONS["training steps"]["models"].get(model)
-            ours = speed(result, "ours"), speed(result, "ours, fused"), firsts.get(model, "")
-            compiled = (speed(peer, "compile"), f"{peer['first s']['compile']:.0f} s") if peer else ("", "")
-            self.assertIn(f"| {' | '.join([model, *ours, *compiled])} |", README)
-        self.assertIn(f"GPT-2 reaches {speed(models['GPT-2'], 'ours, no logits')}", README)
-        suites = ("models", "cliffs", "fused_rows", "channel_norms", "copies", "transposes", "more_reductions")
-        for suite in (*suites, "scans", "topk"):
+        self.assertIn(tables.headline(SECTIONS), README)
+        self.assertIn(f"reaches {models.speed(SECTIONS, 'GPT-2', 'ours, no logits'):.2f}x", README)
+        rows = re.findall(r"(?m)^\| .* \| (\w+) (\| [\d.]+x \| [\d.]+ \|)$", README)
+        self.assertGreater(len(rows), 5)
+        for suite, figures in rows:
             results = SECTIONS[suite]["results"]
-            best = Standing.against("best", contested(results))
-            best = f"{best} of {len(contested(results))}" if best else "not run"
-            figures = len(results), Standing.against("aten", results), best, mean_of(map(over_limit, results))
-            self.assertIn("| {} | {} | {} | {:.2f}x |".format(*figures), README)
+            speed = Standing.against("aten", results).mean
+            self.assertEqual(figures, f"| {speed:.2f}x | {mean_of(map(over_limit, results)):.2f} |", suite)
+
+    def test_the_first_pages_stay_short(self):
+        self.assertLess(len(README.encode()), 7000)
+        self.assertLess(len(PAGES[ROOT / "docs/benchmarks.md"].encode()), 20000)

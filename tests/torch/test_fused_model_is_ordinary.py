@@ -142,8 +142,9 @@ class Ordinary(ModelTest):
             lambda: torch.export.export(self.model, (self.x,)).module(),
             lambda: torch.export.export(self.model, (self.x,), strict=True).module(),
             lambda: torch.fx.symbolic_trace(self.model),
-            lambda: torch.jit.script(self.model),
         ]
+        if hasattr(torch.jit, "script"):  # before torch 2.16
+            makers.append(lambda: torch.jit.script(self.model))
         for make in makers:
             self.launches = 0
             self.assert_same_bits(make()(self.x).detach(), self.stock(self.x).detach())

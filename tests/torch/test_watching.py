@@ -33,9 +33,10 @@ class Wrapper(torch.nn.Module):
 TRACERS = {
     **{mode: lambda f, x, mode=mode: make_fx(f, tracing_mode=mode)(x) for mode in ("real", "fake", "symbolic")},
     "pre-dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
-    "jit": lambda f, x: torch.jit.trace(f, x),
     "export": lambda f, x: torch.export.export(Wrapper(f), (x,)).module(),
 }
+if hasattr(torch.jit, "trace"):  # before torch 2.16
+    TRACERS["jit"] = torch.jit.trace
 
 
 @also_on_gpu
