@@ -176,7 +176,7 @@ class Launches(Counting):
                 function(*arguments)
 
     def test_new_numbers_of_elements_and_of_segments_stay_in_cpp(self):
-        with self.deciding_at_most(8):
+        with self.deciding_at_most(12):  # these sizes span three plans
             for count in range(1000, 1100):
                 bounds = empty(count, dtype=torch.int64)
                 torch_native.segment_reduce(empty(20 * count, 64), "mean", offsets=bounds)

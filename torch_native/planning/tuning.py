@@ -411,8 +411,8 @@ class SegmentTuning:
     few_threads_per_sm: int = 128
     # A segment of the mean length gets a lane for each so many elements.
     lane_elements: int = 12
-    # It gets more until each SM has so many threads. So does a tail.
-    threads_per_sm: int = 1024
+    # It gets all lanes if that makes up to so many threads for each SM. So does a tail.
+    threads_per_sm: int = 2048
     # A head with over so many elements for each lane is taken by a team with all lanes.
     most_lane_elements: int = 64
     # The partials that a thread loads at once, where segments are too short for two lanes. More cost registers.

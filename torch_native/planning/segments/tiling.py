@@ -37,9 +37,9 @@ def tile_heads(problem: SegmentProblem, card: Card) -> Heads:
     elif mean <= tuning.short_length:
         depth //= 2
 
-    lanes = floor_power_of_two(min(max(mean // tuning.lane_elements, _lanes_to_fill(vectors, card)), strands))
-    if 2 * lanes == strands:  # which spares the kernel its second tiling
-        lanes = strands
+    # Half of the lanes would gain less than a kernel with one tiling does.
+    takes_all_lanes = _has_room_for_all_lanes(vectors, strands, card) or mean >= strands // 2 * tuning.lane_elements
+    lanes = strands if takes_all_lanes else floor_power_of_two(mean // tuning.lane_elements)
     has_few_partials = mean < 2 * tuning.lane_elements
     partial_depth = tuning.rare_partial_depth if has_few_partials else chunk
     width = _width_for(problem, card, depth)
@@ -58,7 +58,10 @@ def tile_tails(problem: SegmentProblem, level: int, card: Card) -> SegmentTiling
     width = _width_for(problem, card, tuning.depth // 2)
     columns = volume(problem.kept) // width
     vectors = problem.along.extent // chunk * columns
-    lanes = floor_power_of_two(min(max(tuning.tail_threads // columns, _lanes_to_fill(vectors, card), 2), strands))
+    if _has_room_for_all_lanes(vectors, strands, card):
+        lanes = strands
+    else:
+        lanes = floor_power_of_two(min(max(tuning.tail_threads // columns, 2), strands))
     tiling = _tiling(problem, card, lanes, width, tuning.depth, 1)
     return tiling._replace(search_bits=max(SEARCH_BITS, log2(tiling.lanes)))
 
@@ -71,8 +74,9 @@ def _tree(problem: SegmentProblem, card: Card) -> tuple[int, int]:
     return max(strands * tree.strand_elements, tree.least_chunk), strands
 
 
-def _lanes_to_fill(vectors: int, card: Card) -> int:
-    return card.tuning.segments.threads_per_sm * card.caps.sm_count // max(vectors, 1)
+def _has_room_for_all_lanes(vectors: int, strands: int, card: Card) -> bool:
+    """Two strands always get two lanes, which was faster at any size."""
+    return strands <= 2 or vectors * strands <= card.tuning.segments.threads_per_sm * card.caps.sm_count
 
 
 def _tiling(
