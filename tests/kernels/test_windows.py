@@ -265,11 +265,11 @@ class Saving(WindowTest):
 
 
 class WholeFactors(unittest.TestCase):
-    def test_float32_misplaces_no_output_where_the_windows_are_taken_to_slide(self):
+    def test_float32_misplaces_no_output_where_no_spare_tap_is_loaded(self):
         outputs = torch.arange(2**22)
-        sliding = [factor for factor in range(1, 50) if Nearest.of(9, 9 * factor, None, 0.0).window_taps().slide]
-        self.assertIn(3, sliding)
-        for factor, centre in product(sliding, (0.0, 0.5)):
+        exact = [each for each in range(1, 50) if Nearest.of(9, 9 * each, None, 0.0).covering_taps().most == each]
+        self.assertIn(3, exact)
+        for factor, centre in product(exact, (0.0, 0.5)):
             taken = (outputs.float() + centre) * torch.tensor(1 / factor)
             self.assertTrue(torch.equal(taken.long(), outputs // factor), factor)
 
