@@ -11,7 +11,7 @@ import torch
 
 import torch_native
 from bench.harness import clocks, record
-from bench.harness.contestants import CONTESTANTS, plan_of, warm_up
+from bench.harness.contestants import COMPILING_PEERS, CONTESTANTS, plan_of, warm_up
 from bench.harness.measure import measure_all
 from bench.report.summary import case_table, suite_table
 from bench.report.targets import target_table
@@ -48,7 +48,8 @@ def main() -> None:
     caps = torch_native.caps()
     precompile((launch.config for case in cases for launch in plan_of(case).launches), caps.architecture, options.jobs)
     for peer in options.peers:
-        warm_up(peer, cases, options.jobs)
+        if peer in COMPILING_PEERS:
+            warm_up(peer, cases, options.jobs)
     rates = clocks.H100_RATES if caps.name == H100.name else clocks.measure_rates([torch, torch_native])
     results = measure_all(
         cases, ["ours", "aten", *(peer for peer in options.peers if peer != "quack")], options.clocks, rates

@@ -15,12 +15,16 @@ from tqdm import tqdm
 import torch_native
 from bench.harness import row_peers
 from bench.harness.clocks import Function
+from bench.harness.processes import seconds
 from bench.suites.aten_calls import AtenCall
 from bench.suites.case import Case
 from examples.logsumexp import LogSumExp, logsumexp
 from torch_native.ir.plan import Plan
 
 MAX_COMPILED_INPUTS = 100  # torch.compile takes minutes over a longer list
+HOST_SECONDS = 1e-3  # more than any call of ATen's takes the host
+LOADING_SECONDS = 0.3  # and than the loading of its kernels
+COMPILING_PEERS = ("compile", "quack", "liger")
 
 
 def _bind(function: Callable[..., Any], case: Case) -> Function:
@@ -40,8 +44,11 @@ def aten(case: Case) -> Function:
     return _bind(case.reference, case)
 
 
-def deterministic(case: Case) -> Function:
-    """ATen in torch's deterministic mode, without the filling of new tensors that comes with that."""
+def deterministic(case: Case) -> Function | None:
+    """ATen in torch's deterministic mode, without the filling of new tensors that comes with that.
+
+    On a skewed index it can take seconds. So it is left out where it is ten times as slow as the default mode.
+    """
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     function = aten(case)
 
@@ -52,7 +59,11 @@ def deterministic(case: Case) -> Function:
         finally:
             torch.use_deterministic_algorithms(False)
 
-    return call
+    argument = case.make()
+    bound = 10 * seconds(partial(function, argument)) + HOST_SECONDS
+    if seconds(partial(call, argument)) > bound + LOADING_SECONDS:
+        return None
+    return call if seconds(partial(call, argument)) <= bound else None
 
 
 def compiled(case: Case) -> Function | None:

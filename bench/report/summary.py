@@ -11,7 +11,7 @@ from tabulate import tabulate
 Result = dict[str, Any]
 Sections = dict[str, dict[str, Any]]  # the results file
 LOSS = 1 / 1.03  # a peer is more than 3% faster
-SPECIALISTS = {"quack", "liger", "cudnn"}  # they have kernels for some ops only, and count where they do
+SPECIALISTS = {"quack", "liger", "cudnn", "deterministic"}  # they run some cases only, and count where they do
 NAMES = {
     "ours": "torch_native",
     "aten": "ATen",
@@ -49,8 +49,8 @@ def mean_of(values: Iterable[float | None]) -> float | None:
 
 def contested(results: Sequence[Result]) -> list[Result]:
     """The cases that every general peer ran. There are none if ATen was the only one: it would pass for the best."""
-    names = {name for result in results for name in result["graph"]} - SPECIALISTS
-    return [result for result in results if len(names) > 2 and names <= set(result["graph"])]
+    names = {name for result in results for name in result["graph"]}
+    return [result for result in results if len(names) > 2 and names - SPECIALISTS <= set(result["graph"])]
 
 
 class Standing(NamedTuple):
