@@ -177,7 +177,8 @@ class UnderEnable(IndexedTest):
     def test_an_embedding_of_many_tokens(self):
         weight = self.random(50, 4).requires_grad_()
         for count in (30, 4000):
-            tokens = self.index(50, count)
+            # ATen's own kernels read memory that nothing wrote unless every token occurs, which initcheck reports.
+            tokens = torch.arange(count, device=self.device) % 50
             served = self.served(lambda t=tokens: torch.autograd.grad(functional.embedding(t, weight, 1).sum(), weight))
             self.assertEqual("embedding_dense_backward" in served, count == 4000)
 
