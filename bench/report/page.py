@@ -43,11 +43,9 @@ def _versions(sections: Sections) -> str:
         setups.setdefault(f"{run['card']}, {versions}", []).append(name)
     usual = max(setups, key=lambda setup: len(setups[setup]))
     others = [f"- {setup}: {'; '.join(names)}." for setup, names in setups.items() if setup != usual]
-    return (
-        "\n\n".join([f"The figures are from an {usual}, but for these:", "\n".join(others)])
-        if others
-        else f"All figures are from an {usual}."
-    )
+    if not others:
+        return f"All figures are from an {usual}."
+    return "\n".join([f"The figures are from an {usual}, but for these:", "", *others])
 
 
 def _column(sections: Sections, name: str, column: int) -> list[float]:
