@@ -28,6 +28,7 @@ from torch_native.fusion.lowering.nodes import Refusal
 from torch_native.fusion.lowering.programs import Programs
 from torch_native.fusion.lowering.sizes import Sizes
 from torch_native.fusion.lowering.tracing import trace
+from torch_native.fusion.padded_linear import padded_linear
 from torch_native.fusion.passes import Passes
 from torch_native.ops.layouts import card_for, describe
 from torch_native.torch_private import without_dispatch_modes
@@ -61,7 +62,8 @@ class Lowered(NamedTuple):
         islands = [", ".join(dict.fromkeys(_calls_among(island.steps))) for island in self.passes]
         alone = _calls_among([step for step in self.survey.steps if self.left.get(step) is ALONE])
         rank = max((len(each.shape) for step in self.survey.steps for each in step.tensors), default=0)
-        summary = Summary(islands, alone, self.leftovers, rank)
+        pads = any(step.target is padded_linear for step in self.survey.steps)
+        summary = Summary(islands, alone, self.leftovers, rank, pads)
         return Compilation(shore_of(self.graph, self.survey, self.turns, launches), summary)
 
 

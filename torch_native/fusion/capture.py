@@ -53,6 +53,7 @@ class Summary(NamedTuple):
     alone: Sequence[str] = ()  # calls that would gain nothing
     leftovers: Sequence[Leftover] = ()
     rank: int = 0  # the highest of its tensors
+    pads: bool = False  # a linear layer with an odd width
 
 
 class Compilation(NamedTuple):

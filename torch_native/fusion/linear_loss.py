@@ -18,14 +18,13 @@ from torch.nn import functional
 from torch_native.dispatch.arguments import PLAIN_TYPES
 from torch_native.fusion.devices import is_on_our_device
 from torch_native.fusion.fused import fuse
+from torch_native.fusion.padded_linear import padding_for, with_zeros
 from torch_native.ir.formats import compute_type
 from torch_native.ir.integers import ceil_div, round_up
 from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import hidden_from_dynamo, is_watched
 
 Adjustment = tuple[str, tuple[float, ...]]  # of the logits: an elementwise method of Tensor, with its numbers
-
-_ROW_ALIGNMENT = 64  # in elements. cuBLAS takes a slow kernel for a matrix whose rows are not aligned.
 
 
 class Layer(NamedTuple):
@@ -178,8 +177,8 @@ def _sweep(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The loss of each row. Given the gradients of those, also the layer's, which are summed in float32 or wider."""
     classes = len(layer.weight)
-    weight = _padded(layer.weight.to(work.dtype))
-    bias = None if layer.bias is None else _padded(layer.bias.to(work.dtype))
+    weight = with_zeros(layer.weight.to(work.dtype), padding_for(classes), 0)
+    bias = None if layer.bias is None else with_zeros(layer.bias.to(work.dtype), padding_for(classes))
     wide = compute_type(work.dtype)
     wanted = [is_wanted and row_gradients is not None for is_wanted in work.wanted]
     of_x = torch.empty_like(layer.x, dtype=wide, memory_format=torch.contiguous_format) if wanted[0] else None
@@ -220,12 +219,6 @@ def _chunks(rows: int, row_bytes: int) -> Iterator[slice]:
     count = ceil_div(rows * row_bytes, HOST.logit_chunk_bytes)
     size = round_up(ceil_div(rows, count), HOST.logit_chunk_multiple)
     return (slice(start, start + size) for start in range(0, rows, size))
-
-
-def _padded(tensor: Tensor) -> Tensor:
-    """With zeros for further classes."""
-    extra = -len(tensor) % _ROW_ALIGNMENT
-    return torch.cat([tensor, tensor.new_zeros(extra, *tensor.shape[1:])]) if extra else tensor
 
 
 def _add_product(total: Tensor, first: Tensor, second: Tensor, is_first: bool) -> None:

@@ -12,6 +12,8 @@ from typing import cast
 
 from torch import nn
 
+from torch_native.fusion.padded_linear import has_odd_width
+
 _MATRIX_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -33,9 +35,13 @@ def _is_tuple_of_ints(value: object) -> bool:
 
 
 def _is_one_op(module: nn.Module) -> bool:
-    """Torch's RMS norm is several if the dtypes differ."""
+    """Torch's RMS norm is several if the dtypes differ, and so is a linear layer that is padded."""
+    if isinstance(module, nn.RMSNorm):
+        return False
+    if isinstance(module, nn.Linear) and has_odd_width((module.out_features, module.in_features)):
+        return False
     is_torchs = type(module).forward.__module__.startswith("torch.nn.modules.")
-    return is_torchs and not any(True for _ in module.children()) and not isinstance(module, nn.RMSNorm)
+    return is_torchs and not any(True for _ in module.children())
 
 
 def _only_leads_to_its_last(module: nn.Module) -> bool:

@@ -37,8 +37,10 @@ def _account(outcome: Summary | str | None) -> Iterator[str]:
         yield f"runs as written because {outcome}"
     else:
         yield from (f"fused: {calls}" for calls in outcome.islands)
+        if outcome.pads:
+            yield "padded in large calls: linear"
         if outcome.alone:
             yield f"left alone, since fusing would save no kernel: {', '.join(dict.fromkeys(outcome.alone))}"
         yield from dict.fromkeys(map(str, outcome.leftovers))
-        if not (outcome.islands or outcome.alone or outcome.leftovers):
+        if not (outcome.islands or outcome.pads or outcome.alone or outcome.leftovers):
             yield "has nothing to fuse"

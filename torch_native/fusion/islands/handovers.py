@@ -15,12 +15,13 @@ import torch
 from torch_native.fusion.islands.island import Alias, Bias, Island
 from torch_native.fusion.islands.partition import Partition
 from torch_native.fusion.islands.steps import Step
+from torch_native.fusion.padded_linear import padded_linear
 from torch_native.planning.host_tuning import HOST
 from torch_native.torch_private import expression_of, hint_of
 
 User = Step | Island
 
-_PLACE_OF_THE_BIAS: dict[object, int] = {torch.nn.functional.linear: 2, torch.addmm: 0}
+_PLACE_OF_THE_BIAS: dict[object, int] = {torch.nn.functional.linear: 2, padded_linear: 2, torch.addmm: 0}
 
 
 def hand_over(partition: Partition) -> None:

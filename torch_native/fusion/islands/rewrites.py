@@ -11,7 +11,9 @@ from torch.nn import functional
 
 from torch_native.fusion.dynamo_private import bernoulli_at_any_rate
 from torch_native.fusion.islands.steps import Step
+from torch_native.fusion.padded_linear import has_odd_width, padded_linear
 from torch_native.ops.windows.maximum import max_pool2d
+from torch_native.torch_private import hint_of
 
 _OUT_OF_PLACE: dict[object, str] = {operator.iadd: "add", "add_": "add", "mul_": "mul", "div_": "div"}
 
@@ -35,10 +37,13 @@ def rewrite(step: Step) -> None:
 
 
 def rewrite_surveyed(step: Step, device_type: str) -> None:
-    """For a call that runs between the islands. Our max pooling saves a byte for each index, and torch's eight."""
-    is_pooling = step.target in (functional.max_pool2d, torch.max_pool2d) and step.is_tensor
-    if is_pooling and step.likeness.requires_grad and step.likeness.device.type == device_type:
-        step.target = max_pool2d
+    """For a call that runs between the islands."""
+    if not step.is_tensor or step.likeness.device.type != device_type:
+        return
+    if step.target in (functional.max_pool2d, torch.max_pool2d) and step.likeness.requires_grad:
+        step.target = max_pool2d  # which saves a byte for each index, where torch saves eight
+    elif _is_an_odd_linear(step):
+        step.target = padded_linear
 
 
 def out_of_place(step: Step) -> Step:
@@ -50,6 +55,13 @@ def out_of_place(step: Step) -> Step:
     if step.target in _OUT_OF_PLACE and all(each.likeness.dtype == step.likeness.dtype for each in step.operands):
         return replace(step, target=_OUT_OF_PLACE[step.target], overwrites=None)
     return step
+
+
+def _is_an_odd_linear(step: Step) -> bool:
+    if step.target is not functional.linear or step.likeness.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    weight = step.args[1] if len(step.args) > 1 else step.kwargs["weight"]
+    return isinstance(weight, Step) and has_odd_width(list(map(hint_of, weight.likeness.shape)))
 
 
 def _assigns_a_number(step: Step) -> bool:
