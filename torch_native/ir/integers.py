@@ -11,6 +11,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def even_share(count: int, most: int, multiple: int) -> int:
+    """The size of the fewest equal parts that cover `count`, as a multiple of a number that divides `most`."""
+    return round_up(ceil_div(count, ceil_div(count, most)), multiple)
+
+
 def ceil_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length() if value > 1 else 1
 

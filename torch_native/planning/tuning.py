@@ -218,6 +218,10 @@ class ProgramTuning:
     spare_registers: int = 28
     # The same in a persistent block.
     persistent_registers: int = 40
+    # Both count on up to so many inputs for each row.
+    usual_row_inputs: int = 5
+    # Each further one takes so many, with what is computed from it.
+    row_input_words: int = 4  # with none, two batch norms' backward pass: 1.2 to 2.4
     # It holds a result from pass to pass in the place of its operands if each pass then has so many fewer steps.
     least_held_steps: int = 4
     # And so many fewer again for each byte that this adds to an element.
@@ -226,6 +230,18 @@ class ProgramTuning:
     light_words: int = 64
     # With up to so many persistent blocks on an SM, each has L2 fetch its next tile.
     prefetching_blocks: int = 2  # with 1, and no prefetch: up to 1.26; with 4, and a prefetch: 1.02
+    # The elements in a vector of a program with no stage that sums over rows.
+    summing_width: int = 4
+    # The most rows in such a thread. It takes at least half as many.
+    summing_repeat: int = 4
+    # The registers in which it holds them, with its weights and its sums.
+    summing_thread_words: int = 40
+    # The threads of a block that take the same columns, unless rows are short.
+    summing_across: int = 8
+    # The most waves of such blocks. More even out the SMs, and leave more partials.
+    summing_waves: int = 4
+    # Each block then still has so many trips.
+    summing_trips: int = 16
     # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
     # What a narrow tile of neighbouring rows spans of each column, where a cluster holds it.
@@ -239,11 +255,11 @@ class ProgramTuning:
     # And those for the values of each of its rows.
     row_registers: int = 7  # 3: 1.26 (11)
     # The registers in which a thread that loops over columns holds its inputs.
-    looped_words: int = 32  # /2: 1.01 (29)
+    looped_words: int = 16
     # The most elements of each input in those.
-    looped_elements: int = 64  # /2: 1.01 (16)
-    # All its registers.
-    looped_registers: int = 128  # with half the words, 80: 1.02 (6), 64: 1.21 (6)
+    looped_elements: int = 32
+    # What it needs beside them.
+    looped_spare_registers: int = 64
     # The waves of such blocks.
     looped_waves: int = 1  # x2: 1.01 (5)
     # The least trips of that loop in joined rows, whose plan may not count on a batch to fill the card.
@@ -603,6 +619,12 @@ class Tuning:
     staged_elements: int = 1 << 18  # never: 3.07 (13) on row programs; on reductions, x2: 1.42 (1), /2: 1.13 (2)
     # Not the output of a reduction that reads more than this for each element, which hides the stores. Not swept.
     staged_input_bytes: int = 128
+    # Batch norm takes a plane of fewer bytes an element to a thread's row, outside training.
+    short_plane_bytes: int = 768
+    # So it does in training, if the plane has an odd number of 16-bit elements, and the input has so many.
+    odd_plane_elements: int = 1 << 22
+    # Both only from this batch on, which shares what a thread computes for its rows.
+    short_plane_batch: int = 16
     # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.
     index32_limit: int = 1 << 30
     # For sweeps: gets each problem and the policy's tiling, and returns the tiling to use.

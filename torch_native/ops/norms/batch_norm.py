@@ -24,6 +24,7 @@ from torch_native.ir.limits import SECTOR_BYTES
 from torch_native.ir.values import Value
 from torch_native.ops import examples
 from torch_native.ops.arguments import as_real
+from torch_native.ops.layouts import card_for, describe
 from torch_native.ops.norms.batch_norm_formats import atens_gradient_format, has_a_format, output_format
 from torch_native.ops.norms.checks import check_channels, floating_dtype, full_result, parameter_dtype, wanted
 from torch_native.ops.norms.problem import Operand, Result, row_call
@@ -76,15 +77,25 @@ def _frozen_gradient_formula(
 
 
 def _domain(x: Tensor, training: bool) -> Domain:
-    """A channel's planes are joined rows, unless they run into each other. Very small ones are joined the other way."""
+    """A channel's planes are joined rows, unless they run into each other. Small ones are joined the other way."""
     batch = [0]
     spatial = list(range(2, x.dim()))
     plane = prod(x.shape[2:])
     if plane == 1 or x.stride(1) == 1:
         return Domain.of(x.shape, batch + spatial)
-    if plane * x.itemsize < SECTOR_BYTES:
+    if _has_small_planes(x, plane, training):
         return Domain.of(x.shape, batch, joined=spatial if training else ())
     return Domain.of(x.shape, spatial, joined=batch if training else ())
+
+
+def _has_small_planes(x: Tensor, plane: int, training: bool) -> bool:
+    """Whether threads had better lie across a sample, where their vectors can span planes."""
+    if plane * x.itemsize < SECTOR_BYTES:
+        return True
+    tuning = card_for(describe(x)).tuning
+    if plane * x.itemsize >= tuning.short_plane_bytes or not x.is_contiguous() or x.shape[0] < tuning.short_plane_batch:
+        return False
+    return not training or (x.itemsize == 2 and plane % 2 == 1 and x.numel() >= tuning.odd_plane_elements)
 
 
 def _backward_examples(dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:

@@ -140,7 +140,8 @@ def _geometry(problem: CopyProblem, group: Group, card: Card) -> tuple[int, int]
     has_short_runs = problem.rows > 1 and vectors * size <= SECTOR_BYTES * problem.rows * len(copies)
     # Scattered stores gain nothing from depth, and a constant has no loads to overlap.
     is_halved = ((pattern.interleaved or has_short_runs) and size >= 4) or pattern.source is Source.CONSTANT
-    depth = min(tuning.most_depth, tuning.thread_bytes // (2 * size if is_halved else size)) or 1
+    narrowing = max(1, problem.source_item(copies[0]) // problem.item)  # a cast may load more than it stores
+    depth = min(tuning.most_depth, tuning.thread_bytes // (size * max(narrowing, 2 if is_halved else 1))) or 1
     if size < VECTOR_BYTES and vectors <= tuning.idle_share * caps.sm_count * threads:
         depth = 1
     # Whole vectors keep one depth at every size, so that a growing tensor keeps its kernel.

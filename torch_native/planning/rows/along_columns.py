@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch_native.ir.axes import side_by_side, volume
 from torch_native.ir.exchange import Exchange
-from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two
+from torch_native.ir.integers import ceil_div, ceil_power_of_two, even_share, floor_power_of_two
 from torch_native.ir.limits import (
     GATHER,
     MAX_REGISTERS,
@@ -18,9 +18,9 @@ from torch_native.ir.limits import (
     WARP,
 )
 from torch_native.ir.problems import RowProblem
-from torch_native.ir.row_programs import Kind, RowProgram
+from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
 from torch_native.ir.symbols import gcd, lcm
-from torch_native.planning.rows.registers import register_bound, rereads, vector_words
+from torch_native.planning.rows.registers import further_row_words, register_bound, rereads, vector_words
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card, ProgramTuning
 
@@ -101,6 +101,15 @@ def _stores_along_rows(problem: RowProblem) -> bool:
     return False
 
 
+def _has_mixed_layouts(problem: RowProblem) -> bool:
+    """Whether any full tensor is contiguous along a row."""
+    program = problem.program
+    roles: dict[int, Input | Store] = {number: program.inputs[number] for number in program.loaded}
+    roles |= {len(program.inputs) + store.outputs[0]: store for store in program.stores}
+    strides = problem.columns[0].strides
+    return any(role.kind is Kind.FULL and strides[number] == role.item for number, role in roles.items())
+
+
 def _rows_in_a_vector(program: RowProgram, adjacent: int, tuning: ProgramTuning) -> int:
     return gcd(adjacent, tuning.most_repeat, VECTOR_BYTES // program.widest)
 
@@ -108,7 +117,8 @@ def _rows_in_a_vector(program: RowProgram, adjacent: int, tuning: ProgramTuning)
 def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | None:
     """A block or a cluster holds a narrow tile of neighbouring rows: whole sets of joined rows, and whole sectors.
 
-    None if it outgrows a cluster. The largest clusters wait long for room, so they take only what is one wave.
+    None if it outgrows a cluster. The largest clusters wait long for room, so they take only what is one wave,
+    or what streaming would read a sector at a time.
     """
     program = problem.program
     caps = card.caps
@@ -121,7 +131,8 @@ def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | Non
     across = tile_rows // repeat
 
     words = max(2, vector_words(program, Kind.FULL, repeat))
-    most_depth = min(tuning.narrow_tile_depth, card.tuning.strips.most_words // words)
+    most_words = card.tuning.strips.most_words - further_row_words(program, repeat, tuning)
+    most_depth = min(tuning.narrow_tile_depth, most_words // words)
     room = max(tuning.narrow_tile_words // words, most_depth)
     most_lanes = floor_power_of_two(tuning.chunk_threads // across)
     lanes = max(GATHER, min(most_lanes, ceil_power_of_two(ceil_div(length, room))))
@@ -140,7 +151,8 @@ def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | Non
 
     grid = chunks * ceil_div(volume(problem.rows), tile_rows)
     is_one_wave = not problem.joined and caps.waves(grid, threads, registers) <= card.tuning.columns.cluster_room
-    if chunks > (caps.max_cluster if is_one_wave else min(caps.max_cluster, tuning.narrow_tile_blocks)):
+    most_blocks = caps.max_cluster if is_one_wave or _has_mixed_layouts(problem) else tuning.narrow_tile_blocks
+    if chunks > min(caps.max_cluster, most_blocks):
         return None
     return RowTiling(
         False, 1, depth, strip=1, repeat=repeat, lanes=lanes, across=across, chunks=chunks, registers=registers
@@ -150,12 +162,18 @@ def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | Non
 def _looped(tiling: RowTiling, problem: RowProblem, rows: int, words: int, card: Card) -> RowTiling:
     """One wave of blocks, which leaves few partials. Each of a thread's vectors takes so many words."""
     tuning = card.tuning.programs
-    wave = card.caps.sm_count * card.caps.blocks_per_sm(tiling.lanes * tiling.across, tuning.looped_registers)
-    tiles = ceil_div(rows, tiling.across * tiling.repeat)
-    most_chunks = max(1, tuning.looped_waves * wave // tiles)
     room = min(tuning.looped_words // words, tuning.looped_elements // (tiling.repeat * tiling.width))
     depth = floor_power_of_two(room)
+    spare = tuning.looped_spare_registers + further_row_words(problem.program, tiling.repeat, tuning)
+    registers = register_bound(depth * words + spare, tuning)
+
+    groups = ceil_div(rows, tiling.repeat)
+    across = tiling.across
+    if not problem.joined:  # or a last tile with few rows would take as many blocks as the others
+        across = even_share(groups, across, multiple=ceil_div(WARP, tiling.lanes))
+    wave = card.caps.sm_count * card.caps.blocks_per_sm(tiling.lanes * across, registers)
+    most_chunks = max(1, tuning.looped_waves * wave // ceil_div(groups, across))
     sets = ceil_div(volume(problem.columns), tiling.width * tiling.lanes * depth)
     least_trips = min(sets, tuning.joined_trips) if problem.joined else 1
     trips = max(ceil_div(sets, most_chunks), least_trips)
-    return tiling._replace(depth=depth, chunks=ceil_div(sets, trips), trips=trips, registers=tuning.looped_registers)
+    return tiling._replace(depth=depth, across=across, chunks=ceil_div(sets, trips), trips=trips, registers=registers)

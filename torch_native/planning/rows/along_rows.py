@@ -12,7 +12,7 @@ from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.ir.symbols import pinned
 from torch_native.planning.rows.holding import holding_for
-from torch_native.planning.rows.registers import register_bound, rereads, vector_words, words_per_load
+from torch_native.planning.rows.registers import further_row_words, register_bound, rereads, vector_words, words_per_load
 from torch_native.planning.rows.strips import Strips, room_for, strips_of_joined_rows, strips_of_row
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card, ProgramTuning
@@ -40,6 +40,7 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     if length % strips.width:  # an unaligned vector arrives as two, though not all at once
         words += strips.depth * words_per_load(program, strips.width) // 2
     spare = tuning.persistent_registers if program.column_words else tuning.spare_registers
+    spare += further_row_words(program, repeat, tuning)
 
     is_resident = bool(program.stages) and _fits(problem, strips, is_large, card)
     if is_resident:

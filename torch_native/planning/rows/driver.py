@@ -21,6 +21,7 @@ from torch_native.planning.copy.driver import add_copy
 from torch_native.planning.reduce.driver import add_reduction
 from torch_native.planning.rows.along_columns import tile_along_columns, tile_with_column_sums
 from torch_native.planning.rows.along_rows import tile_along_rows
+from torch_native.planning.rows.elementwise_sums import tile_elementwise_sums
 from torch_native.planning.rows.launches import RowGrid, Strided, access_to, row_launch
 from torch_native.planning.rows.streaming import streamed
 from torch_native.planning.tilings import RowTiling
@@ -64,7 +65,7 @@ def _tiling(problem: RowProblem, card: Card) -> RowTiling:
         tiling = tile_along_columns(problem, card)
         if not tiling.streamed or tiling.width == 1 or problem.joined:
             return tiling
-    return tile_along_rows(problem, card)
+    return tile_elementwise_sums(problem, card) or tile_along_rows(problem, card)
 
 
 class _Planner:

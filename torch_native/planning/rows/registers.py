@@ -23,6 +23,12 @@ def words_per_load(program: RowProgram, width: int, repeat: int = 1) -> int:
     return repeat * vector_words(program, Kind.FULL, width) + for_columns
 
 
+def further_row_words(program: RowProgram, repeat: int, tuning: ProgramTuning) -> int:
+    """The registers that a thread needs beyond the usual, if its rows have many inputs, as two norms have."""
+    count = sum(program.inputs[number].kind is Kind.ROW for number in program.loaded)
+    return repeat * tuning.row_input_words * max(0, count - tuning.usual_row_inputs)
+
+
 def rereads(program: RowProgram) -> bool:
     """Whether it reads its rows more than once if it is streamed."""
     return len(program.stages) > 1 or any(store.kind is not Kind.ROW for store in program.stores)
