@@ -93,7 +93,7 @@ class Shapes(ChannelTest):
                 self.check(norm, x)
 
     def test_a_narrow_tile_of_channels_is_read_once_where_it_fits_and_streamed_elsewhere(self):
-        streaming = replace(H100, sm_count=1), replace(HOPPER, programs=replace(HOPPER.programs, narrow_tile_blocks=1))
+        streaming = [replace(H100, sm_count=1, cluster_limit=1)]
         for side, card, home in ((5, [H100], "a block"), (31, [H100], "a cluster"), (31, streaming, "streamed")):
             x = layouts(self.random(3, 20, side, side, dtype=half))[1]
             with self.subTest(home), planning_with(*card):
@@ -103,6 +103,22 @@ class Shapes(ChannelTest):
                     self.assertEqual(len(launches) == 1, home != "streamed")
                 for norm in NORMS[:2]:
                     self.check(norm, x)
+
+    def test_tiles_of_any_number_of_channels(self):
+        streaming = replace(HOPPER, programs=replace(HOPPER.programs, small_threads_per_sm=0))
+        with planning_with(replace(H100, sm_count=2, cluster_limit=1), streaming):
+            for channels, norm in product((24, 47, 72, 144), NORMS[1:]):
+                with self.subTest(norm.__name__, channels=channels):
+                    self.check(norm, self.random(1100, channels, dtype=half))
+
+    def test_short_planes_of_a_large_batch_share_vectors(self):
+        x = self.random(17, 12, 7, 7, dtype=half)
+        with planning_with(TINY_CARD, replace(NOTHING_IS_SMALL, odd_plane_elements=0)):
+            for training in (False, True):
+                first = torch_native.explain("batch_norm", x, *self.vectors(x), training).plan.launches[0]
+                self.assertEqual(first.vector_bytes, 8)
+            for norm in NORMS[1:]:
+                self.check(norm, x)
 
     def test_a_long_streamed_mean_has_no_bias(self):
         x = self.random(9000, 64, dtype=half)
@@ -240,6 +256,10 @@ class OnDevice(ChannelTest, GpuTest):
                     vectors = self.vectors(x)
                     first = self.check(norm, x, vectors, x.flip(1))
                     torch.testing.assert_close(run(norm(torch_native), x, vectors, x.flip(1)), first, rtol=0, atol=0)
+
+    def test_a_frozen_norm_of_few_channels_in_a_whole_wave_of_blocks(self):
+        for channels, dtype in product((64, 128), (half, torch.float32)):
+            self.check(frozen_batch_norm, layouts(torch.randn(33, channels, 64, 64, device="cuda").to(dtype))[1])
 
     def test_either_half_of_the_pair_may_run_on_aten_or_cudnn(self):
         modules = nn.BatchNorm2d(64), nn.BatchNorm2d(64).eval(), nn.GroupNorm(8, 64)

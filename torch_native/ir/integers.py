@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+SEARCH_BITS = 2  # of a position, that one round of a search usually finds
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + (divisor - 1)) // divisor

@@ -49,11 +49,11 @@ class HostTuning:
     # Its rows fill the tiles of a matrix product.
     logit_chunk_multiple: int = 256
     # A linear layer with an odd width is padded if both its widths are at least this. Otherwise copying costs more.
-    least_padded_width: int = 256
+    least_padded_width: int = 128
     # And only in a call with so many rows, which pay for the copy of its weight.
     least_padded_rows: int = 512
     # And with so many multiplications, which pay for the host's further calls.
-    least_padded_products: int = 1 << 33
+    least_padded_products: int = 1 << 32
     # A thread of a fused function takes all parts of a dim that is cut into up to so many equal ones.
     unrolled_parts: int = 8
     # An island adds up the gradients of so many further users of one tensor. Each takes registers in its kernel.

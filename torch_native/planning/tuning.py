@@ -230,24 +230,24 @@ class ProgramTuning:
     light_words: int = 64
     # With up to so many persistent blocks on an SM, each has L2 fetch its next tile.
     prefetching_blocks: int = 2  # with 1, and no prefetch: up to 1.26; with 4, and a prefetch: 1.02
-    # The elements in a vector of a program with no stage that sums over rows.
-    summing_width: int = 4
-    # The most rows in such a thread. It takes at least half as many.
-    summing_repeat: int = 4
+    # The elements in a vector of a program that has no stage, sums over rows, and has weights.
+    summing_width: int = 4  # x2: 1.03 (58)
+    # The most rows in a thread of any such program. It takes at least half as many.
+    summing_repeat: int = 4  # x2, with 56 words: 1.12 (69)
     # The registers in which it holds them, with its weights and its sums.
     summing_thread_words: int = 40
     # The threads of a block that take the same columns, unless rows are short.
-    summing_across: int = 8
+    summing_across: int = 4  # x2: 1.01 (51)
     # The most waves of such blocks. More even out the SMs, and leave more partials.
-    summing_waves: int = 4
+    summing_waves: int = 4  # /4: 1.02 (10)
     # Each block then still has so many trips.
-    summing_trips: int = 16
+    summing_trips: int = 6  # 16: 1.01 (30)
     # The rows that neighbouring threads take at least, where they lie along columns. Not swept.
     least_across: int = 8
     # What a narrow tile of neighbouring rows spans of each column, where a cluster holds it.
     narrow_tile_bytes: int = 32  # x2: 1.09 (12)
-    # The most blocks that hold one, in a grid of several waves.
-    narrow_tile_blocks: int = 8  # /2: 1.20 (5), x2: 1.11 (18)
+    # The most blocks that hold one of joined rows, or of a fused function in a grid of several waves.
+    narrow_tile_blocks: int = 8  # x2: 1.06 (14) on fused functions; for other rows that are not joined, 0.92 (9)
     # The registers in which a thread holds its part of one.
     narrow_tile_words: int = 32  # /2: 1.16 (8), x2: 1.12 (11)
     # It takes more to hold so many columns, which spreads the cost of the merge.
@@ -255,11 +255,11 @@ class ProgramTuning:
     # And those for the values of each of its rows.
     row_registers: int = 7  # 3: 1.26 (11)
     # The registers in which a thread that loops over columns holds its inputs.
-    looped_words: int = 16
+    looped_words: int = 32  # /2: 1.01 (29)
     # The most elements of each input in those.
-    looped_elements: int = 32
-    # What it needs beside them.
-    looped_spare_registers: int = 64
+    looped_elements: int = 64  # /2: 1.01 (16)
+    # All the registers of such a thread that holds half as much, of 16-bit elements.
+    shallow_looped_registers: int = 80  # on batch norms of models, 128: 1.04 (179); with twice the words too: 1.04 (195)
     # The waves of such blocks.
     looped_waves: int = 1  # x2: 1.01 (5)
     # The least trips of that loop in joined rows, whose plan may not count on a batch to fill the card.
@@ -619,12 +619,12 @@ class Tuning:
     staged_elements: int = 1 << 18  # never: 3.07 (13) on row programs; on reductions, x2: 1.42 (1), /2: 1.13 (2)
     # Not the output of a reduction that reads more than this for each element, which hides the stores. Not swept.
     staged_input_bytes: int = 128
-    # Batch norm takes a plane of fewer bytes an element to a thread's row, outside training.
-    short_plane_bytes: int = 768
-    # So it does in training, if the plane has an odd number of 16-bit elements, and the input has so many.
-    odd_plane_elements: int = 1 << 22
-    # Both only from this batch on, which shares what a thread computes for its rows.
-    short_plane_batch: int = 16
+    # Batch norm's forward pass lays its threads across a sample if a plane has fewer bytes.
+    short_plane_bytes: int = 768  # outside training, never: up to 2.0
+    # But only from this batch on, which shares what a thread computes for its rows.
+    short_plane_batch: int = 16  # across at 2 and 4: 0.97 to 1.18 (14)
+    # In training, only for an odd number of 16-bit elements in a plane, and for so many in all.
+    odd_plane_elements: int = 1 << 21  # never: 1.07 to 2.0 (10)
     # Not a matter of speed: below this, offsets and positions fit 32 bits even when rounded up to whole tiles.
     index32_limit: int = 1 << 30
     # For sweeps: gets each problem and the policy's tiling, and returns the tiling to use.

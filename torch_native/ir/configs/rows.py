@@ -91,7 +91,8 @@ class RowConfig(NamedTuple):
             return []
         if self.along_rows:
             return [Exchange.between_warps(merge, self.repeat) for merge in self.program.merges]
-        block_lines = 1 if self.streamed else chunks + 1  # the last takes the results of joined rows
+        blocks = chunks if self.scope is Scope.CLUSTER else 1
+        block_lines = 1 if self.streamed else blocks + 1  # the last takes the results of joined rows
         outputs = across * self.repeat
         return [Exchange.between_lanes(merge, outputs, lanes, block_lines) for merge in self.program.merges]
 

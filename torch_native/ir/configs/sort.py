@@ -13,7 +13,6 @@ from torch_native.ir.schema import Divisor, Integer, Schema
 BINS = MAX_THREADS  # the most values of a digit. Each has a thread.
 COUNT_BYTES = 4
 PAIR_BYTES = 8  # a key, and then the position that it had in its index
-SEARCH_BITS = 2  # of a position, that one round of a search finds
 TABLE_BYTES = MAX_WARPS * BINS * COUNT_BYTES  # a count for each warp and digit
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
 
-from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, SEARCH_BITS, SortConfig, Stage
-from torch_native.ir.integers import log2
+from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, SortConfig, Stage
+from torch_native.ir.integers import SEARCH_BITS, log2
 from torch_native.ir.limits import MAX_THREADS, MAX_WARPS, WARP
 from torch_native.ir.schema import Fields
 from torch_native.kernels.collectives.search import count_leading

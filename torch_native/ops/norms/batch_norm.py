@@ -76,22 +76,20 @@ def _frozen_gradient_formula(
     return gradient * (rstd * weight), sum_over_rows(gradient * (x - mean) * rstd), sum_over_rows(gradient)
 
 
-def _domain(x: Tensor, training: bool) -> Domain:
+def _domain(x: Tensor, training: bool, is_forward: bool) -> Domain:
     """A channel's planes are joined rows, unless they run into each other. Small ones are joined the other way."""
     batch = [0]
     spatial = list(range(2, x.dim()))
     plane = prod(x.shape[2:])
     if plane == 1 or x.stride(1) == 1:
         return Domain.of(x.shape, batch + spatial)
-    if _has_small_planes(x, plane, training):
+    if plane * x.itemsize < SECTOR_BYTES or (is_forward and _has_short_planes(x, plane, training)):
         return Domain.of(x.shape, batch, joined=spatial if training else ())
     return Domain.of(x.shape, spatial, joined=batch if training else ())
 
 
-def _has_small_planes(x: Tensor, plane: int, training: bool) -> bool:
+def _has_short_planes(x: Tensor, plane: int, training: bool) -> bool:
     """Whether threads had better lie across a sample, where their vectors can span planes."""
-    if plane * x.itemsize < SECTOR_BYTES:
-        return True
     tuning = card_for(describe(x)).tuning
     if plane * x.itemsize >= tuning.short_plane_bytes or not x.is_contiguous() or x.shape[0] < tuning.short_plane_batch:
         return False
@@ -122,7 +120,7 @@ def _backward_with(format_for: GradientFormat) -> Prepare:
         if any(each is None for each in statistics.values()) or gradient.shape != x.shape:
             raise Declined("a statistic is missing, or the gradient does not fit the input")
         floating_dtype(gradient, x)
-        domain = _domain(x, training)
+        domain = _domain(x, training, is_forward=False)
         of_x = full_result(x, domain, x.dtype, format_for(x, gradient, training))
         per_channel = Result(_PER_CHANNEL, parameter_dtype(x, weight) or compute_type(x.dtype), x.shape[1:2])
         others: Kwargs = {name: Operand(each, _PER_CHANNEL) for name, each in statistics.items()}
@@ -184,7 +182,7 @@ def _forward_call(
     if is_cudnn and not has_a_format(x):
         raise Declined("cuDNN takes only the contiguous format and channels_last")
 
-    domain = _domain(x, training)
+    domain = _domain(x, training, is_forward=True)
     memory_format = output_format(x, suggest_memory_format(x) if is_cudnn else torch.preserve_format)
     y = full_result(x, domain, x.dtype, memory_format)
     statistic = Result(_PER_CHANNEL, compute_type(x.dtype), x.shape[1:2])

@@ -117,8 +117,7 @@ def _rows_in_a_vector(program: RowProgram, adjacent: int, tuning: ProgramTuning)
 def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | None:
     """A block or a cluster holds a narrow tile of neighbouring rows: whole sets of joined rows, and whole sectors.
 
-    None if it outgrows a cluster. The largest clusters wait long for room, so they take only what is one wave,
-    or what streaming would read a sector at a time.
+    None if it outgrows a cluster.
     """
     program = problem.program
     caps = card.caps
@@ -150,23 +149,38 @@ def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | Non
         registers = register_bound(depth * words + tuning.spare_registers + tuning.row_registers * repeat, tuning)
 
     grid = chunks * ceil_div(volume(problem.rows), tile_rows)
-    is_one_wave = not problem.joined and caps.waves(grid, threads, registers) <= card.tuning.columns.cluster_room
-    most_blocks = caps.max_cluster if is_one_wave or _has_mixed_layouts(problem) else tuning.narrow_tile_blocks
-    if chunks > min(caps.max_cluster, most_blocks):
+    if chunks > _most_blocks(problem, caps.waves(grid, threads, registers), card):
         return None
     return RowTiling(
         False, 1, depth, strip=1, repeat=repeat, lanes=lanes, across=across, chunks=chunks, registers=registers
     )
 
 
+def _most_blocks(problem: RowProblem, waves: float, card: Card) -> int:
+    """The largest clusters wait long for room. That pays only where streaming costs most."""
+    if problem.joined:
+        takes_the_largest = _has_mixed_layouts(problem)
+    else:
+        is_fused = problem.thread_words > 0
+        takes_the_largest = not is_fused or waves <= card.tuning.columns.cluster_room
+    largest = card.caps.max_cluster
+    return largest if takes_the_largest else min(largest, card.tuning.programs.narrow_tile_blocks)
+
+
+def _looped_depth(tiling: RowTiling, program: RowProgram, words: int, tuning: ProgramTuning) -> tuple[int, int]:
+    """And the registers. Vectors of 16-bit elements take long to compute, so more warps beat more loads in each."""
+    room = min(tuning.looped_words // words, tuning.looped_elements // (tiling.repeat * tiling.width))
+    if further_row_words(program, tiling.repeat, tuning):
+        return floor_power_of_two(room // 2), MAX_REGISTERS
+    if program.widest == 2 and tiling.repeat > 1 and tiling.width == 1:
+        return floor_power_of_two(room // 2), tuning.shallow_looped_registers
+    return floor_power_of_two(room), MAX_REGISTERS
+
+
 def _looped(tiling: RowTiling, problem: RowProblem, rows: int, words: int, card: Card) -> RowTiling:
     """One wave of blocks, which leaves few partials. Each of a thread's vectors takes so many words."""
     tuning = card.tuning.programs
-    room = min(tuning.looped_words // words, tuning.looped_elements // (tiling.repeat * tiling.width))
-    depth = floor_power_of_two(room)
-    spare = tuning.looped_spare_registers + further_row_words(problem.program, tiling.repeat, tuning)
-    registers = register_bound(depth * words + spare, tuning)
-
+    depth, registers = _looped_depth(tiling, problem.program, words, tuning)
     groups = ceil_div(rows, tiling.repeat)
     across = tiling.across
     if not problem.joined:  # or a last tile with few rows would take as many blocks as the others

@@ -20,7 +20,9 @@ def tile_elementwise_sums(problem: RowProblem, card: Card) -> RowTiling | None:
     """None for any other program, and for rows that end inside a vector."""
     program = problem.program
     tuning = card.tuning.programs
-    width = min(tuning.summing_width, VECTOR_BYTES // program.widest)
+    width = VECTOR_BYTES // program.widest
+    if vector_words(program, Kind.COLUMN, width):
+        width = min(width, tuning.summing_width)
     length = volume(problem.columns)
     if not _only_sums_over_rows(program) or not length or length % width:
         return None

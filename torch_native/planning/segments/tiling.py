@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch_native.ir.axes import Axis, stride_bits, volume
 from torch_native.ir.configs.segments import SegmentTiling
-from torch_native.ir.configs.sort import SEARCH_BITS
-from torch_native.ir.integers import ceil_div, floor_power_of_two, log2
+from torch_native.ir.integers import SEARCH_BITS, ceil_div, floor_power_of_two, log2
 from torch_native.ir.limits import VECTOR_BYTES
 from torch_native.ir.problems import GROUPING, Grouping, SegmentProblem
 from torch_native.ir.symbols import gcd, pinned

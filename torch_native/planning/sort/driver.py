@@ -12,8 +12,8 @@ import torch
 
 from torch_native.errors import Unfused
 from torch_native.ir.axes import Axis, last_offset, packed_strides, volume
-from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, SEARCH_BITS, TABLE_BYTES, SortConfig, Stage
-from torch_native.ir.integers import ceil_div, log2, search_rounds
+from torch_native.ir.configs.sort import BINS, COUNT_BYTES, PAIR_BYTES, TABLE_BYTES, SortConfig, Stage
+from torch_native.ir.integers import SEARCH_BITS, ceil_div, log2, search_rounds
 from torch_native.ir.limits import MAX_THREADS
 from torch_native.ir.plan import Draft, Launch
 from torch_native.ir.symbols import pinned

@@ -126,7 +126,7 @@ def stored_together(problem: WindowProblem, tiling: WindowTiling) -> int:
     """The most neighbouring outputs in a line of a patch that are an aligned access in every output."""
     height, width = problem.dims
     columns = len(tiling.slides[1].windows)
-    if tiling.planes_first or columns % 2:
+    if tiling.planes_first:
         return 1
     counts = [columns & -columns, width.along.extent]
     for tensor, item in list(enumerate(problem.items))[problem.target :]:
