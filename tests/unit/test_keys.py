@@ -54,4 +54,4 @@ class Keys(unittest.TestCase):
         self.assertEqual(key(driver=12), key(compilers=[12]))
 
     def test_an_edit_to_policy_recompiles_nothing(self):
-        self.assertEqual(self.recompiled_after_editing(ROOT / "torch_native/planning/tuning.py"), set())
+        self.assertEqual(self.recompiled_after_editing(ROOT / "torch_native/planning/tuning/rows.py"), set())

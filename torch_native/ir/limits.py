@@ -1,4 +1,4 @@
-"""The sizes that host and device code both count on. Unlike the numbers in `planning/tuning.py`, none is a choice."""
+"""The sizes that host and device code both count on. Unlike the numbers in `planning/tuning/`, none is a choice."""
 
 from __future__ import annotations
 

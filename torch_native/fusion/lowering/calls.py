@@ -29,7 +29,7 @@ from torch_native.ir.values import walk
 from torch_native.ops.layouts import Layout, card_for, describe
 from torch_native.planning.cache import planned
 from torch_native.planning.rows.driver import add_rows, is_batch_invariant
-from torch_native.planning.tuning import StripTree
+from torch_native.planning.tuning.rows import StripTree
 from torch_native.runtime.executable import Allocation, Executable
 
 

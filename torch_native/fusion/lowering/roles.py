@@ -10,7 +10,7 @@ from torch_native.fusion.lowering.labels import Label, in_order
 from torch_native.fusion.lowering.operands import Operand
 from torch_native.fusion.lowering.scheduling import Kernel, Labels
 from torch_native.ir.limits import SECTOR_BYTES, VECTOR_BYTES
-from torch_native.planning.tuning import StripTree
+from torch_native.planning.tuning.rows import StripTree
 
 
 class Roles(NamedTuple):

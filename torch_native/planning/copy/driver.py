@@ -17,7 +17,8 @@ from torch_native.ir.programs import Cast
 from torch_native.planning.copy.packed_entries import Tile, TileAxis
 from torch_native.planning.copy.packing import tile_depth
 from torch_native.planning.copy.patterns import Group, Grouping
-from torch_native.planning.tuning import Card, CopyTuning
+from torch_native.planning.tuning import Card
+from torch_native.planning.tuning.copy import CopyTuning
 
 _UNIT_AXIS = Axis(1, (0, 0))
 _UNIT_TILE_AXIS = TileAxis()

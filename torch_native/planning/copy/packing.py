@@ -25,7 +25,7 @@ from torch_native.ir.problems import Copy
 from torch_native.ir.symbols import gcd, lcm
 from torch_native.planning.copy.first_warp import bank_conflict, cache_lines
 from torch_native.planning.copy.packed_entries import Sides, Tile, TileShape, tile_entry
-from torch_native.planning.tuning import CopyTuning
+from torch_native.planning.tuning.copy import CopyTuning
 
 
 def tile_depth(load_bytes: int, vectors: int, tuning: CopyTuning) -> int:

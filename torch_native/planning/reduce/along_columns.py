@@ -16,7 +16,8 @@ from torch_native.ir.problems import ReduceProblem
 from torch_native.ir.programs import Program
 from torch_native.ir.symbols import gcd
 from torch_native.planning.tilings import Tiling
-from torch_native.planning.tuning import Card, ColumnTuning, Tuning
+from torch_native.planning.tuning import Card, Tuning
+from torch_native.planning.tuning.reduce import ColumnTuning
 
 
 def tile_columns(problem: ReduceProblem, card: Card) -> Tiling:

@@ -12,7 +12,8 @@ from torch_native.ir.integers import ceil_div, ceil_power_of_two, floor_power_of
 from torch_native.ir.limits import VECTOR_BYTES, WARP
 from torch_native.ir.problems import ReduceProblem
 from torch_native.planning.tilings import Tiling
-from torch_native.planning.tuning import Card, RowTree, Tuning
+from torch_native.planning.tuning import Card, Tuning
+from torch_native.planning.tuning.reduce import RowTree
 
 
 def tile_rows(problem: ReduceProblem, card: Card) -> Tiling:

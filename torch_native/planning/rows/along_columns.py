@@ -22,7 +22,8 @@ from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
 from torch_native.ir.symbols import gcd, lcm
 from torch_native.planning.rows.registers import further_row_words, register_bound, rereads, vector_words
 from torch_native.planning.tilings import RowTiling
-from torch_native.planning.tuning import Card, ProgramTuning
+from torch_native.planning.tuning import Card
+from torch_native.planning.tuning.rows import ProgramTuning
 
 
 def tile_along_columns(problem: RowProblem, card: Card) -> RowTiling:

@@ -12,10 +12,17 @@ from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.ir.symbols import pinned
 from torch_native.planning.rows.holding import holding_for
-from torch_native.planning.rows.registers import further_row_words, register_bound, rereads, vector_words, words_per_load
+from torch_native.planning.rows.registers import (
+    further_row_words,
+    register_bound,
+    rereads,
+    vector_words,
+    words_per_load,
+)
 from torch_native.planning.rows.strips import Strips, room_for, strips_of_joined_rows, strips_of_row
 from torch_native.planning.tilings import RowTiling
-from torch_native.planning.tuning import Card, ProgramTuning
+from torch_native.planning.tuning import Card
+from torch_native.planning.tuning.rows import ProgramTuning
 
 IsLarge = Callable[[], bool]
 

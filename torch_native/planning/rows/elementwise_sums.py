@@ -13,7 +13,8 @@ from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.planning.rows.registers import register_bound, vector_words, words_per_load
 from torch_native.planning.tilings import RowTiling
-from torch_native.planning.tuning import Card, ProgramTuning
+from torch_native.planning.tuning import Card
+from torch_native.planning.tuning.rows import ProgramTuning
 
 
 def tile_elementwise_sums(problem: RowProblem, card: Card) -> RowTiling | None:

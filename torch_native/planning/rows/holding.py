@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from torch_native.ir.row_programs import Kind, RowProgram
-from torch_native.planning.tuning import ProgramTuning
+from torch_native.planning.tuning.rows import ProgramTuning
 
 
 class Holding(NamedTuple):

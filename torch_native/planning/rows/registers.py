@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch_native.ir.integers import ceil_div
 from torch_native.ir.limits import MAX_REGISTERS
 from torch_native.ir.row_programs import Kind, RowProgram
-from torch_native.planning.tuning import ProgramTuning
+from torch_native.planning.tuning.rows import ProgramTuning
 
 
 def vector_words(program: RowProgram, kind: Kind, width: int) -> int:

@@ -10,7 +10,7 @@ from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.ir.symbols import gcd
 from torch_native.planning.rows.registers import vector_words, words_per_load
-from torch_native.planning.tuning import StripTree
+from torch_native.planning.tuning.rows import StripTree
 
 _RESIDENT_THREADS = MAX_CLUSTER * MAX_THREADS  # the most that can hold one row
 

@@ -13,7 +13,8 @@ from torch_native.ir.plan import Launch, check_grid
 from torch_native.ir.problems import ScanProblem
 from torch_native.ir.programs import Program
 from torch_native.planning.scan.tiling import Split, kept_tiles
-from torch_native.planning.tuning import Card, ScanTuning
+from torch_native.planning.tuning import Card
+from torch_native.planning.tuning.scan import ScanTuning
 
 
 class Totals(NamedTuple):

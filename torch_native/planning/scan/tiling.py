@@ -15,7 +15,8 @@ from torch_native.ir.limits import MAX_SHARED_BYTES, SECTOR_BYTES, VECTOR_BYTES,
 from torch_native.ir.problems import ScanProblem
 from torch_native.ir.programs import Program
 from torch_native.ir.symbols import gcd, pinned
-from torch_native.planning.tuning import Card, ScanTree, Tuning
+from torch_native.planning.tuning import Card, Tuning
+from torch_native.planning.tuning.scan import ScanTree
 
 
 class Split(NamedTuple):

@@ -11,7 +11,8 @@ from torch_native.ir.integers import ceil_div, floor_power_of_two, log2
 from torch_native.ir.limits import VECTOR_BYTES
 from torch_native.ir.problems import WindowProblem
 from torch_native.ir.symbols import gcd, pinned
-from torch_native.planning.tuning import Card, WindowTuning
+from torch_native.planning.tuning import Card
+from torch_native.planning.tuning.window import WindowTuning
 
 
 def has_planes_first(problem: WindowProblem, tensor: int) -> bool:
