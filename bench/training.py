@@ -20,13 +20,15 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 import torch_native
 from bench.fusion import context_for, in_turns, training_step
 from bench.harness import record
 from bench.harness.processes import seconds
 from bench.models.catalogue import MODELS, versions_of
-from bench.report.summary import Result, training_table
+from bench.report.models import over_compiled
+from bench.report.summary import Result, mean_of, training_table
 from bench.report.targets import FUSED_MODEL_TARGET
 
 ATEN_REDUCTIONS = re.compile(
@@ -145,9 +147,12 @@ def main() -> None:
     models = {}
     for name, result in measure_all(options.models, tuple(options.peers)):
         models[name] = result
-        record.save(options, "training steps" + ", without peers" * (not options.peers), models=models)
+        record.save(options, "training steps", models=models)
         print(*(f"{name}: {count} of {kernel}\n" for kernel, count in result["left"].items()), sep="", end="")
     print(training_table(models))
+    if speeds := over_compiled(models):
+        rows = [*speeds.items(), ("geometric mean", mean_of(speeds.values()))]
+        print(tabulate(rows, ["fused", "over torch.compile"], floatfmt=".2f"))
     print(FUSED_MODEL_TARGET)
 
 

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from bench.report.summary import Result, Sections
 
-# A run without peers is quick, and renews our own figures alone.
-RUNS = ("training steps, without peers", "training steps")
 HEADLINE = ("ours", "ours, fused", "compile")
 
 
-def models_of(sections: Sections) -> list[str]:
-    return list(dict.fromkeys(model for run in RUNS if run in sections for model in sections[run]["models"]))
-
-
-def result_with(sections: Sections, model: str, contestant: str) -> Result | None:
-    results = [sections[run]["models"].get(model) for run in RUNS if run in sections]
-    return next((result for result in results if result and contestant in result["ms"]), None)
-
-
-def speed(sections: Sections, model: str, contestant: str, clock: str = "ms") -> float | None:
-    """Over stock in the same run."""
-    result = result_with(sections, model, contestant)
-    return float(result[clock]["stock"] / result[clock][contestant]) if result else None
+def models_of(sections: Sections) -> dict[str, Result]:
+    return dict(sections["training steps"]["models"])
 
 
 def figure(sections: Sections, model: str, contestant: str, name: str) -> float | None:
-    result = result_with(sections, model, contestant)
-    return float(result[name][contestant]) if result else None
+    found: float | None = models_of(sections)[model][name].get(contestant)
+    return found
+
+
+def speed(sections: Sections, model: str, contestant: str, clock: str = "ms") -> float | None:
+    """Over stock."""
+    stock, own = (figure(sections, model, who, clock) for who in ("stock", contestant))
+    return stock / own if stock and own else None
+
+
+def over_compiled(results: dict[str, Result]) -> dict[str, float]:
+    """The speed of each fused model over the compiled one. Each has the layout in which it is fastest."""
+    layouts = defaultdict(list)
+    for name, result in results.items():
+        if "compile" in result["ms"]:
+            layouts[name.removesuffix(", channels_last")].append(result["ms"])
+    return {
+        name: min(each["compile"] for each in own) / min(each["ours, fused"] for each in own)
+        for name, own in layouts.items()
+    }
 
 
 def first_fused_seconds(sections: Sections, model: str) -> float | None:

@@ -29,6 +29,7 @@ EVERYDAY_TARGET = (
 FUSED_MODEL_TARGET = (
     "Fused, with at most stock's memory: Qwen3 1.68, GPT-2 1.7, BERT 1.35, ViT-B 1.33, Swin-S 1.8, ResNet-50 1.42, with"
     " group norm 2.85, and EfficientNet-B2 in channels_last 1.4. With no logits: GPT-2 2.2, and Qwen3 1.6 in 5 GiB."
+    " Over torch.compile, each in its best layout: 1.05 as a geometric mean, and none under 0.95."
 )
 CHANGING_TARGET = (
     "Speeds are to reach 0.98, and 1 if fused. DeBERTa is to stop for at most 8 s, and at most twice after step 20."

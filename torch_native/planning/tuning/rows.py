@@ -115,9 +115,7 @@ class ProgramTuning:
     # The most elements of each input in those.
     looped_elements: int = 64  # /2: 1.01 (16)
     # All the registers of such a thread that holds half as much, of 16-bit elements.
-    shallow_looped_registers: int = (
-        80  # on models' batch norms, 128: 1.04 (179); and twice the words: 1.04 (195)
-    )
+    shallow_looped_registers: int = 80  # on models' batch norms, 128: 1.04 (179); and twice the words: 1.04 (195)
     # The waves of such blocks.
     looped_waves: int = 1  # x2: 1.01 (5)
     # The least trips of that loop in joined rows, whose plan may not count on a batch to fill the card.
