@@ -90,7 +90,7 @@ class OnDevice(GpuTest):
             expected = step(stock, x)
             with torch_native.enabled():
                 y, of_x, (of_weight, of_bias) = step(model, x)
-                self.assertNotIn(50257, widths_of_products(lambda: model(x)))
+                self.assertNotIn(50257, widths_of_products(lambda: step(model, x)))
         self.assertTrue(y.is_contiguous())
         for found, wanted in zip((y, of_x, of_weight, of_bias), (*expected[:2], *expected[2]), strict=True):
             self.assertLess((found - wanted).float().norm() / wanted.float().norm(), 0.01)
