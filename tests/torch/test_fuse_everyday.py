@@ -11,7 +11,7 @@ from bench.harness.exact import both_ways, errors
 from bench.suites import everyday
 from bench.suites.case import tensors_of
 from bench.suites.everyday_cases import Sizes, batch_norm_case, everyday_cases
-from tests.support import OpTest, also_as_if_large, also_on_gpu
+from tests.support import TINY_CARD, OpTest, also_as_if_large, also_on_gpu
 from torch_native import fuse
 from torch_native.dispatch.cards import planning_with
 from torch_native.fusion.lowering.calls import Schedule
@@ -127,6 +127,22 @@ class Traffic(OpTest):
         backward = runs.call_args.args[0]
         self.assertEqual(sorted(each.shape for each in backward.allocations), [(3, 64), (3, 64), (3, 700, 64)])
         self.assertLess(sum(backward.plan.scratch), y.nbytes // 2)
+
+    def test_a_thread_of_an_elementwise_pass_sums_one_vector_of_several_rows(self):
+        def gated(x, gate, bias):
+            return (x + bias).tanh() * gate
+
+        runs = self.watch_runs()
+        for rows, width in ((2, 12), (3, 264), (49, 4), (49, 144), (70, 1100)):
+            with self.subTest(rows=rows, width=width), planning_with(TINY_CARD):
+                arguments = [
+                    self.random(*shape).requires_grad_() for shape in ((3, rows, width), (3, 1, width), [width])
+                ]
+                tangents = [self.random(3, rows, width)]
+                actual = both_ways(fuse(gated), tangents, arguments)
+                torch.testing.assert_close(actual, both_ways(gated, tangents, arguments), rtol=1e-4, atol=1e-4)
+                config = runs.call_args.args[0].plan.launches[0].config
+                self.assertEqual((config.depth, config.strip, config.repeat), (1, 1, 2))
 
     def test_each_sample_has_its_own_scale_in_a_streamed_launch(self):
         def function(x, scale):

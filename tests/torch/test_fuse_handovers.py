@@ -9,11 +9,10 @@ from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
 import torch_native
-from tests.support import TINY_CARD, also_on_gpu, meta
+from tests.support import also_on_gpu, meta
 from tests.torch.test_fuse import FuseTest
 from torch_native import fuse
 from torch_native.dispatch import native
-from torch_native.dispatch.cards import planning_with
 from torch_native.fusion import passes
 
 half = torch.bfloat16
@@ -129,16 +128,6 @@ class Aliases(HandoverTest):
 
 @also_on_gpu
 class Biases(HandoverTest):
-    def test_sums_of_rows_and_of_samples_in_blocks_of_any_shape(self):
-        def gated(x, gate, bias):
-            return functional.gelu(x + bias) * gate
-
-        with planning_with(TINY_CARD):
-            for rows, width in ((1, 12), (3, 264), (49, 4), (49, 144), (70, 1100)):
-                with self.subTest(rows=rows, width=width):
-                    x = self.random(3, rows, width)
-                    self.assert_like_eager(gated, x, self.random(3, 1, width), self.random(width))
-
     def test_the_island_after_a_linear_layer_sums_the_gradient_of_its_bias(self):
         self.assert_saves("sum", 1, biased, self.x, self.weight, self.bias)
 
