@@ -174,6 +174,11 @@ def has_kernel(overload: OpOverload, key: str) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key))
 
 
+def forget_resolved_keys(overload: OpOverload) -> None:
+    """Those that the Python dispatcher has found kernels under. It runs whenever a compiler traces."""
+    overload._dispatch_cache.clear()
+
+
 def is_autocast(name: str) -> bool:
     """Whether CUDA autocast has a rule for one of ATen's ops. That differs between versions."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))

@@ -119,6 +119,25 @@ class Override(OpTest):
         self.assertEqual(served(), {"sum": 3})
         self.assertNotRegex("".join(graphs), "empty|stride")
 
+    def test_what_is_traced_under_it_leaves_later_traces_whole(self):
+        def function(x, target):
+            pooled = torch.max_pool2d(x.clone(), 2)
+            return torch.nn.functional.cross_entropy(pooled.flatten(1), target) + x.square().sum()
+
+        def gradient(function):
+            return torch.autograd.grad(function(x, target), x)
+
+        self.addCleanup(torch.compiler.reset)
+        x = self.random(3, 2, 4, 4).requires_grad_()
+        target = torch.tensor([0, 7, 3], device=self.device)
+        expected = gradient(function)
+        for overload in (overload.aten for op in OPS.values() for overload in op.overloads if overload.aten):
+            overload._dispatch_cache.clear()  # of earlier tests' traces
+        for context in (torch_native.enabled, nullcontext, torch_native.enabled):
+            torch.compiler.reset()
+            with context():
+                torch.testing.assert_close(gradient(torch.compile(function, backend="aot_eager")), expected)
+
     def test_another_librarys_override_may_go_first(self):
         key, x = self.device.upper(), self.random(8)
         expected, other = x.norm(3), torch.library.Library("aten", "IMPL")
@@ -229,6 +248,6 @@ class Example(OpTest):
 @also_on_gpu
 class WithoutACompiler(OpTest):
     def test_the_python_route_passes_the_overrides_tests(self):
-        tests = "overloads or selections or version or declined or dynamo or another or backward"
+        tests = "overloads or selections or version or declined or dynamo or traced or another or backward"
         kind = f"tests/torch/test_override.py::Override{'OnGpu' if self.device == 'cuda' else ''}"
-        self.assertIn("8 passed", run_python("-m", "pytest", "-q", kind, "-k", tests, "--python-route").stdout)
+        self.assertIn("9 passed", run_python("-m", "pytest", "-q", kind, "-k", tests, "--python-route").stdout)

@@ -17,6 +17,7 @@ from torch_native.dispatch.replay import NOT_YET, Decide, Entry, Way
 from torch_native.locks import fork_safe_lock
 from torch_native.torch_private import (
     KernelHandle,
+    forget_resolved_keys,
     has_kernel,
     key_set,
     register_torchs_own_overrides,
@@ -63,6 +64,7 @@ class DispatcherSlot:
             self._register_in_cpp(on)
         elif self.overload.callers is Callers.USERS:
             self._register_in_python(on)
+        forget_resolved_keys(self.aten)  # or a later trace would call a kernel that has left, and lose its gradient
 
     def _register_in_cpp(self, on: bool) -> None:
         """It goes over the Python kernel before that leaves, so that no other thread's call reaches ATen between."""
