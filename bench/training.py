@@ -6,6 +6,7 @@ taken side by side with other models', as far as the card's memory allows. All l
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import re
@@ -62,6 +63,7 @@ class Trial:
             try:
                 with context_for(who):
                     first = seconds(step)
+                self.check_gradients()
                 print(f"{self.name}, {who}: the first step took {first:.0f} s", flush=True)
                 if not who.startswith("ours"):  # which counts on idle cores, and is timed alone by `bench.startup`
                     self.first_seconds[who] = first
@@ -77,6 +79,12 @@ class Trial:
                     step()  # ATen may have served its copies so far
             self.small_step()
         self.release_memory()
+
+    def check_gradients(self) -> None:
+        """A contestant that has lost them would be timed on less work."""
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        if not 0 < (norm := torch.nn.utils.get_total_norm(gradients).item()) < math.inf:
+            raise RuntimeError(f"its gradients have a norm of {norm}")
 
     def measure(self) -> Result:
         usual = in_turns(dict(self.steps), 5)
