@@ -8,9 +8,9 @@ from pathlib import Path
 from string import Template
 
 from bench.harness.clocks import Rates
-from bench.report import tables
+from bench.report import models, tables
 from bench.report.plots import plot_by_length, plot_by_size, plot_models
-from bench.report.summary import Result, Sections, error_over_aten
+from bench.report.summary import Result, Sections, error_over_aten, mean_of
 from bench.report.targets import CASE_FILES
 from bench.suites.catalogue import SUITES
 
@@ -60,9 +60,12 @@ def page(sections: Sections) -> str:
     by_suite = {suite: sections[suite]["results"] for suite in SUITES if suite in sections}
     results = _results(sections, *by_suite)
     drifts = [difference / spread for *_, difference, spread in sections["convergence"]["rows"]]
+    over_compiled = list(models.over_compiled(models.models_of(sections)).values())
     return Template(Path(__file__).with_name("page.md").read_text()).substitute(
         {key: tables.stored(sections, *shown) for key, shown in STORED.items()},
         headline=tables.headline(sections),
+        over_compiled=_span(over_compiled),
+        mean_over_compiled=f"{mean_of(over_compiled):.2f}",
         steps=tables.steps(sections),
         other_trainers=tables.other_trainers(sections),
         suites=tables.suites(by_suite),

@@ -44,13 +44,24 @@ class Docs(unittest.TestCase):
 
     def test_the_readme_repeats_the_results(self):
         self.assertIn(tables.headline(SECTIONS), README)
-        self.assertIn(f"reaches {models.speed(SECTIONS, 'GPT-2', 'ours, no logits'):.2f}x", README)
         rows = re.findall(r"(?m)^\| .* \| (\w+) (\| [\d.]+x \| [\d.]+ \|)$", README)
         self.assertGreater(len(rows), 5)
         for suite, figures in rows:
             results = SECTIONS[suite]["results"]
             speed = Standing.against("aten", results).mean
             self.assertEqual(figures, f"| {speed:.2f}x | {mean_of(map(over_limit, results)):.2f} |", suite)
+
+    def test_the_readmes_prose_repeats_the_results(self):
+        trained = models.models_of(SECTIONS)
+        ours = list(filter(None, (models.first_fused_seconds(SECTIONS, model) for model in trained)))
+        compiled = [result["first s"]["compile"] for result in trained.values()]
+        for figure in (
+            f"first step takes {min(ours):.0f} to {max(ours):.0f} s",
+            f"one's takes {min(compiled):.0f} to {max(compiled):.0f} s",
+            f"models are {mean_of(models.over_compiled(trained).values()):.2f} times",
+            f"`fuse` is {SECTIONS['everyday functions']['rows'][-1][-2]:.2f} times",
+        ):
+            self.assertIn(figure, " ".join(README.split()))
 
     def test_the_first_pages_stay_short(self):
         self.assertLess(len(README.encode()), 7000)

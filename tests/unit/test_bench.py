@@ -11,6 +11,7 @@ import torch
 from bench.harness import record
 from bench.harness.checks import check
 from bench.harness.contestants import aten
+from bench.report.models import over_compiled
 from bench.report.page import page
 from bench.report.summary import Standing, contested
 from bench.suites.case import Case, Input
@@ -40,6 +41,14 @@ class ResultCheck(unittest.TestCase):
 
 
 class Peers(unittest.TestCase):
+    def test_a_fused_and_a_compiled_model_each_have_their_best_layout(self):
+        results = {
+            "net": {"ms": {"ours, fused": 100, "compile": 60}},
+            "net, channels_last": {"ms": {"ours, fused": 50, "compile": 70}},
+            "left out": {"ms": {"ours, fused": 1}},
+        }
+        self.assertEqual(over_compiled(results), {"net": 1.2})
+
     def test_only_cases_that_every_peer_ran_are_compared(self):
         times = [{"aten": 4, "compile": 2}, {"aten": 4, "compile": 0.98}, {"aten": 0.5, "compile": 1}, {"aten": 90}]
         results = [{"graph": {"ours": 1, **each}} for each in times]
