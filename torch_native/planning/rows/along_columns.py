@@ -20,6 +20,7 @@ from torch_native.ir.limits import (
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
 from torch_native.ir.symbols import gcd, lcm
+from torch_native.planning.rows.launches import full_outputs
 from torch_native.planning.rows.registers import further_row_words, register_bound, rereads, vector_words
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card
@@ -95,18 +96,15 @@ def tile_with_column_sums(problem: RowProblem, card: Card) -> RowTiling | None:
 
 def _stores_along_rows(problem: RowProblem) -> bool:
     """Whether the first full output is contiguous along a row. A thread's vectors then lie that way too."""
-    for store in problem.program.stores:
-        if store.kind is Kind.FULL:
-            tensor = len(problem.program.inputs) + store.outputs[0]
-            return problem.columns[0].strides[tensor] == store.item
-    return False
+    outputs = list(full_outputs(problem, problem.program).items())
+    return any(problem.columns[0].strides[number] == store.item for number, store in outputs[:1])
 
 
 def _has_mixed_layouts(problem: RowProblem) -> bool:
     """Whether any full tensor is contiguous along a row."""
     program = problem.program
     roles: dict[int, Input | Store] = {number: program.inputs[number] for number in program.loaded}
-    roles |= {len(program.inputs) + store.outputs[0]: store for store in program.stores}
+    roles |= full_outputs(problem, program)
     strides = problem.columns[0].strides
     return any(role.kind is Kind.FULL and strides[number] == role.item for number, role in roles.items())
 
@@ -121,7 +119,6 @@ def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | Non
     None if it outgrows a cluster.
     """
     program = problem.program
-    caps = card.caps
     tuning = card.tuning.programs
     item = program.inputs[0].item
     length = volume(problem.columns)
@@ -150,20 +147,21 @@ def _resident(problem: RowProblem, adjacent: int, card: Card) -> RowTiling | Non
         registers = register_bound(depth * words + tuning.spare_registers + tuning.row_registers * repeat, tuning)
 
     grid = chunks * ceil_div(volume(problem.rows), tile_rows)
-    if chunks > _most_blocks(problem, caps.waves(grid, threads, registers), card):
+    if chunks > _most_blocks(problem, grid, threads, registers, card):
         return None
     return RowTiling(
         False, 1, depth, strip=1, repeat=repeat, lanes=lanes, across=across, chunks=chunks, registers=registers
     )
 
 
-def _most_blocks(problem: RowProblem, waves: float, card: Card) -> int:
+def _most_blocks(problem: RowProblem, grid: int, threads: int, registers: int, card: Card) -> int:
     """The largest clusters wait long for room. That pays only where streaming costs most."""
     if problem.joined:
         takes_the_largest = _has_mixed_layouts(problem)
+    elif problem.thread_words:  # a fused function's
+        takes_the_largest = card.caps.waves(grid, threads, registers) <= card.tuning.columns.cluster_room
     else:
-        is_fused = problem.thread_words > 0
-        takes_the_largest = not is_fused or waves <= card.tuning.columns.cluster_room
+        takes_the_largest = True
     largest = card.caps.max_cluster
     return largest if takes_the_largest else min(largest, card.tuning.programs.narrow_tile_blocks)
 

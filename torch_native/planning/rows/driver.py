@@ -22,7 +22,7 @@ from torch_native.planning.reduce.driver import add_reduction
 from torch_native.planning.rows.along_columns import tile_along_columns, tile_with_column_sums
 from torch_native.planning.rows.along_rows import tile_along_rows
 from torch_native.planning.rows.elementwise_sums import tile_elementwise_sums
-from torch_native.planning.rows.launches import RowGrid, Strided, access_to, row_launch
+from torch_native.planning.rows.launches import RowGrid, Strided, access_to, full_outputs, row_launch
 from torch_native.planning.rows.streaming import streamed
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card
@@ -95,12 +95,12 @@ class _Planner:
     def add(self) -> None:
         program = self.problem.program
         parts = streamed(program) if self.tiling.streamed and self.rows else [program]
-        full = self.full_outputs(program)
+        full = full_outputs(self.problem, program)
         staged = [number for number, store in full.items() if self.is_staged(number, store)]
         for number in staged:
             self.tensors[number] = self.room_for(full[number].item, {})
         # An input that the last launch does not read can lie in an output which only that launch writes.
-        unwritten = self.full_outputs(parts[-1])
+        unwritten = full_outputs(self.problem, parts[-1])
         for number, role in enumerate(program.inputs):
             if number in program.loaded and self.is_staged(number, role):
                 self.tensors[number] = self.room_for(role.item, {} if number in parts[-1].loaded else unwritten)
@@ -111,10 +111,6 @@ class _Planner:
             inputs += self.add_part(part, inputs)
         for number in staged:
             self.copy(self.tensors[number], self.given[number], full[number].item)
-
-    def full_outputs(self, program: RowProgram) -> dict[int, Store]:
-        """By their numbers among the tensors."""
-        return {self.first_output + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
 
     def is_staged(self, number: int, role: Input | Store) -> bool:
         """Whether each thread would touch a sector for one element of a large tensor."""

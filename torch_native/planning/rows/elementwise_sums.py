@@ -20,12 +20,14 @@ from torch_native.planning.tuning.rows import ProgramTuning
 def tile_elementwise_sums(problem: RowProblem, card: Card) -> RowTiling | None:
     """None for any other program, and for rows that end inside a vector."""
     program = problem.program
+    if not _only_sums_over_rows(program):
+        return None
     tuning = card.tuning.programs
     width = VECTOR_BYTES // program.widest
     if vector_words(program, Kind.COLUMN, width):
         width = min(width, tuning.summing_width)
     length = volume(problem.columns)
-    if not _only_sums_over_rows(program) or not length or length % width:
+    if not length or length % width:
         return None
 
     repeat = _repeat(program, width, tuning)

@@ -57,6 +57,12 @@ class RowGrid(NamedTuple):
         return self.pieces if self.tiling.along_rows else self.tiling.chunks
 
 
+def full_outputs(problem: RowProblem, program: RowProgram) -> dict[int, Store]:
+    """Those of its program, or of one launch's part of that, by their numbers among the problem's tensors."""
+    first = len(problem.program.inputs)
+    return {first + store.outputs[0]: store for store in program.stores if store.kind is Kind.FULL}
+
+
 def access_to(role: Input | Store, tensor: Strided, problem: RowProblem, tiling: RowTiling) -> Access:
     """The widest that the tensor's strides and address allow."""
     if not role.kind.has_columns or tensor.line:

@@ -87,7 +87,7 @@ class ProgramTuning:
     # With up to so many persistent blocks on an SM, each has L2 fetch its next tile.
     prefetching_blocks: int = 2  # with 1, and no prefetch: up to 1.26; with 4, and a prefetch: 1.02
     # The elements in a vector of a program that has no stage, sums over rows, and has weights.
-    summing_width: int = 4  # x2: 1.03 (58)
+    summing_width: int = 4  # x2, also without weights: 1.03 (58)
     # The most rows in a thread of any such program. It takes at least half as many.
     summing_repeat: int = 4  # x2, with 56 words: 1.12 (69)
     # The registers in which it holds them, with its weights and its sums.
