@@ -74,7 +74,8 @@ def graph_clock(functions: Sequence[Function], arguments: Sequence[Any], repeats
     graphs = []
     outputs = []
     for function in functions:
-        function(arguments[0])
+        for argument in arguments:  # what a function prepares once for an argument is not to be captured
+            function(argument)
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.stream(stream):
             graphs[-1].capture_begin(anchor.pool())

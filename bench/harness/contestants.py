@@ -78,7 +78,7 @@ def compiled(case: Case) -> Function | None:
 
 
 def cudnn(case: Case) -> Function | None:
-    """Its batch norm in training."""
+    """Its batch norm in training, which torch does not offer for bfloat16."""
 
     def backward(gradient: Any, x: Any, *rest: Any) -> Any:
         *vectors, _, eps, _ = rest
@@ -88,8 +88,10 @@ def cudnn(case: Case) -> Function | None:
         "native_batch_norm": lambda *args: torch.ops.aten.cudnn_batch_norm(*args)[:3],
         "native_batch_norm_backward": backward,
     }
-    is_served = isinstance(case, AtenCall) and case.op in functions and case.args[-3]
-    return case.calling(functions[case.op]) if is_served else None  # type: ignore[attr-defined]
+    if not isinstance(case, AtenCall) or case.op not in functions:
+        return None
+    is_training = case.args[-3]
+    return case.calling(functions[case.op]) if is_training and case.inputs[0].dtype != torch.bfloat16 else None
 
 
 CONTESTANTS: dict[str, Callable[[Case], Function | None]] = {

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +13,9 @@ import torch
 
 JOINS = ("cat", "stack")
 ROUNDED_SCANS = ("cumsum", "cumprod", "logcumsumexp")
+
+# Cases go to other processes. Torch pickles a memory format by any module that imports torch, which they may lack.
+copyreg.pickle(torch.memory_format, lambda memory_format: (pkgutil.resolve_name, (str(memory_format),)))
 
 
 class Input(NamedTuple):

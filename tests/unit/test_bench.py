@@ -1,19 +1,23 @@
 """The benchmark times only a contestant that has done the work, and records what it measured."""
 
 import json
+import pickle
+import sys
 import tempfile
 import unittest
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
-from bench.harness import record
+from bench.harness import clocks, record
 from bench.harness.checks import check
 from bench.harness.contestants import aten
 from bench.report.models import over_compiled
 from bench.report.page import page
 from bench.report.summary import Standing, contested
+from bench.suites.aten_calls import AtenCall
 from bench.suites.case import Case, Input
 from tests.support import ROOT
 from torch_native.hw_caps import B200
@@ -41,6 +45,22 @@ class ResultCheck(unittest.TestCase):
 
 
 class Peers(unittest.TestCase):
+    def test_what_a_peer_prepares_once_for_an_argument_is_not_timed(self):
+        was_captured = {}
+        with (
+            mock.patch.multiple(clocks, _capture_site=lambda: (None, mock.Mock()), _medians=lambda *args: [1.0]),
+            mock.patch.object(torch.cuda, "stream"),
+            mock.patch.object(torch.cuda, "CUDAGraph") as graph,
+        ):
+            clocks.graph_clock([lambda x: was_captured.setdefault(x, graph().capture_begin.called)], "abc")
+        self.assertEqual(was_captured, dict.fromkeys("abc", False))
+
+    def test_a_case_reaches_a_process_that_has_other_modules(self):
+        case = AtenCall.of("test", "clone", "clone", [Input.dense(4, 8)], {"memory_format": torch.contiguous_format})
+        with mock.patch.dict(sys.modules, {"sender": SimpleNamespace(torch=torch), **sys.modules}, clear=True):
+            sent = pickle.dumps(case)
+        self.assertEqual(pickle.loads(sent), case)
+
     def test_a_fused_and_a_compiled_model_each_have_their_best_layout(self):
         results = {
             "net": {"ms": {"ours, fused": 100, "compile": 60}},
