@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.support import meta, seeded
+from tests.support import configs, meta, seeded
 from torch_native import explain
 from torch_native.dispatch.cards import planning_with
 from torch_native.hw_caps import H100
@@ -61,6 +61,20 @@ class Planning(unittest.TestCase):
             x = meta(500_000, channels, dtype=half)
             launch = explain("batch_norm", x, None, None, None, None, True).plan.launches[0]
             self.assertEqual(launch.config.schema.unpack(launch.parameter).across.value, across)
+
+    def test_a_threads_registers_follow_what_it_holds(self):
+        def registers(*call):
+            return configs(*call)[0].registers
+
+        x, statistic = meta(1 << 20, 5, dtype=single), meta(1 << 20, 1, dtype=single)
+        self.assertEqual(registers("layer_norm_backward", x, x, [5], statistic, statistic, x[0], x[0], [True] * 3), 80)
+        self.assertEqual(registers("rms_norm_backward", x, x, [5], statistic, x[0], [True] * 2), 64)
+        x = meta(64, 600, 197, dtype=single)
+        self.assertEqual(registers("softmax", x, 1), 128)
+        self.assertEqual(registers("softmax_backward", x, x, 1, single), 64)
+        x, vectors = meta(500_000, 256, dtype=half), [meta(256, dtype=single)] * 5
+        self.assertEqual(registers("batch_norm", x, *vectors[:4], True), 80)
+        self.assertEqual(registers("batch_norm_backward", x, x, *vectors, True, 1e-5, [True] * 3), 128)
 
     def test_a_light_program_shares_its_kernels_between_short_lengths(self):
         def kernels():

@@ -21,7 +21,7 @@ from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Input, Kind, RowProgram, Store
 from torch_native.ir.symbols import gcd, lcm
 from torch_native.planning.rows.launches import full_outputs
-from torch_native.planning.rows.registers import further_row_words, register_bound, rereads, vector_words
+from torch_native.planning.rows.registers import further_row_words, input_count, register_bound, rereads, vector_words
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card
 from torch_native.planning.tuning.rows import ProgramTuning
@@ -73,7 +73,11 @@ def tile_along_columns(problem: RowProblem, card: Card) -> RowTiling:
         chunks=ceil_div(vectors, lanes * depth),
         streamed=is_streamed,
     )
-    return _looped(tiling, problem, rows, words, card) if tiling.chunks > 1 else tiling
+    if tiling.chunks > 1:
+        return _looped(tiling, problem, rows, words, card)
+    if _holds_only_its_inputs(problem):
+        return tiling._replace(registers=register_bound(depth * words + tuning.spare_registers, tuning))
+    return tiling
 
 
 def tile_with_column_sums(problem: RowProblem, card: Card) -> RowTiling | None:
@@ -107,6 +111,15 @@ def _has_mixed_layouts(problem: RowProblem) -> bool:
     roles |= full_outputs(problem, program)
     strides = problem.columns[0].strides
     return any(role.kind is Kind.FULL and strides[number] == role.item for number, role in roles.items())
+
+
+def _holds_only_its_inputs(problem: RowProblem) -> bool:
+    """Whether a thread needs few other registers: the program is an op's, with several inputs that are all full.
+
+    With a single input, a thread holds twice the elements, and what it computes from them would spill.
+    """
+    program = problem.program
+    return not problem.thread_words and input_count(program, Kind.FULL) == len(program.loaded) > 1
 
 
 def _rows_in_a_vector(program: RowProgram, adjacent: int, tuning: ProgramTuning) -> int:
@@ -166,12 +179,19 @@ def _most_blocks(problem: RowProblem, grid: int, threads: int, registers: int, c
     return largest if takes_the_largest else min(largest, card.tuning.programs.narrow_tile_blocks)
 
 
+def _has_few_steps(program: RowProgram, tuning: ProgramTuning) -> bool:
+    """Whether it has several full inputs, and computes little for each."""
+    inputs = input_count(program, Kind.FULL)
+    steps = sum(program.varies[position] for position in program.needed)
+    return inputs > 1 and steps <= tuning.light_looped_steps * inputs
+
+
 def _looped_depth(tiling: RowTiling, program: RowProgram, words: int, tuning: ProgramTuning) -> tuple[int, int]:
     """And the registers. Vectors of 16-bit elements take long to compute, so more warps beat more loads in each."""
     room = min(tuning.looped_words // words, tuning.looped_elements // (tiling.repeat * tiling.width))
     if further_row_words(program, tiling.repeat, tuning):
         return floor_power_of_two(room // 2), MAX_REGISTERS
-    if program.widest == 2 and tiling.repeat > 1 and tiling.width == 1:
+    if program.widest == 2 and tiling.repeat > 1 and tiling.width == 1 and not _has_few_steps(program, tuning):
         return floor_power_of_two(room // 2), tuning.shallow_looped_registers
     return floor_power_of_two(room), MAX_REGISTERS
 

@@ -14,6 +14,7 @@ from torch_native.ir.symbols import pinned
 from torch_native.planning.rows.holding import holding_for
 from torch_native.planning.rows.registers import (
     further_row_words,
+    input_count,
     register_bound,
     rereads,
     vector_words,
@@ -46,8 +47,7 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     words = strips.depth * words_per_load(program, strips.width, repeat)
     if length % strips.width:  # an unaligned vector arrives as two, though not all at once
         words += strips.depth * words_per_load(program, strips.width) // 2
-    spare = tuning.persistent_registers if program.column_words else tuning.spare_registers
-    spare += further_row_words(program, repeat, tuning)
+    spare = _spare_registers(program, repeat, tuning)
 
     is_resident = bool(program.stages) and _fits(problem, strips, is_large, card)
     if is_resident:
@@ -77,6 +77,14 @@ def tile_along_rows(problem: RowProblem, card: Card) -> RowTiling:
     if program.column_words:
         return _persistent(tiling, problem, is_resident and chunks > 1, card)
     return _over_whole_sectors(tiling, problem, tuning) if strips.count == 1 and not problem.joined else tiling
+
+
+def _spare_registers(program: RowProgram, repeat: int, tuning: ProgramTuning) -> int:
+    """What a thread needs beside the elements and sums that it holds."""
+    usual = tuning.spare_registers
+    if program.column_words:
+        usual = tuning.persistent_registers + (repeat - 1) * max(0, input_count(program, Kind.ROW) - 1)
+    return usual + further_row_words(program, repeat, tuning)
 
 
 def _over_whole_sectors(tiling: RowTiling, problem: RowProblem, tuning: ProgramTuning) -> RowTiling:
@@ -125,10 +133,11 @@ def _padded(strips: Strips, program: RowProgram, tuning: ProgramTuning) -> Strip
 @cache
 def _is_light(program: RowProgram) -> bool:
     """Whether it waits for its loads: it has several full inputs, no weights, one fold, and only plain arithmetic."""
-    kinds = [program.inputs[number].kind for number in program.loaded]
+    if input_count(program, Kind.FULL) < 2 or input_count(program, Kind.COLUMN):
+        return False
     folds = sum(len(stage.folds) for stage in program.stages)
     operations = {program.steps[position].operation for position in program.needed if program.varies[position]}
-    return kinds.count(Kind.FULL) > 1 and Kind.COLUMN not in kinds and folds == 1 and operations <= _PLAIN_OPERATIONS
+    return folds == 1 and operations <= _PLAIN_OPERATIONS
 
 
 def _has_weights(program: RowProgram, strips: Strips) -> bool:

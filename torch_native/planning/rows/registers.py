@@ -8,6 +8,11 @@ from torch_native.ir.row_programs import Kind, RowProgram
 from torch_native.planning.tuning.rows import ProgramTuning
 
 
+def input_count(program: RowProgram, kind: Kind) -> int:
+    """The inputs of this kind that it loads."""
+    return sum(program.inputs[number].kind is kind for number in program.loaded)
+
+
 def vector_words(program: RowProgram, kind: Kind, width: int) -> int:
     """The registers that one vector takes, of each input of this kind."""
     words = 0
@@ -25,8 +30,7 @@ def words_per_load(program: RowProgram, width: int, repeat: int = 1) -> int:
 
 def further_row_words(program: RowProgram, repeat: int, tuning: ProgramTuning) -> int:
     """The registers that a thread needs beyond the usual, if its rows have many inputs, as two norms have."""
-    count = sum(program.inputs[number].kind is Kind.ROW for number in program.loaded)
-    return repeat * tuning.row_input_words * max(0, count - tuning.usual_row_inputs)
+    return repeat * tuning.row_input_words * max(0, input_count(program, Kind.ROW) - tuning.usual_row_inputs)
 
 
 def rereads(program: RowProgram) -> bool:

@@ -50,8 +50,8 @@ class ProgramTuning:
 
     # Threads in a block that takes several rows.
     threads: int = 128  # x2: 1.00 to 1.02
-    # The most, if that lets it read whole sectors of a transposed input. Not swept.
-    transposing_threads: int = 512
+    # The most, if that lets it read whole sectors of a transposed input.
+    transposing_threads: int = 512  # never: 0.79 to 1.37 (8); /2: 0.79 to 1.04 (3), in one more launch
     # Threads in a block that takes part of a streamed row, or that lies along columns.
     chunk_threads: int = 256  # /2 and x2: 1.00
     # The warps to aim for in each block of a cluster. Two such blocks on an SM hide each other's waits.
@@ -72,8 +72,8 @@ class ProgramTuning:
     register_steps: tuple[int, ...] = (64, 80)
     # What a thread needs beside the elements and sums that it holds. With fewer, ptxas spills.
     spare_registers: int = 28
-    # The same in a persistent block.
-    persistent_registers: int = 40
+    # The same in a persistent block. A thread's further rows each add their own inputs, but for one.
+    persistent_registers: int = 40  # on layer norm's backward pass, without those: 0.87 to 1.69 (6)
     # Both count on up to so many inputs for each row.
     usual_row_inputs: int = 5
     # Each further one takes so many, with what is computed from it.
@@ -116,6 +116,8 @@ class ProgramTuning:
     looped_elements: int = 64  # /2: 1.01 (16)
     # All the registers of such a thread that holds half as much, of 16-bit elements.
     shallow_looped_registers: int = 80  # on models' batch norms, 128: 1.04 (179); and twice the words: 1.04 (195)
+    # It holds no less if it has several full inputs, and up to so many steps for each.
+    light_looped_steps: int = 8  # 0: 1.01 (76)
     # The waves of such blocks.
     looped_waves: int = 1  # x2: 1.01 (5)
     # The least trips of that loop in joined rows, whose plan may not count on a batch to fill the card.
