@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -92,9 +94,16 @@ def _changing_calls() -> Iterator[Row]:
         yield "the same with a new scale in each call", eager, ours, traces.call_count
 
 
+def _fill_disk_cache() -> None:
+    record.require_steady_state()
+    list(_changing_calls())
+
+
 def main() -> None:
     options = record.parser_for("python -m bench.fused_host", __doc__).parse_args()
     record.require_steady_state()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # this one is to have seen no size
+        process.submit(_fill_disk_cache).result()
     figures = [*_repeated_calls(), *_changing_calls()]
     rows = [[title, eager, ours, ours / eager, traces] for title, eager, ours, traces in figures]
     headers = ["call", "eager µs", "our µs", "ratio", "traces"]
