@@ -1,6 +1,5 @@
 """The same log-probabilities for a sequence in any batch, and which part of the recipe does what."""
 
-import copy
 import inspect
 import time
 from collections.abc import Callable
@@ -55,7 +54,7 @@ class FixedShapes(TorchFunctionMode):
 def log_probabilities(
     model: Any, tokens: Tensor, ours: bool = True, linear: bool = True, attention: bool = True
 ) -> Any:
-    """Of each token but the first. With `ours`, the model has been through `fuse_model`."""
+    """Of each token but the first. `fuse_model` would add nothing, since blocks run as written under a mode."""
     with torch_native.enabled() if ours else nullcontext():
         with FixedShapes(linear, attention):
             logits = model(tokens[:, :-1], use_cache=False).logits
@@ -90,16 +89,15 @@ HEADERS = ["", "changed, of 24 positions", "of 4", "ms at batch 1", "ms at the l
 
 def compare(device: str, width: int, batches: tuple[int, ...]) -> list[list[Any]]:
     torch.manual_seed(0)
-    stock = build(3, width, device).eval()
-    fused = copy.deepcopy(stock)
-    tokens = torch.randint(stock.config.vocab_size, (batches[-1], 25), device=device)
-    torch_native.fuse_model(fused)
+    model = build(3, width, device).eval()
+    tokens = torch.randint(model.config.vocab_size, (batches[-1], 25), device=device)
     rows = []
     for title, (ours, linear, attention) in RECIPES.items():
-        model = fused if ours else stock
         parts = {"ours": ours, "linear": linear, "attention": attention}
         changed = [changed_positions(model, each, batches, **parts) for each in (tokens, tokens[:, :5])]
-        rows.append([title, *changed, *(milliseconds(model, each, **parts) for each in (tokens[:1], tokens))])
+        with torch_native.enabled() if ours else nullcontext():  # once, as a program would, and not for each call
+            times = [milliseconds(model, each, **parts) for each in (tokens[:1], tokens)]
+        rows.append([title, *changed, *times])
     return rows
 
 

@@ -135,5 +135,4 @@ class LogProbabilities(OpTest):
 class LogProbabilitiesOnDevice(GpuTest):
     def test_no_position_changes_with_the_batch(self):
         model, tokens = build(3, 2048, "cuda"), torch.randint(32768, (200, 25), device="cuda")
-        torch_native.fuse_model(model)
         self.assertEqual(same_logprobs.changed_positions(model, tokens, (2, 7, 32, 200)), 0)
