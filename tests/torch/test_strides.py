@@ -161,3 +161,4 @@ class EveryLayoutOnDevice(StrideTest, GpuTest):
         torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-3)
         if expected[0].is_contiguous():
             self.assertEqual(torch_native.report().served, {"group_norm": 1, "copy_": 1})
+            self.assertEqual(actual[0].grad_fn.name(), "torch_native::group_norm_backward", "its node is Python's")

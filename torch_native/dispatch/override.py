@@ -14,7 +14,7 @@ from torch_native.dispatch import native, slots
 from torch_native.dispatch.arguments import Args, Kwargs
 from torch_native.dispatch.call import Call
 from torch_native.dispatch.declaration import OPS, Op, Selection, find_op, with_parts
-from torch_native.dispatch.gradients import decide_unwatched, differentiate
+from torch_native.dispatch.gradients import decide_unwatched
 from torch_native.dispatch.overloads import Overload, Takeover
 from torch_native.dispatch.precompiling import put_off_if_new
 from torch_native.dispatch.registration import prepare_dispatched
@@ -160,7 +160,8 @@ def _on_a_copy(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     """The detour of an op that is taken over above autocast. It makes its input contiguous, which no record can."""
     _yield_to_a_checkpoint()
     x, *others = op.lower(*args, **kwargs).arguments
-    return differentiate(op.target, cast(Tensor, x).contiguous(), *others)[0]
+    results = op.target.function(cast(Tensor, x).contiguous(), *others)
+    return cast("tuple[Tensor, ...]", results)[0]
 
 
 def _yield_to_a_checkpoint() -> None:
