@@ -14,10 +14,10 @@ from torch_native.ir.symbols import pinned
 from torch_native.planning.rows.holding import holding_for
 from torch_native.planning.rows.registers import (
     further_row_words,
+    has_weights,
     input_count,
     register_bound,
     rereads,
-    vector_words,
     words_per_load,
 )
 from torch_native.planning.rows.strips import Strips, room_for, strips_of_joined_rows, strips_of_row
@@ -133,20 +133,16 @@ def _padded(strips: Strips, program: RowProgram, tuning: ProgramTuning) -> Strip
 @cache
 def _is_light(program: RowProgram) -> bool:
     """Whether it waits for its loads: it has several full inputs, no weights, one fold, and only plain arithmetic."""
-    if input_count(program, Kind.FULL) < 2 or input_count(program, Kind.COLUMN):
+    if input_count(program, Kind.FULL) < 2 or has_weights(program):
         return False
     folds = sum(len(stage.folds) for stage in program.stages)
     operations = {program.steps[position].operation for position in program.needed if program.varies[position]}
     return folds == 1 and operations <= _PLAIN_OPERATIONS
 
 
-def _has_weights(program: RowProgram, strips: Strips) -> bool:
-    return vector_words(program, Kind.COLUMN, strips.width) > 0
-
-
 def _repeat(program: RowProgram, strips: Strips, rows: int, is_large: IsLarge, tuning: ProgramTuning) -> int:
     """The rows that a thread holds."""
-    share = tuning.weighted_room_share if _has_weights(program, strips) else tuning.room_share
+    share = tuning.weighted_room_share if has_weights(program) else tuning.room_share
     if_large = floor_power_of_two(min(int(share * strips.room) // strips.depth, tuning.most_repeat))
     is_light = strips.depth * words_per_load(program, strips.width, 2) <= tuning.light_words
     if_small = 2 if program.column_words and is_light and rows > 1 else 1  # a second row halves the partials
@@ -162,10 +158,10 @@ def _fits(problem: RowProblem, strips: Strips, is_large: IsLarge, card: Card) ->
     return strips.count <= MAX_WARPS * card.caps.max_cluster and (rereads(problem.program) or not is_large())
 
 
-def _most_warps(program: RowProgram, strips: Strips, words: int, is_large: IsLarge, tuning: ProgramTuning) -> int:
+def _most_warps(program: RowProgram, words: int, is_large: IsLarge, tuning: ProgramTuning) -> int:
     """Those that one block takes of a row, before a cluster shares it."""
     if not program.column_words:
-        return tuning.block_warps if not _has_weights(program, strips) and is_large() else MAX_WARPS
+        return tuning.block_warps if not has_weights(program) and is_large() else MAX_WARPS
     if not is_large():
         return tuning.small_persistent_warps
     return tuning.block_warps if words > tuning.light_words else MAX_WARPS
@@ -176,7 +172,7 @@ def _cluster(program: RowProgram, strips: Strips, words: int, is_large: IsLarge,
     tuning = card.tuning.programs
     if strips.count == 1:
         return 1
-    most_warps = _most_warps(program, strips, words, is_large, tuning)
+    most_warps = _most_warps(program, words, is_large, tuning)
     if strips.count <= most_warps:
         return 1
     warps = min(most_warps, tuning.block_warps)

@@ -11,7 +11,7 @@ from torch_native.ir.integers import ceil_div, ceil_power_of_two, even_share, fl
 from torch_native.ir.limits import VECTOR_BYTES, WARP
 from torch_native.ir.problems import RowProblem
 from torch_native.ir.row_programs import Kind, RowProgram
-from torch_native.planning.rows.registers import register_bound, vector_words, words_per_load
+from torch_native.planning.rows.registers import has_weights, register_bound, vector_words, words_per_load
 from torch_native.planning.tilings import RowTiling
 from torch_native.planning.tuning import Card
 from torch_native.planning.tuning.rows import ProgramTuning
@@ -24,7 +24,7 @@ def tile_elementwise_sums(problem: RowProblem, card: Card) -> RowTiling | None:
         return None
     tuning = card.tuning.programs
     width = VECTOR_BYTES // program.widest
-    if vector_words(program, Kind.COLUMN, width):
+    if has_weights(program):
         width = min(width, tuning.summing_width)
     length = volume(problem.columns)
     if not length or length % width:

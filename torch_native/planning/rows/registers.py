@@ -13,6 +13,10 @@ def input_count(program: RowProgram, kind: Kind) -> int:
     return sum(program.inputs[number].kind is kind for number in program.loaded)
 
 
+def has_weights(program: RowProgram) -> bool:
+    return input_count(program, Kind.COLUMN) > 0
+
+
 def vector_words(program: RowProgram, kind: Kind, width: int) -> int:
     """The registers that one vector takes, of each input of this kind."""
     words = 0
