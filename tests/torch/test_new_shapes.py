@@ -184,6 +184,14 @@ class Launches(Counting):
                 torch_native.reduce(empty(20 * count, 64), ScaledSum(2.0), offsets=bounds)
                 torch_native.embedding_dense_backward(empty(count, 64), bounds, 5000, 0, False)
 
+    def test_a_refusal_at_a_new_length_stays_in_cpp(self):
+        """BERT's token types are one row, expanded over the batch."""
+        calls = [(empty(16, length, 4), torch.zeros(length).long().expand(16, -1)) for length in range(200, 220)]
+        with self.deciding_at_most(1):
+            for gradient, types in calls:
+                torch_native.embedding_dense_backward(gradient, types, 2, -1, False)
+        self.assertEqual(self.launched, [])
+
     def test_a_new_float_stays_in_cpp(self):
         x = empty(8, 64)
         with self.deciding_at_most(1):

@@ -101,7 +101,7 @@ def _kind(dims: Dims, per_column: Dims) -> Kind:
 def strides_of_view(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> list[int]:
     """Those that `Tensor.view` gives: a dim can be split, and dims that continue each other can be taken as one."""
     if prod(shape) != prod(new_shape):
-        raise Declined(f"a tensor of shape {list(shape)} does not fit dims of shape {list(new_shape)}")
+        raise Declined("a tensor does not fit its dims of the problem")
     if 0 in shape:
         return [0] * len(new_shape)
     found = []
@@ -114,7 +114,7 @@ def strides_of_view(shape: Sequence[int], strides: Sequence[int], new_shape: Seq
             if left == 1:
                 stride = strides[unused]
             elif shape[unused] > 1 and strides[unused] != left * stride:
-                raise Declined(f"a tensor of shape {list(shape)} has no view of shape {list(new_shape)}")
+                raise Declined("a tensor's strides allow no view along its dims of the problem")
             left *= shape[unused]
         found.append(stride if extent > 1 else 0)
         stride *= extent

@@ -42,7 +42,7 @@ def along_last_dims(input: Tensor, normalized_shape: Sequence[int], *per_column:
     row = tuple(map(as_index, normalized_shape))
     shape = describe(input).shape
     if shape[-len(row) :] != row or any(describe(each).shape != row for each in per_column if each is not None):
-        raise Declined(f"a tensor does not have the normalized shape {list(row)}")
+        raise Declined("a tensor does not have the normalized shape")
     return Domain.of(shape, range(len(shape) - len(row), len(shape)))
 
 
