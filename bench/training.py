@@ -13,6 +13,7 @@ import re
 import signal
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -22,6 +23,7 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from tqdm import tqdm
 
 import torch_native
 from bench.fusion import context_for, in_turns, training_step
@@ -46,6 +48,7 @@ class Trial:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = os.path.join(folder, variable)
         os.environ["TORCH_NATIVE_IDLE_JOBS"] = "0"
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which this process would leak when it is killed
         self.name = name
         setup = MODELS[name]
         self.model = setup.make()
